@@ -15,6 +15,7 @@ from memfit.core.catalogue import devices
 from memfit.core.device import Device
 from memfit.core.diagnosis import Diagnosis
 from memfit.core.errors import DoesNotFitError, InputError, MemfitError, PlanWarning, SimulationError, WorkerError
+from memfit.core.finding import Finding
 from memfit.core.forecast import Forecast
 from memfit.core.job import Job, Recipe
 from memfit.core.measurement import Measurement
@@ -28,6 +29,7 @@ __all__ = [
     "Device",
     "Diagnosis",
     "DoesNotFitError",
+    "Finding",
     "Forecast",
     "InputError",
     "Job",

@@ -225,7 +225,7 @@ class Question:
 
     def plan(self, quiet: bool) -> Plan:
         advice = self.advise(quiet)
-        if not advice.results[0].fits:
+        if not advice.results[0].is_worth_trying:
             raise DoesNotFitError(refusal(advice), advice.results[0])
         with observer(quiet) as display:
             for text in (*advice.notes, *advice.results[0].warnings):

@@ -22,6 +22,7 @@ def estimate_script(
     *,
     memory: str | int | None = None,
     host_memory: str | int | None = None,
+    margin: str | int | None = None,
     devices: int | str | None = None,
     steps: int | str | None = None,
     alloc_conf: str | None = None,
@@ -37,7 +38,7 @@ def estimate_script(
         True
     """
     script = Command.read(command)
-    card = find_device(device, memory, host_memory)
+    card = find_device(device, memory, host_memory, margin=margin)
     if card.backend == "cpu":
         raise InputError("--device: a script runs on a simulated GPU. Give a card from `memfit devices`.")
     if alloc_conf is not None:

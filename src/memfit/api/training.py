@@ -250,7 +250,7 @@ def _foresee(
     finally:
         close_simulator()  # The run may want its RAM.
     verdict = headline(forecast)
-    if not (forecast.fits or schedule.try_anyway):
+    if not (forecast.is_worth_trying or schedule.try_anyway):
         raise DoesNotFitError(" ".join([verdict.text, *verdict.details, _WAYS_OUT]), forecast)
     tensors_only = " That counts tensors only; Python and its libraries come on top." * (hardware.kind == "cpu")
     for text in (f"Predicted: {verdict.text}{tensors_only}", *forecast.warnings):

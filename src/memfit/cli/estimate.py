@@ -25,6 +25,7 @@ MemoryFlag: Any = text_flag(
     "SIZE", "The card's memory, such as 24GiB: for a card that is not listed, or to change one."
 )
 HostMemoryFlag: Any = text_flag("SIZE", "The machine's RAM, as a second budget.")
+MarginFlag: Any = text_flag("SIZE|P%", "The headroom that `fits` takes. When absent, 5%, and more on unchecked paths.")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from memfit.api.scripting import estimate_script
 from memfit.cli import output
-from memfit.cli.estimate import DeviceFlag, HostMemoryFlag, MemoryFlag
+from memfit.cli.estimate import DeviceFlag, HostMemoryFlag, MarginFlag, MemoryFlag
 from memfit.cli.flags import HtmlFlag, JsonFlag, text_flag
 
 StepsFlag: Any = text_flag("N|all", "Run this many optimizer steps. When absent, until the peak has settled.")
@@ -26,6 +26,7 @@ class EstimateScript:
     device: DeviceFlag = None
     memory: MemoryFlag = None
     host_memory: HostMemoryFlag = None
+    margin: MarginFlag = None
     devices: CardsFlag = None
     steps: StepsFlag = None
     alloc_conf: AllocConfFlag = None
@@ -39,6 +40,7 @@ class EstimateScript:
             self.device,
             memory=self.memory,
             host_memory=self.host_memory,
+            margin=self.margin,
             devices=self.devices,
             steps=self.steps,
             alloc_conf=self.alloc_conf,
@@ -47,4 +49,4 @@ class EstimateScript:
         if not self.json:
             print()
         outlet.send([forecast])
-        return output.DONE if forecast.fits else output.NOTHING_FITS
+        return output.exit_status([forecast])

@@ -50,7 +50,7 @@ def _run_or_complain(words: list[str]) -> int:
             traceback.print_exc()
         known = isinstance(error, MemfitError)
         output.complain(str(error) if known else f"memfit failed unexpectedly. {summarise(error)} --debug shows where.")
-        return output.NOTHING_FITS if isinstance(error, DoesNotFitError) else output.FAILED
+        return output.exit_status([error.forecast]) if isinstance(error, DoesNotFitError) else output.FAILED
 
 
 def _run(words: list[str], script: list[str] | None) -> int:

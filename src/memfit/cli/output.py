@@ -16,7 +16,7 @@ from memfit.reports.html.page import check_page_file, save_page
 from memfit.reports.showing import report_of
 from memfit.reports.view import Block, for_terminal
 
-DONE, NOTHING_FITS, FAILED, INTERRUPTED = 0, 1, 2, 130
+DONE, NOTHING_FITS, FAILED, NOT_SURE, INTERRUPTED = 0, 1, 2, 3, 130
 STDERR = 2
 
 
@@ -69,7 +69,13 @@ class Outlet:
                 self.send(results)
             raise
         self.send(results)
-        return DONE if any(result.fits for result in results) else NOTHING_FITS
+        return exit_status(results)
+
+
+def exit_status(results: Iterable[Forecast | Measurement]) -> int:
+    """By the best of their verdicts."""
+    verdicts = {result.verdict for result in results}
+    return DONE if "fits" in verdicts else NOT_SURE if verdicts - {"does-not-fit"} else NOTHING_FITS
 
 
 def show(blocks: Iterable[Block]) -> None:

@@ -57,7 +57,7 @@ class _Planning:
             advice = question.advise(quiet=False)
         except KeyboardInterrupt:
             return self._interrupted(question, outlet)
-        fits = advice.results[0].fits
+        fits = advice.results[0].is_worth_trying
         if fits and self.output:
             save_plan(Plan.of(advice, question.config, question.data), self.output)
         outlet.send(advice, self.output)

@@ -14,7 +14,7 @@ from memfit.core.errors import InputError, suggest
 from memfit.core.links import Links
 from memfit.core.options import naming_flag
 from memfit.core.speed import CPU_SPEED, datasheet_speed
-from memfit.core.units import MIB, format_bytes, parse_bytes
+from memfit.core.units import MIB, format_bytes, parse_bytes, parse_margin
 from memfit.core.xla import NOT_MODELLED, XLA
 
 # A card known only by its memory is given this one's kernels and context.
@@ -31,6 +31,7 @@ def find_device(
     memory: str | int | None = None,
     host_memory: str | int | None = None,
     links: Mapping[str, Any] | None = None,
+    margin: str | int | None = None,
 ) -> Device:
     """The device called `name`, with `memory` in place of its own if that is given. `links` are fields of `Links`."""
     if name is None and memory is None:
@@ -46,6 +47,9 @@ def find_device(
             if device.backend == "cpu":
                 raise InputError("on the CPU, host and device are one memory. Use --memory.")
             device = dataclasses.replace(device, host_memory_bytes=parse_bytes(host_memory))
+    if margin is not None:
+        with naming_flag("margin"):
+            device = dataclasses.replace(device, margin_bytes=parse_margin(margin, device.memory_bytes))
     return _with_links(device, dataclasses.replace(device.links, **links)) if links else device
 
 

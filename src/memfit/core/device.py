@@ -33,6 +33,8 @@ class Device:
     """The nominal rate to another card, in one direction, where it has NVLink or AMD's like of it."""
     collective_bytes: int = 0
     """What NCCL holds beside the context, once `in_layout` has said how many devices there are."""
+    margin_bytes: int | None = None
+    """The headroom that `fits` takes, where the user sets it."""
 
     def in_layout(self, recipe: Recipe) -> "Device":
         if recipe.devices > 1 and self.sources.get("memory") == MACHINE_RAM:

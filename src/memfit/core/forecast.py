@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from memfit.core.device import Device
+from memfit.core.finding import Finding
 from memfit.core.job import Job, Recipe
 from memfit.core.result import Result
 from memfit.core.script import ScriptRun
 from memfit.core.trace import Kind, Phase, Site
 
-Verdict = Literal["fits", "tight", "does-not-fit"]
+Verdict = Literal["fits", "tight", "unknown", "does-not-fit"]
 HostStage = Literal["load", "save", "resume", "evaluation", "offload", "training"]
 
 
@@ -109,6 +110,7 @@ class Forecast(Result):
     attention_kernels: tuple[str, ...]
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
+    findings: tuple[Finding, ...] = ()
     bytes_by_line: dict[str, int] = field(default_factory=dict)
     """For a script, by the user's own lines."""
     script: ScriptRun | None = None
@@ -137,7 +139,13 @@ class Forecast(Result):
 
     @property
     def fits(self) -> bool:
-        return self.verdict != "does-not-fit"
+        """It clears its margin, and nothing is in doubt."""
+        return self.verdict == "fits"
+
+    @property
+    def is_worth_trying(self) -> bool:
+        """It is predicted to run, if perhaps inside its margin."""
+        return self.verdict in ("fits", "tight")
 
     @property
     def peak_device_bytes(self) -> int:

@@ -121,4 +121,4 @@ class Measurement(Result):
 
     @property
     def fits(self) -> bool:
-        return self.verdict != "does-not-fit"
+        return self.verdict == "fits"

@@ -27,6 +27,20 @@ def parse_bytes(value: str | int) -> int:
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
 
 
+def parse_margin(value: str | int, memory_bytes: int) -> int:
+    """A size, or a percentage of the memory. Either may be zero."""
+    text = str(value).strip().lower()
+    if percentage := re.fullmatch(r"(\d{1,20}(?:\.\d+)?|\.\d+)\s*%", text):
+        size_bytes = int(Decimal(percentage[1]) * memory_bytes / 100)
+    elif not (size := _SIZE.fullmatch(text.replace("_", ""))) or (size[0] == size[1] and 0 < Decimal(size[1]) < MIB):
+        raise InputError(f"{value!r} is not a size or a percentage. Write it like 1GiB or 5%.")
+    else:
+        size_bytes = parse_bytes(text) if Decimal(size[1]) else 0
+    if size_bytes >= memory_bytes:
+        raise InputError(f"{value} leaves nothing of the device's {format_bytes(memory_bytes)}. Give less.")
+    return size_bytes
+
+
 def parse_count(value: Any, minimum: int = 1) -> int:
     """A whole number. `8k` is 8,192, as context lengths are counted."""
     if hasattr(value, "__index__") and not isinstance(value, bool):

@@ -119,7 +119,7 @@ class Planner:
         if self._may_pipe and problem.bounds.may_choose_layout and not advice.taken:
             advice = self._beside_a_pipeline(problem, splits, advice)
         may_add = explains and self.adds_devices and "devices" not in problem.pinned and problem.device.backend != "cpu"
-        if may_add and not advice.results[0].fits:
+        if may_add and not advice.results[0].is_worth_trying:
             self._finished.append(advice)  # For an interruption.
             advice = on_fewest_devices(problem, splits, advice, functools.partial(self._fastest, explains=False))
             self._finished.pop()
@@ -160,12 +160,12 @@ class Planner:
     def _fastest(self, problem: Problem, splits: list[Split], explains: bool) -> Advice:
         goal = self.goal
         results, search, taken = self._search_layouts(problem, splits, RUNNERS_UP if explains else 0)
-        if not results[0].fits and "seq" in goal.allow and results[0].seq:
+        if not results[0].is_worth_trying and "seq" in goal.allow and results[0].seq:
             shorter = longest(search.problem, splits, at_most=results[0].seq)
-            if shorter.fits:
+            if shorter.is_worth_trying:
                 return Advice(goal, (shorter,), taken=taken | {"seq": shorter.seq}, notes=tuple(_remarks(search)))
         offers: Iterator[TradeOff] = iter(())
-        if explains and (results[0].fits or results[0].peak_site.phase != "evaluation"):
+        if explains and (results[0].is_worth_trying or results[0].peak_site.phase != "evaluation"):
             fits = results[0].verdict == "fits"
             offers = trade_offs.beside_a_winner(search, results[0].recipe) if fits else trade_offs.ways_out(search)
         return Advice(goal, tuple(results), tuple(offers), taken, tuple(_remarks(search)), sketches=search.sketches)
@@ -177,7 +177,7 @@ class Planner:
         return dataclasses.replace(ranked[0], results=results, notes=(*self._notes, *ranked[0].notes))
 
     def _rank(self, forecast: Forecast) -> tuple[float, ...]:
-        if not forecast.fits:
+        if not forecast.is_worth_trying:
             return math.inf, -forecast.headroom_bytes
         reached = {"seq": forecast.seq or 0, "batch": forecast.batch, None: 0}[self.goal.maximize]
         return forecast.verdict == "tight", -reached, forecast.device.memory_bytes, forecast.step_seconds or 0
@@ -185,7 +185,11 @@ class Planner:
 
 def _merit(forecast: Forecast) -> tuple[float, ...]:
     is_safe = forecast.verdict == "fits"
-    return not is_safe, not forecast.fits, (forecast.step_seconds or 0) if is_safe else -forecast.headroom_bytes
+    return (
+        not is_safe,
+        not forecast.is_worth_trying,
+        (forecast.step_seconds or 0) if is_safe else -forecast.headroom_bytes,
+    )
 
 
 def _remarks(search: Search) -> Iterator[str]:

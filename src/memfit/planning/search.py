@@ -103,7 +103,7 @@ class Search:
             problem.progress(f"Simulating batch {recipe.batch} in full on {problem.device.name}")
             arguments = problem.source, problem.job, recipe, problem.device, "alloc_conf" not in problem.pinned
             by_flags = forecast = call_simulator("memfit.planning.probes:confirm", *arguments)
-            if problem.rehearse and forecast.fits:
+            if problem.rehearse and forecast.is_worth_trying:
                 problem.progress(f"Simulating the trainer itself at batch {recipe.batch}")
                 forecast = max(forecast, problem.rehearse(forecast), key=_need)
             self._forecasts[recipe] = forecast
@@ -162,4 +162,4 @@ def _kind(recipe: Recipe) -> set[str]:
 def _need(forecast: Forecast) -> tuple[int, ...]:
     host_budget_bytes = forecast.device.host_memory_bytes or math.inf
     strains_host = forecast.peak_host_bytes > host_budget_bytes
-    return forecast.verdict != "fits", not forecast.fits, strains_host, forecast.peak_device_bytes
+    return forecast.verdict != "fits", not forecast.is_worth_trying, strains_host, forecast.peak_device_bytes

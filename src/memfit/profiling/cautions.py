@@ -68,7 +68,7 @@ def mask_may_help(workload: Workload, kernels: Collection[str]) -> bool:
 def unpadded_warnings(padded: Forecast, unpadded: Forecast) -> Iterator[str]:
     matters = padded.batch == 1 or unpadded.verdict != padded.verdict
     if matters and "math" in unpadded.attention_kernels and unpadded.peak_device_bytes > padded.peak_device_bytes:
-        consequence = "still fits" if unpadded.fits else "does not fit"
+        consequence = "still fits" if unpadded.is_worth_trying else "does not fit"
         which = "Every batch of 1 that is not padded to a fixed length" if padded.batch == 1 else "A batch of full rows"
         yield (
             f"{which} has no mask, and its grouped heads then take the unfused attention kernel. At batch "

@@ -8,12 +8,13 @@ from typing import get_args
 
 from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.device import Device
-from memfit.core.forecast import Forecast, HostStage, ModelSummary
+from memfit.core.finding import Finding
+from memfit.core.forecast import Forecast, HostStage, ModelSummary, Verdict
 from memfit.core.job import Job, Recipe
 from memfit.core.trace import Kind, Trace
 from memfit.profiling.accounting import grouped, last_of_each_phase, module_group, timeline
 from memfit.profiling.timing import step_seconds
-from memfit.profiling.verdict import better_settings, judge, margin_bytes
+from memfit.profiling.verdict import better_settings, judge, margin_bytes, with_findings, worst
 
 LARGEST_TENSORS = 10
 LINES = 50
@@ -34,14 +35,19 @@ class SimulatedRun:
     warnings: tuple[str, ...]
     phase_starts: dict[int, list[int]] = dataclasses.field(default_factory=dict)
     """For each step, how many of its events came before each forward, backward and update."""
+    findings: tuple[Finding, ...] = ()
+    known_verdict: Verdict = "fits"
+    """The best that it can be, by what is known beyond the trace: a leak that fills the card later, for one."""
 
 
 def make_forecast(run: SimulatedRun) -> Forecast:
     device, trace = run.device, run.trace
     settings = AllocatorSettings.parse(run.recipe.alloc_conf)
-    judgement = judge(trace, device, settings)
+    margined = dataclasses.replace(device, margin_bytes=margin_bytes(device, run.findings))
+    judgement = judge(trace, margined, settings)
     on_card, shown = judgement.on_card, judgement.whole_run
     host_is_full = max(run.host_bytes_by_stage.values(), default=0) > (device.host_memory_bytes or math.inf)
+    verdict = worst(judgement.verdict, run.known_verdict)
 
     step = max(shown.steps, key=lambda step: max(step.allocated_bytes, default=0))
     peak = step.allocated_bytes.index(shown.peak_allocated_bytes)
@@ -62,14 +68,14 @@ def make_forecast(run: SimulatedRun) -> Forecast:
         recipe=run.recipe,
         device=device,
         model=run.model,
-        verdict="does-not-fit" if host_is_full else judgement.verdict,
+        verdict="does-not-fit" if host_is_full else with_findings(verdict, run.findings),
         peak_allocated_bytes=shown.peak_allocated_bytes,
         peak_reserved_bytes=shown.peak_reserved_bytes,
         headroom_bytes=judgement.headroom_bytes,
-        margin_bytes=margin_bytes(device),
+        margin_bytes=margin_bytes(margined),
         allocator_retries=on_card.retries,
         out_of_memory=on_card.out_of_memory,
-        better_alloc_conf=None if host_is_full else better_settings(trace, device, settings, judgement),
+        better_alloc_conf=None if host_is_full else better_settings(trace, margined, settings, judgement),
         host_bytes_by_stage=run.host_bytes_by_stage,
         peak_site=trace.allocations[step.events[peak]].site._replace(step=step.step),
         bytes_by_kind=by_kind,
@@ -81,6 +87,7 @@ def make_forecast(run: SimulatedRun) -> Forecast:
         attention_kernels=run.attention_kernels,
         assumptions=run.assumptions,
         warnings=run.warnings,
+        findings=run.findings,
         bytes_by_line=dict(by_line.most_common(LINES)),
         step_seconds=_seconds(run, shown.steps[-1].retries),
         world_size=run.recipe.devices,

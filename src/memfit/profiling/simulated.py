@@ -32,7 +32,7 @@ def forecast_job(source: ModelSource, job: Job, recipe: Recipe, device: Device, 
     """Real data makes batches with padding and without. With `any_padding`, the worse of the two is the forecast."""
     run = simulate_job(source, job, recipe, device)
     forecast = make_forecast(run)
-    if not (run.mask_may_help and (forecast.fits or any_padding)):
+    if not (run.mask_may_help and (forecast.is_worth_trying or any_padding)):
         return forecast
     unpadded = make_forecast(simulate_job(source, dataclasses.replace(job, padding="none"), recipe, device))
     if any_padding:
@@ -63,6 +63,7 @@ def simulate_job(
             assumptions=(*job_assumptions(source, job, workload), *simulation.assumptions),
             warnings=tuple(job_warnings(source, job, workload, trace, simulation.attention_kernels)),
             phase_starts=run.phase_starts,
+            findings=tuple(simulation.findings.values()),
         )
 
 

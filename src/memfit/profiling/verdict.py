@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from memfit.allocator.caching import CachingAllocator
@@ -9,6 +10,7 @@ from memfit.allocator.host import HostAllocator
 from memfit.allocator.replay import Replay, replay
 from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.device import Device
+from memfit.core.finding import Finding
 from memfit.core.forecast import Forecast, Verdict
 from memfit.core.trace import Trace
 from memfit.core.units import GIB, MIB
@@ -20,7 +22,7 @@ MIN_GPU_MARGIN_BYTES = 256 * MIB
 # This covers the worst error in docs/benchmarks/architectures.md.
 _TENSORS_MARGIN_SHARE = 0.02
 
-_WORST_FIRST: tuple[Verdict, ...] = ("does-not-fit", "tight", "fits")
+_WORST_FIRST: tuple[Verdict, ...] = ("does-not-fit", "unknown", "tight", "fits")
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,24 @@ class Judgement:
     headroom_bytes: int
 
 
-def margin_bytes(device: Device) -> int:
+def margin_bytes(device: Device, findings: Iterable[Finding] = ()) -> int:
+    if device.margin_bytes is not None:
+        return device.margin_bytes
+    return _checked_margin_bytes(device) + sum(finding.margin_bytes for finding in findings)
+
+
+def with_findings(verdict: Verdict, findings: Iterable[Finding]) -> Verdict:
+    """Needing more than the trace shows cannot save a job that runs out, nor needing less harm one that does not."""
+    runs_out = verdict == "does-not-fit"
+    is_in_doubt = any(each.effect == "no-verdict" and each.overstates == runs_out for each in findings)
+    return "unknown" if is_in_doubt else verdict
+
+
+def worst(*verdicts: Verdict) -> Verdict:
+    return min(verdicts, key=_WORST_FIRST.index)
+
+
+def _checked_margin_bytes(device: Device) -> int:
     if device.backend == "cpu" and device.sources.get("memory") == "--memory":
         return int(_TENSORS_MARGIN_SHARE * device.memory_bytes)
     return max(int(MARGIN_SHARE * device.memory_bytes), 0 if device.backend == "cpu" else MIN_GPU_MARGIN_BYTES)

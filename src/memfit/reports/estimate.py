@@ -34,13 +34,13 @@ def estimate_view(forecast: Forecast) -> list[Section]:
         peaks(forecast),
         *breakdown(forecast),
         *job_notes([forecast]),
-        *([] if forecast.fits else [plan_command(forecast)]),
+        *([plan_command(forecast)] if forecast.verdict == "does-not-fit" else []),
     ]
 
 
 def _step_time(forecast: Forecast) -> list[str]:
     seconds = forecast.step_seconds
-    return [f"A step is predicted to take {format_seconds(seconds)}."] if seconds and forecast.fits else []
+    return [f"A step is predicted to take {format_seconds(seconds)}."] if seconds and forecast.is_worth_trying else []
 
 
 def plan_command(forecast: Forecast) -> Code:
@@ -90,7 +90,14 @@ def limit_of(forecast: Forecast) -> Limit:
 
 
 def warning_notes(forecasts: Sequence[Forecast]) -> list[Notes]:
-    return notes("Warnings", (warning for forecast in forecasts for warning in forecast.warnings), urgent=True)
+    """With the findings that neither the headline nor the margin's notes give."""
+    found = (
+        finding.text
+        for forecast in forecasts
+        for finding in forecast.findings
+        if finding.effect == "none" or (finding.effect == "no-verdict" and forecast.verdict != "unknown")
+    )
+    return notes("Warnings", (*(warning for each in forecasts for warning in each.warnings), *found), urgent=True)
 
 
 def job_notes(forecasts: Sequence[Forecast]) -> list[Notes]:
@@ -101,7 +108,13 @@ def job_notes(forecasts: Sequence[Forecast]) -> list[Notes]:
     assumptions = _assumptions(forecasts)
     speeds = (forecast.device.speed for forecast in forecasts if forecast.step_seconds)
     assumptions += _distinct(f"Times are predicted from {speed.basis}." for speed in speeds if speed)
-    return [Notes("Job, with the defaults used", tuple(lines)), Notes("Assumptions", assumptions)]
+    job = Notes("Job, with the defaults used", tuple(lines))
+    return [job, *margin_notes(forecasts), Notes("Assumptions", assumptions)]
+
+
+def margin_notes(forecasts: Sequence[Forecast]) -> list[Notes]:
+    widening = (each for forecast in forecasts for each in forecast.findings if each.effect == "wider-margin")
+    return notes("What widens the margin", (f"{format_bytes(each.margin_bytes)}: {each.text}" for each in widening))
 
 
 def _assumptions(forecasts: Sequence[Forecast]) -> tuple[str, ...]:
@@ -143,6 +156,8 @@ def headline(forecast: Forecast, at_least: bool = False) -> Headline:
         needs += ", which is what the memory fraction allows"
     opening = forecast.verdict.replace("-", " ").capitalize()
     who = f"rank {forecast.worst_rank}, the worst," if forecast.world_size > 1 else "it"
+    if forecast.verdict == "unknown":
+        opening, who = "Unknown whether it fits", "what was simulated"
     return Headline(
         forecast.verdict, f"{opening} on {devices_of(forecast)}: {who} needs {needs}.", tuple(reasons(forecast))
     )
@@ -153,7 +168,9 @@ def devices_of(forecast: Forecast) -> str:
 
 
 def reasons(forecast: Forecast) -> Iterator[str]:
-    if failure := forecast.out_of_memory:
+    if forecast.verdict == "unknown":
+        yield from (finding.text for finding in forecast.findings if finding.effect == "no-verdict")
+    elif failure := forecast.out_of_memory:
         yield (
             f"It runs out in {describe_site(failure.site)}, asking for {format_bytes(failure.requested_bytes)} with "
             f"{format_bytes(failure.allocated_bytes)} allocated."
@@ -175,7 +192,7 @@ def reasons(forecast: Forecast) -> Iterator[str]:
     elif forecast.verdict == "tight":
         yield f"That is inside the safety margin of {format_bytes(forecast.margin_bytes)}."
     if forecast.better_alloc_conf:
-        gain = "gives it room" if forecast.fits else "makes it fit"
+        gain = "gives it room" if forecast.is_worth_trying else "makes it fit"
         yield f"PYTORCH_ALLOC_CONF={forecast.better_alloc_conf} alone {gain}. --alloc-conf shows those figures."
 
 

@@ -27,7 +27,7 @@ def fixes_view(diagnosis: Diagnosis, reproduction: Reproduction, plan_file: str 
         rows = tuple((_settings(each), format_bytes(each.allocated_bytes)) for each in reproduction.matches[1:])
         yield Table("These match too", ("settings", "allocated>"), rows)
     fixes = diagnosis.results
-    if fixes and fixes[0].fits:
+    if fixes and fixes[0].is_worth_trying:
         yield _fixes(fixes)
         yield from (Code(f"Fix {place}", tuple(_lines(fix))) for place, fix in enumerate(fixes, start=1))
         if plan_file:

@@ -44,11 +44,11 @@ def plan_view(advice: Advice, file: str | None) -> list[Section]:
     if len(advice.results) > 1:
         blocks.append(_devices(advice) if advice.results[1].device.name != best.device.name else _recipes(advice))
     blocks.append(OnPage(tuple(_candidates(advice))))
-    if not best.fits:
+    if not best.is_worth_trying:
         blocks += [estimate.peaks(best), estimate.by_kind(best), OnPage((estimate.timeline(best), drilldown(best)))]
     if advice.trade_offs:
         blocks.append(trade_off_table(advice))
-    if best.fits:
+    if best.is_worth_trying:
         blocks += [*uses(Plan.of(advice), file), estimate.closer_look(best, "the winner")]
     return [*blocks, *notes("Notes", advice.notes), *estimate.job_notes([best])]
 
@@ -97,7 +97,7 @@ def _headline(advice: Advice) -> Headline:
     best, goal = advice.results[0], advice.goal
     name, is_list = estimate.devices_of(best), any(each.device.name != best.device.name for each in advice.results)
     verdict = estimate.headline(best)
-    if not best.fits:
+    if not best.is_worth_trying:
         leanest = f"The leanest recipe tried is {recipe_flags(best.recipe)}" + (
             f", at {best.seq:,} tokens." if goal.maximize == "seq" else "."
         )
@@ -146,7 +146,7 @@ def _devices(advice: Advice) -> Table:
     def row(each: Forecast) -> tuple[Cell, ...]:
         needs = f"{format_bytes(each.peak_device_bytes)} of {format_bytes(each.device.memory_bytes)}"
         length = f"--seq {each.seq} " * (advice.goal.maximize == "seq")
-        step, recipe = (_time(each), length + recipe_flags(each.recipe)) if each.fits else ("", "")
+        step, recipe = (_time(each), length + recipe_flags(each.recipe)) if each.is_worth_trying else ("", "")
         return each.device.name, Status(each.verdict), needs, step, recipe
 
     columns = "device>", "verdict", "memory>", "step>", "recipe"
@@ -162,7 +162,7 @@ def _candidates(advice: Advice) -> Iterator[Plot]:
     best = advice.results[0]
     is_list = any(each.device.name != best.device.name for each in advice.results)
     first, *others = (
-        point(each, each.device.name if is_list else str(place), not each.fits)
+        point(each, each.device.name if is_list else str(place), not each.is_worth_trying)
         for place, each in enumerate(advice.results, start=1)
     )
     confirmed = [each.recipe for each in advice.results]
@@ -171,7 +171,7 @@ def _candidates(advice: Advice) -> Iterator[Plot]:
     )[:_SKETCHES_SHOWN]
     series = (
         Series("weighed on a shortened model", sketched, "faint"),
-        Series("the winner" if best.fits else "the leanest", (first,), "apart"),
+        Series("the winner" if best.is_worth_trying else "the leanest", (first,), "apart"),
         Series("other devices" if is_list else "runners-up", tuple(others), "apart"),
     )
     if others or sketched:

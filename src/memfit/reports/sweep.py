@@ -38,8 +38,8 @@ def sweep_view(forecasts: Sequence[Forecast]) -> list[Section]:
     forecasts = [each for place, each in enumerate(forecasts) if jobs.index(jobs[place]) == place]
     if len(forecasts) == 1:
         return estimate.estimate_view(forecasts[0])
-    names, fitting = swept(forecasts) or ["batch"], [each for each in forecasts if each.fits]
-    refused = min((each for each in forecasts if not each.fits), key=_tokens, default=None)
+    names, fitting = swept(forecasts) or ["batch"], [each for each in forecasts if each.is_worth_trying]
+    refused = min((each for each in forecasts if not each.is_worth_trying), key=_tokens, default=None)
     shown = max(fitting, key=lambda each: (_tokens(each), each.headroom_bytes), default=refused)
     assert shown is not None
     reaches = list(_reaches(forecasts, names))
@@ -87,21 +87,21 @@ def _headline(forecasts: Sequence[Forecast], names: Sequence[str], shown: Foreca
     def name(forecast: Forecast) -> str:
         return f"{_WORDS[axis][2]} {getattr(forecast, axis)}" if axis else flags_for(forecast, names)
 
-    if not shown.fits:
+    if not shown.is_worth_trying:
         alone = estimate.headline(shown)
         text = f"None of these {plural} fits{f' on {where}' if shown.out_of_memory else ''}."
         return Headline("does-not-fit", text, (f"{name(shown)}: {alone.text}", *alone.details))
     rescued = (
         f"{name(forecast)} fits too with PYTORCH_ALLOC_CONF={forecast.better_alloc_conf}."
         for forecast in forecasts
-        if forecast.better_alloc_conf and not forecast.fits
+        if forecast.better_alloc_conf and not forecast.is_worth_trying
     )
     endings = *rescued, f"Give {flags_for(shown, names)} alone to see where its memory goes."
     if axis:
         text = f"The {most} of these {plural} that fits on {where} is {getattr(shown, axis)}"
         text += ", and it is tight." if shown.verdict == "tight" else "."
         return Headline(shown.verdict, text, (*estimate.reasons(shown), *endings))
-    fitting = sum(each.fits for each in forecasts)
+    fitting = sum(each.is_worth_trying for each in forecasts)
     every = "Both" if fitting == 2 else f"All {fitting}"
     count = every if fitting == len(forecasts) else f"{fitting} of these {len(forecasts)}"
     text = f"{count} jobs {'fits' if fitting == 1 else 'fit'} on {where}."
@@ -112,7 +112,7 @@ def _headline(forecasts: Sequence[Forecast], names: Sequence[str], shown: Foreca
 def _reaches(forecasts: Sequence[Forecast], names: Sequence[str]) -> Iterator[str]:
     axis = size_axis(names)
     for flags, line in lines_of(forecasts, names).items() if axis else ():
-        if largest := max((each for each in line if each.fits), key=_tokens, default=None):
+        if largest := max((each for each in line if each.is_worth_trying), key=_tokens, default=None):
             most, tight = _WORDS[str(axis)][0], ", and it is tight" * (largest.verdict == "tight")
             yield f"With {flags}, the {most} that fits is {flags_for(largest, [str(axis)])}{tight}."
         else:
@@ -124,7 +124,7 @@ def _table(forecasts: Sequence[Forecast], names: Sequence[str]) -> Table:
 
     def row(f: Forecast) -> tuple[Cell, ...]:
         sizes = f.peak_allocated_bytes, *[f.peak_reserved_bytes] * has_room, f.peak_device_bytes, f.headroom_bytes
-        step = format_seconds(f.step_seconds) if f.step_seconds and f.fits else ""
+        step = format_seconds(f.step_seconds) if f.step_seconds and f.is_worth_trying else ""
         return *(str(swept_value(f, name)) for name in names), Status(f.verdict), *map(format_bytes, sizes), step
 
     keys = ("card>" if name == "device" else f"{name}>" for name in names)
@@ -145,12 +145,12 @@ def _plots(forecasts: Sequence[Forecast], names: Sequence[str], shared: Sequence
     def series(figure: Callable[[Forecast], float], spell: Callable[[Any], str]) -> tuple[Series, ...]:
         def point(each: Forecast) -> Point:
             hint = f"{flags_for(each, names)}: {spell(figure(each))}"
-            return Point(getattr(each, axis), figure(each), hint, is_hollow=not each.fits)
+            return Point(getattr(each, axis), figure(each), hint, is_hollow=not each.is_worth_trying)
 
         return tuple(Series(flags or "predicted", tuple(map(point, line))) for flags, line in lines.items())
 
     against = _WORDS[axis][2].lower() + f", with {' '.join(shared)}" * bool(shared)
-    caption = "A hollow mark does not fit." * any(not each.fits for each in forecasts)
+    caption = "A hollow mark does not fit." * any(not each.is_worth_trying for each in forecasts)
     sizes = series(lambda each: each.peak_device_bytes, format_bytes)
     limits = tuple(dict.fromkeys(map(estimate.limit_of, forecasts)))
     yield Plot(f"Predicted memory against {against}", SIZE_AXES[axis], WHOLE_DEVICE, sizes, limits, caption)

@@ -17,7 +17,7 @@ from memfit.reports.wrapping import wrap
 MIN_WIDTH, MAX_WIDTH = 76, 110  # What goes down a pipe may be read anywhere, so only a terminal gets less than 76.
 _MIN_TERMINAL_WIDTH = 24
 _CHART_HEIGHT = 7
-_VERDICT_COLOURS = {"fits": "green", "tight": "yellow", "does-not-fit": "red"}
+_VERDICT_COLOURS = {"fits": "green", "tight": "yellow", "unknown": "magenta", "does-not-fit": "red"}
 _PHASE_COLOURS = {
     "load": "white",
     "forward": "cyan",

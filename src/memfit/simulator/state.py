@@ -8,6 +8,7 @@ import torch
 
 from memfit.core.device import Device
 from memfit.core.errors import SimulationError
+from memfit.core.finding import Finding
 from memfit.core.trace import describe_line
 from memfit.simulator import internals
 from memfit.simulator.host import HostMemory
@@ -32,6 +33,7 @@ class Simulation:
     """All that goes to the host is FSDP's, which pins it and never shows its values."""
     recording: bool = True
     assumptions: dict[str, None] = field(default_factory=dict)
+    findings: dict[str, Finding] = field(default_factory=dict)
     last_guess: str | None = None
     attention_kernels: dict[str, None] = field(default_factory=dict)
     workspaces: set[str] = field(default_factory=set)
@@ -39,6 +41,10 @@ class Simulation:
 
     def assume(self, assumption: str) -> None:
         self.assumptions[assumption] = None
+
+    def find(self, finding: Finding) -> None:
+        """An assumption that bears on the verdict. The first of each code is kept."""
+        self.findings.setdefault(finding.code, finding)
 
     def guess(self, assumption: str) -> None:
         """An assumption that may be to blame if the code fails afterwards."""

@@ -32,7 +32,7 @@ def check(subject: Subject, device: str | Device | None, memory: Size, host_memo
     if card.backend == "cpu" and device is None:
         subject = dataclasses.replace(subject, warnings=(_ON_THE_CPU, *subject.warnings))
     forecast = rehearse(subject, card, has_own_size=memory is not None)
-    if not forecast.fits:
+    if not forecast.is_worth_trying:
         raise DoesNotFitError(wording.refusal(forecast), forecast)
     print(f"memfit: {wording.summary(forecast)}", file=sys.stderr)
     return forecast

@@ -64,6 +64,7 @@ def script_forecast(
             *watcher.loaders.warnings(ending, watcher.batches.lengths_vary),
             *_warnings(watcher, ending),
         ),
+        findings=tuple(simulation.findings.values()),
     )
     forecast = make_forecast(run)
     script = ScriptRun(
@@ -106,7 +107,7 @@ def _host_bytes(watcher: Watcher, world: World, saves: Saves) -> dict[HostStage,
 
 def _verdict(forecast: Forecast, script: ScriptRun) -> Verdict:
     """The replay's verdict, made worse by whatever the part that was not run is known to add."""
-    if not forecast.fits:
+    if not forecast.is_worth_trying:
         return forecast.verdict
     unfinished = script.ending != "finished"
     added_bytes = (script.unstepped_state_bytes or 0) if unfinished and script.ending != "settled" else 0

@@ -125,7 +125,7 @@ class ScriptSession:
         forecast = script_forecast(
             self._order, watcher, self._world, ending, error is not None, withheld, self._saves, warnings
         )
-        if forecast.fits:
+        if forecast.is_worth_trying:
             self._world.require_group()
         return forecast
 

@@ -39,7 +39,7 @@ def forecast_pipeline(
         assert forecast.recipe.partition is not None
         unpadded = Pipeline(source, dataclasses.replace(job, padding="none"), recipe, device)
         forecast = max(forecast, unpadded.simulate(forecast.recipe.partition), key=shortfall)
-    if forecast.fits or recipe.partition:
+    if forecast.is_worth_trying or recipe.partition:
         return forecast
     return dataclasses.replace(forecast, warnings=(*forecast.warnings, *pipeline.too_large()))
 

@@ -39,7 +39,7 @@ _HEAD = """<!doctype html>
 <style>:root { color-scheme: light dark } body { margin: 0 auto; padding: 1.5rem 1rem 4rem; max-width: 60rem }</style>
 """
 _UNBROKEN = re.compile(r"(?<!\S)--[a-z][a-z-]{0,30}|\d[\d,.]{0,15} (?:[KMGT]iB|m?s)\b")
-_SIGNS = {"fits": "✓", "tight": "!", "does-not-fit": "✕"}  # Colour alone never carries a verdict.
+_SIGNS = {"fits": "✓", "tight": "!", "unknown": "?", "does-not-fit": "✕"}  # Colour alone never carries a verdict.
 
 
 def check_page_file(file: str | os.PathLike[str]) -> Path:
