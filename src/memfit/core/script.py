@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Ending = Literal["finished", "settled", "step-limit", "unsettled", "size-limit", "out-of-memory"]
+Ending = Literal[
+    "finished", "settled", "step-limit", "unsettled", "size-limit", "out-of-memory", "timeout", "interrupted"
+]
 """Only a script that `finished` ran whole. One that `settled` was stopped, or made to skip ahead."""
 
 
@@ -48,3 +50,5 @@ class ScriptRun:
     """The state that an optimizer step would add, if the script took none. It is not in the peaks."""
     withheld: tuple[str, ...]
     """The saves, deletions, uploads and trackers that did nothing."""
+    rerun_after_errors: int | None = None
+    """It ran out. A second run that raises this many OOM errors, and then no more, shows all that it needs."""

@@ -17,6 +17,8 @@ _STOPS = {
     "step-limit": "--steps stopped the script",
     "unsettled": "memfit stopped the script before its peak had settled",
     "size-limit": "memfit stopped the script at the longest trace that it keeps",
+    "timeout": "--timeout stopped the script",
+    "interrupted": "A signal stopped the script",
 }
 
 
@@ -24,6 +26,8 @@ def script_view(forecast: Forecast) -> list[Section]:
     script = forecast.script
     assert script is not None
     warnings = (*map(describe_leak, script.leaks), *forecast.warnings)
+    if not (script.backward_passes or forecast.out_of_memory) and forecast.peak_allocated_bytes <= 512:
+        return [script_headline(forecast), Notes("Script", (script.command,)), *_withheld(script)]
     return [
         script_headline(forecast),
         *notes("Warnings", warnings, urgent=True),
@@ -40,7 +44,8 @@ def script_headline(forecast: Forecast) -> Headline:
     script = forecast.script
     assert script is not None
     headline = estimate.headline(forecast, at_least=script.ending == "out-of-memory")
-    if not forecast.out_of_memory and forecast.headroom_bytes >= forecast.margin_bytes and forecast.verdict != "fits":
+    has_room = not forecast.out_of_memory and forecast.headroom_bytes >= forecast.margin_bytes
+    if has_room and forecast.verdict in ("tight", "does-not-fit"):
         headline = _outweighed(forecast, script, headline)
     return dataclasses.replace(headline, details=(*headline.details, *_details(forecast, script)))
 

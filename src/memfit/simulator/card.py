@@ -24,6 +24,9 @@ class LiveCard:
         self.device = device
         self.stretches = False
         """A full card grows, and raises nothing. The replay of the trace still finds where it was full."""
+        self.errors_first = 0
+        """How many OOM errors it raises before it grows."""
+        self.has_grown = False
         self._blocks: dict[int, Block] = {}
         self._released: deque[int] = deque()  # A tensor can die in any thread, and in the middle of an allocation.
         self._lock = threading.RLock()
@@ -58,9 +61,11 @@ class LiveCard:
             try:
                 self._blocks[index] = allocator.allocate(size_bytes, stream)
             except CardFull:
-                if not self.stretches:
+                if not self.stretches or self.errors_first:
+                    self.errors_first = max(self.errors_first - 1, 0)
                     raise torch.OutOfMemoryError(self._complaint(size_bytes)) from None
                 allocator.lift_limits()
+                self.has_grown = True
                 self._blocks[index] = allocator.allocate(size_bytes, stream)
             self._peak_bytes = max(self._peak_bytes, allocator.allocated_bytes)
 

@@ -3,10 +3,12 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from memfit.core.errors import summarise
+from memfit.core.finding import Finding
 from memfit.core.forecast import Forecast, HostStage, Verdict
 from memfit.core.job import Job, Recipe
 from memfit.core.script import Ending, Leak, ScriptRun
-from memfit.core.trace import Trace
+from memfit.core.trace import Allocation, Site, Trace
 from memfit.core.units import format_bytes
 from memfit.integrations.protection.saving import Saves
 from memfit.integrations.ranks.world import World
@@ -28,10 +30,10 @@ def script_forecast(
     watcher: Watcher,
     world: World,
     ending: Ending,
-    failed: bool,
+    error: BaseException | None,
     withheld: tuple[str, ...],
     saves: Saves,
-    warnings: Sequence[str],
+    warnings: Sequence[str] = (),
 ) -> Forecast:
     simulation, pacer = watcher.simulation, watcher.pacer
     ending = "out-of-memory" if watcher.fatal_refusal else ending
@@ -64,7 +66,7 @@ def script_forecast(
             *watcher.loaders.warnings(ending, watcher.batches.lengths_vary),
             *_warnings(watcher, ending),
         ),
-        findings=tuple(simulation.findings.values()),
+        findings=(*simulation.findings.values(), *_findings(watcher, ending, error)),
     )
     forecast = make_forecast(run)
     script = ScriptRun(
@@ -73,7 +75,7 @@ def script_forecast(
         optimizer_steps=watcher.optimizer_steps,
         backward_passes=watcher.passes,
         evaluated=pacer.evaluated,
-        caught_out_of_memory=len(simulation.recorder.refusals) - (failed and watcher.fatal_refusal is not None),
+        caught_out_of_memory=len(simulation.recorder.refusals) - (bool(error) and watcher.fatal_refusal is not None),
         peak_by_batch=watcher.batches.peak_by_size,
         longest_batch=watcher.longest_batch(),
         leaks=leaks,
@@ -97,7 +99,21 @@ def _trace(watcher: Watcher, ending: Ending) -> Trace:
         step, index = refusal.request.site.step, len(trace.allocations)
         steps = (*trace.steps[:step], (*trace.steps[step][: refusal.position], index))
         trace = dataclasses.replace(trace, allocations=(*trace.allocations, refusal.request), steps=steps)
+    if not trace.allocations:  # It was stopped before it used the card, and a peak has to be somewhere.
+        trace = Trace((Allocation(1, "temporaries", Site(0, "load", "", "")),), ((0,),), goes_on=False)
     return watcher.models.labelled(trace)
+
+
+def _findings(watcher: Watcher, ending: Ending, error: BaseException | None) -> Iterator[Finding]:
+    if ending == "timeout":
+        text = "The time ran out before the script had shown its peak. A longer --timeout would settle it."
+        yield Finding("timeout", text, "no-verdict")
+    if ending == "interrupted":
+        text = "The script was interrupted before it had shown its peak. Letting it run would settle it."
+        yield Finding("interrupted", text, "no-verdict")
+    if isinstance(error, BaseException) and ending != "out-of-memory":
+        text = f"The script failed after memfit cut its loops short, which may be the cause. {summarise(error)}"
+        yield Finding("failed-after-cut", f"{text} --steps all cuts nothing, and would settle it.", "no-verdict")
 
 
 def _host_bytes(watcher: Watcher, world: World, saves: Saves) -> dict[HostStage, int]:
