@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Collection
 from pathlib import Path
 
-from memfit.core.errors import InputError, MemfitError, SimulationError, summarise
+from memfit.core.errors import InputError, MemfitError, SimulationError
 from memfit.core.script import Ending
 from memfit.integrations.libraries.unsupported import reason_for_missing
 from memfit.integrations.script.runner import with_traceback
@@ -46,13 +46,6 @@ def explain(error: BaseException, watcher: Watcher, withheld: Collection[str]) -
     if isinstance(error, SystemExit):
         what = f"exited with status {error.code if isinstance(error.code, int) else 1}"
     return with_traceback(f"The script {what}, so there is no forecast. {_blame(error, watcher, withheld)}", error)
-
-
-def after_skipping(error: BaseException) -> str:
-    return (
-        f"The script failed after memfit cut its loops short, which may be the cause. {summarise(error)} "
-        "Whatever it does later is not covered; --steps all cuts nothing."
-    )
 
 
 def require_use_of_card(watcher: Watcher, stop: Ending | None) -> None:

@@ -15,6 +15,7 @@ from typing import IO, Any, Literal
 from memfit.core.allocator_settings import SETTINGS_VARIABLES
 from memfit.core.device import Device
 from memfit.core.errors import InputError, MemfitError, WorkerError
+from memfit.core.forecast import Forecast
 from memfit.core.plan import Plan
 from memfit.integrations.script.command import Command
 from memfit.profiling.client import NO_GPU
@@ -56,6 +57,8 @@ class Order:
     """None stops once the peak has settled."""
     stretches: bool = False
     """Raise no out-of-memory error, and so find all that the script needs."""
+    errors_first: int = 0
+    """With `stretches`, the OOM errors that are raised all the same."""
     assumptions: tuple[str, ...] = ()
     seeks_job: bool = False
     """Stop as a Trainer begins to train, and answer with its FoundJob."""
@@ -91,6 +94,11 @@ def run_script(order: Order, stdout: IO[Any] | int | None = None, stderr: IO[Any
         return run_script(answer, stdout, stderr)
     if isinstance(answer, (MemfitError, KeyboardInterrupt)):
         raise answer
+    if isinstance(answer, Forecast) and answer.script and (errors := answer.script.rerun_after_errors) is not None:
+        with contextlib.suppress(MemfitError):  # The first run has the verdict; this one only completes its figures.
+            again = dataclasses.replace(order, stretches=True, errors_first=errors)
+            whole = run_script(again, subprocess.DEVNULL, subprocess.DEVNULL)
+            return whole if whole.out_of_memory else answer
     return answer
 
 

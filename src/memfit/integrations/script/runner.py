@@ -87,6 +87,8 @@ def _import_torch() -> None:
 
 def _execute(command: Command) -> None:
     """As the interpreter would, to the end of its threads and exit handlers."""
+    from memfit.integrations.watching.source import compile_script  # Not at the top: it imports torch.
+
     sys.argv = ["-c" if command.kind == "code" else command.target, *command.arguments]
     if not sys.flags.safe_path:
         sys.path.insert(0, str(Path(command.target).resolve().parent if command.kind == "file" else Path.cwd()))
@@ -94,12 +96,12 @@ def _execute(command: Command) -> None:
     if command.kind == "module":
         runpy._run_module_as_main(command.target)  # type: ignore[attr-defined]
     elif command.kind == "code":
-        exec(compile(command.target, "<string>", "exec"), vars(main_module))
+        exec(compile_script(command.target, "<string>"), vars(main_module))
     elif Path(command.target).is_dir():
         runpy.run_path(command.target, run_name="__main__")
     else:
         main_module.__file__ = str(Path(command.target).absolute())
-        exec(compile(Path(command.target).read_bytes(), main_module.__file__, "exec"), vars(main_module))
+        exec(compile_script(Path(command.target).read_bytes(), main_module.__file__), vars(main_module))
     for thread in threading.enumerate():
         if not thread.daemon and thread is not threading.current_thread() and "Executor" not in thread.name:
             thread.join()

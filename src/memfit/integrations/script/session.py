@@ -42,6 +42,7 @@ class ScriptSession:
         with simulate_cuda(self._order.device, cards or 1) as simulation:
             self._world = World(simulation, self._order.processes)
             self._watcher = Watcher(simulation, self._order.steps, self._order.stretches, self._conclude)
+            self._watcher.card.errors_first = self._order.errors_first
             self._install()
             with self._watcher.watching():
                 try:
@@ -114,18 +115,13 @@ class ScriptSession:
             raise failures.unsimulated(self._unsimulated[0], error)
         if isinstance(error, DoesNotFitError) and error.forecast.device == self._order.device:
             return error.forecast  # The script's own `memfit.check` has run what the script would have.
-        warnings = []
-        if error is not None and watcher.fatal_refusal is None:
-            if not (watcher.pacer.skipping and watcher.pacer.has_skipped):
-                raise failures.explain(error, watcher, self._guard.withheld)
-            warnings.append(failures.after_skipping(error))
+        if error is not None and watcher.fatal_refusal is None and not watcher.pacer.skipping:
+            raise failures.explain(error, watcher, self._guard.withheld)
         failures.require_use_of_card(watcher, stop)
         ending = stop or ("settled" if watcher.pacer.has_skipped else "finished")
         withheld = tuple(self._guard.withheld)
-        forecast = script_forecast(
-            self._order, watcher, self._world, ending, error is not None, withheld, self._saves, warnings
-        )
-        if forecast.is_worth_trying:
+        forecast = script_forecast(self._order, watcher, self._world, ending, error, withheld, self._saves)
+        if forecast.verdict != "does-not-fit":
             self._world.require_group()
         return forecast
 
