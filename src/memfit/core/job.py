@@ -138,6 +138,10 @@ class Job:
     lora_extra_modules: tuple[str, ...] = field(
         default=(), metadata=option(NAMES, "Modules to train whole beside the adapters, such as lm_head.")
     )
+    revision: str | None = field(
+        default=None,
+        metadata=option(Reader(str, "NAME"), "A hub model's branch, tag or commit. Plans and checkpoints keep the commit."),
+    )
 
     def __post_init__(self) -> None:
         read_options(self)
@@ -204,6 +208,10 @@ class Recipe:
     lean_dropout: bool = field(
         default=False,
         metadata=option(SWITCH, "On the CPU, draw dropout's masks faster and keep less. A GPU's kernels do already."),
+    )
+    no_cudnn_attention: bool = field(
+        default=False,
+        metadata=option(SWITCH, "Keep sdpa off cuDNN's kernel, which Hopper and Blackwell prefer. train always does."),
     )
     alloc_conf: str = field(
         default="",

@@ -52,6 +52,8 @@ class FoundJob:
     peculiarity: str | None = None
     """What it does that no job describes, so that only a simulation of the trainer itself can confirm a plan."""
     held_out_examples: int = 0
+    unmeasured: tuple[str, ...] = ()
+    """Fields of the job that data which was read only in part leaves open, and that the user must give."""
 
     def on(self, devices: int) -> Job:
         """Trainer gathers every device's outputs onto each, so its pile for the metrics grows that much faster."""
