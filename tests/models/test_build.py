@@ -1,11 +1,16 @@
+import json
+import math
+
 import pytest
 import torch
 import transformers
+from memory_errors import DATA, needs_shared_data
 
 from memfit import InputError, Job, Recipe
 from memfit.models.batches import example_batch
 from memfit.models.build import build_model
-from memfit.models.presets import presets
+from memfit.models.config import make_config
+from memfit.models.presets import preset_for_hub_id, presets
 from memfit.models.sources import find_model
 
 
@@ -89,3 +94,41 @@ def test_weights_have_the_dtypes_that_from_pretrained_gives_them(tmp_path, preci
 def test_a_share_of_global_tokens_rounds_up():
     model, job = build("led-base", seq=2048, global_tokens="1%")
     assert example_batch(job, model.config, 2)["global_attention_mask"].sum(1).tolist() == [21, 21]
+
+
+@pytest.mark.parametrize("model_type", ["mamba2", "bamba", "falcon_h1", "granitemoehybrid", "nemotron_h"])
+def test_an_infinity_reads_as_transformers_wrote_it(tmp_path, model_type):
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    assert "__float__" in (tmp_path / "config.json").read_text()
+    config = make_config(find_model(str(tmp_path)), Job("model", set={"vocab_size": 64}))
+    assert config.time_step_limit[1] == math.inf and config.vocab_size == 64
+
+
+def test_transformers_chooses_the_class_of_a_config(model_folder):
+    folder = model_folder(
+        model_type="mistral", head_dim=8, layer_types=["sliding_attention", "full_attention"], num_hidden_layers=2
+    )
+    assert type(build(folder)[0]).__name__ == "MinistralForCausalLM"
+
+
+def test_a_config_may_point_to_another_for_this_release(model_folder, tmp_path):
+    folder = model_folder(num_hidden_layers=3)
+    (tmp_path / "config.json").rename(tmp_path / "config.4.0.0.json")
+    model_folder(num_hidden_layers=1, configuration_files=["config.4.0.0.json"])
+    assert build(folder)[0].config.num_hidden_layers == 3
+
+
+def preset_of(folder):
+    return preset_for_hub_id(folder.name.replace("--", "/"))
+
+
+@needs_shared_data
+@pytest.mark.parametrize(
+    "folder", [each for each in sorted(DATA.glob("configs/*")) if preset_of(each)], ids=lambda f: f.name
+)
+def test_a_preset_starts_from_scratch_as_its_hub_model_would(folder):
+    ours = make_config(find_model(preset_of(folder).name), Job("preset")).to_dict()
+    theirs = json.loads((folder / "config.json").read_text())
+    words = "init", "drop", "eps", "act", "bias"
+    matters = {key: value for key, value in theirs.items() if key in ours and any(word in key for word in words)}
+    assert matters and matters == {key: ours[key] for key in matters}

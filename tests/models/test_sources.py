@@ -61,7 +61,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         gated = "gated" in self.path or "meta-llama" in self.path
         self.send_response(401 if gated else 404)
-        self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
+        self.send_header(
+            "X-Error-Code", "GatedRepo" if gated else "RevisionNotFound" if "/v9/" in self.path else "RepoNotFound"
+        )
         self.end_headers()
 
     do_GET = do_HEAD
@@ -76,8 +78,8 @@ def ask_hub(tmp_path):
     server = http.server.HTTPServer(("127.0.0.1", 0), Hub)
     threading.Thread(target=server.serve_forever, daemon=True).start()
 
-    def ask(hub_id, **environment):
-        code = f"from memfit.models.sources import find_model; print(find_model({hub_id!r}).warning)"
+    def ask(hub_id, revision=None, **environment):
+        code = f"from memfit.models.sources import find_model; print(find_model({hub_id!r}, {revision!r}).warning)"
         environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
         environment |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
         run = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
@@ -97,3 +99,7 @@ def test_other_hub_failures_offer_the_nearest_presets(ask_hub):
     assert "InputError: 'gated/llama-3.2-9b' is gated" in ask_hub("gated/llama-3.2-9b")
     assert "Nearest presets: llama-3.2-1b" in ask_hub("lama-3.2-1b")
     assert "could not be reached" in ask_hub("some/model", HF_HUB_OFFLINE="1")
+
+
+def test_a_preset_does_not_stand_in_for_a_revision_that_does_not_exist(ask_hub):
+    assert "openai-community/gpt2 has no branch, tag or commit 'v9'" in ask_hub("gpt2", "v9")

@@ -102,3 +102,11 @@ def test_a_recipe_that_the_model_cannot_take_is_refused_by_field(plan_file, llam
     with pytest.raises(memfit.InputError, match=f"recipe.{field}: "):
         memfit.apply(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(llama)), plan_file)
     assert memfit.estimate(plan=plan_file, checkpoint_blocks="0-5", attention="sdpa").recipe.checkpointing
+
+
+@pytest.mark.parametrize(("typed", "margin_bytes"), [("2GiB", 2**31), (0, 0)])
+def test_a_plan_keeps_its_margin_only_where_one_is_set(plan_file, typed, margin_bytes):
+    assert "margin_bytes" not in plan_file.read_text()
+    edit(plan_file, "devices.0.margin_bytes", typed)
+    Plan.load(plan_file).save(plan_file)
+    assert Plan.load(plan_file).devices[0].margin_bytes == margin_bytes

@@ -27,6 +27,7 @@ def option_names(schema: type) -> list[str]:
 
 JOB_OPTIONS, RECIPE_OPTIONS, DATA_OPTIONS = option_names(Job), option_names(Recipe), option_names(Data)
 LINK_OPTIONS = option_names(Links)
+_DEFAULT_LENGTHS = ("seq", 512), ("target_seq", 128)
 
 
 def check_names(options: dict[str, Any], valid: list[str]) -> None:
@@ -68,16 +69,19 @@ class Request:
     def _of_plan(cls, plan: Plan, model: Model | None, options: dict[str, Any]) -> "Request":
         """Flags override the plan's fields. Another batch or layout keeps the global batch."""
         name = plan.job.model if model is None else os.fspath(model)
-        source = _source_of(plan, name, is_named=model is not None)
         flags = given(options, list(options))
+        revision = flags.get("revision") or (plan.job.revision if name == plan.job.model else None)
+        source = _source_of(plan, name, revision, is_named=model is not None)
         planned = given(vars(plan.job) | vars(plan.recipe), [*JOB_OPTIONS, *RECIPE_OPTIONS])
         planned |= {"attention": "dense"} if plan.job.dense_attention else {}
-        planned |= given(vars(plan.data), DATA_OPTIONS) if "data" in flags else {}
+        if "data" in flags:  # Lengths that nobody asked for must not cut it.
+            planned = {name: value for name, value in planned.items() if (name, value) not in _DEFAULT_LENGTHS}
+            planned |= given(vars(plan.data), DATA_OPTIONS)
         flags["set"] = plan.job.set | Job(name, set=flags.get("set", {})).set
         keeps_total = "grad_accum" not in flags and not flags.keys().isdisjoint(
             {"batch", "devices", "parallel", "replicas"}
         )
-        planned = without_overruled(planned, flags)
+        planned = without_overruled(planned, flags) | {"revision": revision}
         request = cls._of_model(name, planned | flags | ({"grad_accum": 1} if keeps_total else {}), source)
         job = dataclasses.replace(plan.job, model=name)
         call_simulator("memfit.integrations.plan_checks:check_source", source, job, plan, list(flags))
@@ -110,7 +114,8 @@ class Request:
         recipes = tuple(Recipe(batch=size, **recipe_options) for size in sizes)
         for recipe in recipes:
             check_tokens(*reconcile(job, recipe))
-        source = source or find_model(job.model)
+        source = source or find_model(job.model, job.revision)
+        job = dataclasses.replace(job, revision=source.commit or job.revision)
         check_config(source.fields | job.set)
         return cls(source, job, recipes, is_sweep=len(sizes) > 1 or isinstance(batch, (list, tuple, range)), data=data)
 
@@ -131,12 +136,12 @@ class Request:
         return dataclasses.replace(self, job=job, findings=findings)
 
 
-def _source_of(plan: Plan, name: str, is_named: bool) -> ModelSource:
+def _source_of(plan: Plan, name: str, revision: str | None, is_named: bool) -> ModelSource:
     """A plan from a live model has its config. Its name is then needed only for weights."""
     if plan.config is None or is_named:
-        return find_model(name).without_checkpointing()
+        return find_model(name, revision).without_checkpointing()
     try:
-        return dataclasses.replace(find_model(name), fields=plan.config)
+        return dataclasses.replace(find_model(name, revision), fields=plan.config)
     except InputError:
         return ModelSource(plan.config)
 

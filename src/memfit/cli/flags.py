@@ -18,7 +18,7 @@ from memfit.core.schedule import Schedule
 
 _FOR_SCORING = (
     *("task", "seq", "target_seq", "image_size", "global_tokens", "window", "dilation", "extend_positions"),
-    *("padding", "precision", "eval_batch", "eval_generate", "eval_beams", "set", "trust_remote_code"),
+    *("padding", "precision", "eval_batch", "eval_generate", "eval_beams", "set", "trust_remote_code", "revision"),
     *("batch", "attention", "loss", "chunk_tokens", "tiling", "tile_tokens"),
 )
 

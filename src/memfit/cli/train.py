@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from memfit.api.request import given
 from memfit.api.training import train
 from memfit.cli import output
+from memfit.cli.estimate import MarginFlag
 from memfit.cli.flags import (
     DataFlags,
     HtmlFlag,
@@ -44,6 +46,7 @@ class Train:
     output: OutputFlag = None
     device: DeviceFlag = None
     memory: MemoryFlag = None
+    margin: MarginFlag = None
     json: JsonFlag = False
     html: HtmlFlag = None
 
@@ -51,7 +54,7 @@ class Train:
         is_shown = (seat := Seat.from_launcher()) is None or seat.rank == 0
         outlet = self._outlet() if is_shown else None
         options = options_of(self.files, self.schedule, self.job, self.recipe) | {"plan": self.plan}
-        options["global_batch"] = self.global_batch
+        options |= given({"global_batch": self.global_batch, "margin": self.margin}, ["global_batch", "margin"])
         summary = train(self.model, output=self.output, device=self.device, memory=self.memory, **options)
         if outlet:
             outlet.send(summary)

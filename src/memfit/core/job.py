@@ -140,7 +140,9 @@ class Job:
     )
     revision: str | None = field(
         default=None,
-        metadata=option(Reader(str, "NAME"), "A hub model's branch, tag or commit. Plans and checkpoints keep the commit."),
+        metadata=option(
+            Reader(str, "NAME"), "A hub model's branch, tag or commit. Plans and checkpoints keep the commit."
+        ),
     )
 
     def __post_init__(self) -> None:

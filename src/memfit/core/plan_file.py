@@ -66,6 +66,7 @@ def plan_fields(plan: Plan) -> dict[str, Any]:
 
 def _device_fields(device: Device, recipe: Recipe) -> dict[str, Any]:
     sizes = {name: getattr(device, name) for name in ("name", *_DEVICE_SIZES)}
+    sizes |= {} if device.margin_bytes is None else {"margin_bytes": device.margin_bytes}
     return sizes | ({"links": vars(device.links)} if recipe.devices > 1 else {})
 
 
@@ -141,10 +142,10 @@ def _device(devices: Any) -> Device:
     if not isinstance(devices, list) or len(devices) != 1:
         raise InputError("devices: it is a list of one device. recipe.devices says how many of it there are.")
     fields = devices[0]
-    _check_keys(fields, "devices[0]", ["name", *_DEVICE_SIZES, "links"], ["name"])
+    _check_keys(fields, "devices[0]", ["name", *_DEVICE_SIZES, "margin_bytes", "links"], ["name"])
     links = vars(_options(Links, {"devices[0].links": fields.get("links", {})}, "devices[0].links", []))
     sizes = {}
-    for name in _DEVICE_SIZES:
+    for name in (*_DEVICE_SIZES, "margin_bytes"):
         with naming_field(f"devices[0].{name}"):
             value = fields.get(name)
             sizes[name] = value if value is None or (type(value) is int and value == 0) else parse_bytes(value)
@@ -152,7 +153,8 @@ def _device(devices: Any) -> Device:
         card = None if fields["name"] == "custom" else str(fields["name"])
         is_as_listed = card and find_device(card).memory_bytes == sizes["memory_bytes"]
         device = find_device(card, None if is_as_listed else sizes["memory_bytes"], sizes["host_memory_bytes"], links)
-    return dataclasses.replace(device, context_bytes=sizes["context_bytes"] or device.context_bytes)
+    context_bytes = sizes["context_bytes"] or device.context_bytes
+    return dataclasses.replace(device, context_bytes=context_bytes, margin_bytes=sizes["margin_bytes"])
 
 
 def _check_keys(fields: Any, section: str, known: list[str], required: Any) -> None:

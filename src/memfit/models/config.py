@@ -1,9 +1,13 @@
 """Turn a model's source and a job's overrides into a transformers config."""
 
 import copy
+import json
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub import snapshot_download
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from memfit.core.errors import InputError, suggest, summarise
@@ -25,10 +29,11 @@ _SET_BY_FLAGS = {
 def make_config(source: ModelSource, job: Job) -> Any:
     """Overrides go in before the config is built, so that what it derives from them follows."""
     fields = copy.deepcopy(source.fields)
+    if "configuration_files" in fields and source.location:  # One for each range of transformers' releases.
+        fields = transformers.PreTrainedConfig.get_config_dict(source.location, revision=source.commit)[0]
+    fields.pop("configuration_files", None)
     if fields.get("quantization_config"):
         raise InputError(f"{job.model} is quantized, which memfit does not size. Give the unquantized model.")
-    if job.trust_remote_code:
-        fields["name_or_path"] = source.location or ""  # Where transformers looks for the model's code.
     config_class = _config_class(source, job)
     config = _build(config_class, fields, job.model)
     overrides = job.set | _flag_overrides(config, job)
@@ -36,6 +41,7 @@ def make_config(source: ModelSource, job: Job) -> Any:
         _override(fields, config, path, value)
     if overrides:
         config = _build(config_class, fields, f"{job.model} with {', '.join(f'{k}={v}' for k, v in overrides.items())}")
+    config.name_or_path = _code_folder(source) if job.trust_remote_code and "auto_map" in fields else ""
     check_config(config.to_dict())
     return config
 
@@ -44,23 +50,34 @@ def has_remote_code(config: Any) -> bool:
     return not type(config).__module__.startswith("transformers.models.")
 
 
+def _code_folder(source: ModelSource) -> str:
+    """`from_config` looks for a model's code under the config's name, and would take a hub model's newest."""
+    if source.commit:
+        return snapshot_download(source.location or "", revision=source.commit, allow_patterns="*.py")
+    return source.location or ""
+
+
 def _config_class(source: ModelSource, job: Job) -> Any:
     model_type = source.fields["model_type"]
     auto_map = source.fields.get("auto_map")
     own_class = auto_map.get("AutoConfig") if isinstance(auto_map, dict) else None
     if model_type in transformers.CONFIG_MAPPING and not (own_class and job.trust_remote_code):
-        return transformers.CONFIG_MAPPING[model_type]
+        return transformers.AutoConfig
     if not own_class:
         nearest = suggest(model_type, transformers.CONFIG_MAPPING.keys())
         raise InputError(f"transformers {transformers.__version__} has no model_type {model_type!r}. {nearest}")
     if not job.trust_remote_code:
         raise InputError(f"{job.model} needs code that comes with it. If you trust that code, add --trust-remote-code.")
-    return get_class_from_dynamic_module(own_class, source.location)
+    return get_class_from_dynamic_module(own_class, source.location, revision=source.commit)
 
 
 def _build(config_class: Any, fields: dict[str, Any], described: str) -> Any:
+    """Through a file, since only in reading one does transformers choose the class and decode the values."""
+    options = {"trust_remote_code": False} if config_class is transformers.AutoConfig else {}
     try:
-        return config_class(**{name: copy.deepcopy(value) for name, value in fields.items() if name != "model_type"})
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(fields))
+            return config_class.from_pretrained(folder, **options)
     except Exception as error:
         raise InputError(f"The config of {described} is not valid. {summarise(error.__cause__ or error)}") from error
 

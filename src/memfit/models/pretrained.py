@@ -36,12 +36,13 @@ def load_model(source: ModelSource, job: Job, recipe: Recipe, checkpoint: str | 
     with no_init_weights():
         model, job = build_model(source, job, recipe)
     config = model.config if checkpoint else _stored_config(source, job)
-    stored, report = _read(type(model), checkpoint or source.location, config, model.dtype)
+    place = (checkpoint, None) if checkpoint else (source.location, source.commit)
+    stored, report = _read(type(model), *place, config, model.dtype)
     mismatched = sorted(entry[0] if isinstance(entry, tuple) else entry for entry in report["mismatched_keys"])
     for name in (name for name in mismatched if name.startswith(f"{model.base_model_prefix}.")):
         raise InputError(
             f"The job changes the shape of {name}, so the weights of {job.model} no longer fit it. "
-            "Leave that --set out, or add --from-scratch."
+            "Leave that --set out, or train with --from-scratch."
         )
     grown_weights = _copy_weights(stored, model)
     if model.can_generate():
@@ -56,17 +57,23 @@ def _stored_config(source: ModelSource, job: Job) -> Any:
     return config
 
 
-def _read(model_class: Any, location: str | None, config: Any, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
+def _read(
+    model_class: Any, location: str | None, commit: str | None, config: Any, dtype: torch.dtype
+) -> tuple[Any, dict[str, Any]]:
     try:
         return model_class.from_pretrained(
-            location, config=config, dtype=dtype, ignore_mismatched_sizes=True, output_loading_info=True
+            location,
+            revision=commit,
+            config=config,
+            dtype=dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
         )
     except MemoryError:
         raise
     except Exception as error:
-        raise InputError(
-            f"The weights of {location} cannot be loaded. {summarise(error)} --from-scratch starts without them."
-        ) from error
+        advice = "`memfit train --from-scratch` starts without them."
+        raise InputError(f"The weights of {location} cannot be loaded. {summarise(error)} {advice}") from error
 
 
 @torch.no_grad()
@@ -83,5 +90,5 @@ def _copy_weights(stored: Any, model: Any) -> tuple[str, ...]:
             target.copy_(grown(name, source, target.shape, model.get_submodule(name.rpartition(".")[0])))
             grown_weights.append(name)
         elif isinstance(target, torch.nn.Parameter):
-            raise InputError(f"The checkpoint has nothing for {name}. Leave --set out, or add --from-scratch.")
+            raise InputError(f"The checkpoint has nothing for {name}. Leave --set out, or train with --from-scratch.")
     return tuple(grown_weights)

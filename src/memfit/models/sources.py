@@ -25,6 +25,10 @@ class ModelSource:
     """A preset's own defaults for flags."""
     leaves_checkpointing: bool = False
     """To a plan."""
+    commit: str | None = None
+    """Of a hub model. All its files are read at this one."""
+    revision: str | None = None
+    """The branch, tag or commit that was asked for."""
 
     def without_checkpointing(self) -> "ModelSource":
         """Some configs switch it on. Under a plan, that is the plan's to decide."""
@@ -32,18 +36,24 @@ class ModelSource:
         return replace(self, fields=fields, leaves_checkpointing=True)
 
 
-def find_model(name: str) -> ModelSource:
+def find_model(name: str, revision: str | None = None) -> ModelSource:
     path = Path(name).expanduser()
     if not name.strip():
         raise InputError("The model's name is empty. Give a hub id, a folder or a preset (`memfit models` lists them).")
     preset = preset_named(name)
     if _exists(path) and not (preset and path.is_dir() and not (path / "config.json").exists()):
+        if revision:
+            raise InputError(f"--revision is for a model on the hub, and {name} is on the disk. Leave it out.")
         return _from_disk(path)
+    if preset and revision:
+        if not preset.hub_ids:
+            raise InputError(f"--revision is for a model on the hub, and {name} has none. Leave it out.")
+        return replace(_from_hub(preset.hub_ids[0], revision), options=preset.options)
     if preset:
         return ModelSource(preset.fields, hub_id=next(iter(preset.hub_ids), None), options=preset.options)
     if name.startswith((".", "/", "~")) or "\\" in name or (name.count("/") > 1 and "://" not in name):
         raise InputError(f"There is no folder or file {name!r}. Give the folder that holds config.json.")
-    return _from_hub(name.removeprefix("https://huggingface.co/").strip("/"))
+    return _from_hub(name.removeprefix("https://huggingface.co/").strip("/"), revision)
 
 
 def _exists(path: Path) -> bool:
@@ -62,11 +72,15 @@ def _from_disk(path: Path) -> ModelSource:
     return ModelSource(_read_config(file, str(file)), str(file.parent.resolve()))
 
 
-def _from_hub(hub_id: str) -> ModelSource:
+def _from_hub(hub_id: str, revision: str | None) -> ModelSource:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        file = hf_hub_download(hub_id, "config.json")
+        file = Path(hf_hub_download(hub_id, "config.json", revision=revision))
+    except errors.RevisionNotFoundError:
+        raise InputError(
+            f"--revision: {hub_id} has no branch, tag or commit {revision!r}. Its page on the hub lists them."
+        ) from None
     except errors.GatedRepoError:
         problem = "is gated: accept its licence on the hub, then run `hf auth login`"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -76,11 +90,14 @@ def _from_hub(hub_id: str) -> ModelSource:
     except Exception:  # Each release of the hub's client has its own errors for a network that fails.
         problem = "is not a folder or a preset, and the hub could not be reached or refused it"
     else:
-        return ModelSource(_read_config(Path(file), f"The config.json of {hub_id}"), hub_id)
+        fields = _read_config(file, f"The config.json of {hub_id}")
+        return ModelSource(fields, hub_id, commit=file.parent.name, revision=revision)  # It is in snapshots/COMMIT.
 
     if preset := preset_for_hub_id(hub_id):
-        warning = f"{hub_id} {problem}. The preset {preset.name} stands in for it."
-        return ModelSource(preset.fields, warning=warning, hub_id=hub_id)
+        warning = (
+            f"{hub_id}{f' at {revision}' if revision else ''} {problem}. The preset {preset.name} stands in for it."
+        )
+        return ModelSource(preset.fields, warning=warning, hub_id=hub_id, revision=revision)
     nearest = suggest(hub_id.rpartition("/")[2], presets()).replace("Nearest", "Nearest presets")
     raise InputError(f"{hub_id!r} {problem}. {nearest} `memfit models` lists them all.")
 
