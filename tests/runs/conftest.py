@@ -4,6 +4,7 @@ import random
 import pytest
 
 import memfit
+from memfit.training.stepping import Stepper
 
 BYTE_LLAMA = {
     "model_type": "llama",
@@ -47,3 +48,20 @@ def train(here, no_forecast):
         return memfit.train(model, data, output, "cpu", **{"quiet": True} | usual | options)
 
     return run
+
+
+@pytest.fixture
+def before_step(monkeypatch):
+    """Has something happen once, as a step begins."""
+    take = Stepper.take
+
+    def arrange(number, event):
+        def interrupted(stepper, steps_done):
+            if steps_done + 1 == number:
+                monkeypatch.setattr(Stepper, "take", take)
+                event()
+            return take(stepper, steps_done)
+
+        monkeypatch.setattr(Stepper, "take", interrupted)
+
+    return arrange

@@ -19,7 +19,6 @@ from memfit.core.job import LAYOUT_OPTIONS, Recipe
 from memfit.training.checkpoints import record
 from memfit.training.checkpoints.folder import OutputFolder
 from memfit.training.step import TrainingStep
-from memfit.training.stepping import Stepper
 
 
 def weights(folder):
@@ -47,23 +46,6 @@ def hangup():
     earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     yield
     signal.signal(signal.SIGHUP, earlier)
-
-
-@pytest.fixture
-def before_step(monkeypatch):
-    """Has something happen once, as a step begins."""
-    take = Stepper.take
-
-    def arrange(number, event):
-        def interrupted(stepper, steps_done):
-            if steps_done + 1 == number:
-                monkeypatch.setattr(Stepper, "take", take)
-                event()
-            return take(stepper, steps_done)
-
-        monkeypatch.setattr(Stepper, "take", interrupted)
-
-    return arrange
 
 
 def die():
@@ -276,7 +258,7 @@ def test_two_runs_cannot_share_a_folder(train):
 def test_a_checkpoint_holds_nothing_that_can_run(train):
     train(lora=2)
     assert {path.suffix for path in Path("out").rglob("*") if path.is_file()} <= {".json", ".jsonl", ".safetensors"}
-    assert json.loads(Path("out/checkpoint-6/memfit.json").read_text())["format"] == 2
+    assert json.loads(Path("out/checkpoint-6/memfit.json").read_text())["format"] == 3
 
 
 def test_a_checkpoint_of_format_1_resumes_to_the_same_weights(train, monkeypatch):

@@ -41,7 +41,6 @@ def assemble(
                 start = load_model(source, job, recipe, whole_checkpoint)
             else:
                 start = Start(*build_model(source, job, recipe), (), ())
-        start.model.name_or_path = origin.source.location or ""  # peft records it as the adapters' base.
         on_start(start)
         return start.model, start.job
 

@@ -15,7 +15,7 @@ from memfit.models.pretrained import Start
 from memfit.models.sources import find_model
 from memfit.profiling.probing import probe
 from memfit.runs.assembly import assemble, quiet_libraries
-from memfit.runs.origin import find_origin
+from memfit.runs.origin import Origin, find_origin
 from memfit.runs.saved import base_of, record_of, refuse_unfinished
 from memfit.training.checkpoints.folder import checkpoints_in
 from memfit.training.checkpoints.record import Record
@@ -32,7 +32,7 @@ def score_models(
     """`options` are those given for the Job, the Recipe and the Data. The run's own fill in the rest."""
     names = [model]
     if checkpoints:
-        names = [str(path) for path in checkpoints_in(Path(model))] if Path(model).is_dir() else []
+        names = [str(path) for path in checkpoints_in(Path(model).expanduser())]
         if not names:
             raise InputError(
                 f"{model} has no checkpoint-N folders. Give a run's output folder, or leave --checkpoints out."
@@ -44,29 +44,36 @@ def score_models(
 def _score(
     name: str, options: tuple[Options, Options, Options], device: str | None, observer: Observer, is_first: bool
 ) -> Score:
-    folder = Path(name)
+    folder = Path(name).expanduser()
     refuse_unfinished(folder)
     record = record_of(folder)
     has_adapters = (folder / ADAPTER_CONFIG).is_file()
     if has_adapters and record is None:
         raise InputError(f"{name} holds adapters that memfit did not train. Fold them in first, with `memfit merge`.")
     job_options, recipe_options, data_options = options
-    job, recipe, data = _settings(name, record, has_adapters, job_options, recipe_options, data_options)
+    job, recipe, data = _settings(name, record, job_options, recipe_options, data_options)
     if device == XLA:
         recipe = recipe_for_xla(job, recipe)
-    origin = find_origin(job.model, find_model(job.model), wants_weights=True)
+    if has_adapters and job.revision:
+        raise InputError(f"--revision is for a model on the hub, and {name} knows its base's. Leave it out.")
+    origin = base_of(folder, record) if has_adapters else find_origin(name, find_model(name, job.revision), True)
+    job = replace(job, revision=origin.source.commit)
     if not origin.has_weights:
         raise InputError(f"{name} has no weights to score. Train it first.")
-    tokenizer = name if record else origin.tokenizer_location
+    tokenizer = str(folder) if record else origin.tokenizer_location
     if data.data is None and data.eval_data:
         data, data_options = replace(data, data=data.eval_data, eval_data=None), {"data": data.eval_data}
     if data.data is None:
         raise InputError("Give the data to score it on, with --data.")
     # Otherwise the run's own held-out part is found as the run found it.
     read = prepare_for_scoring if _scores_whole_file(record, data_options) else prepare
+    if record:
+        _require_own_files(data, data_options)
     corpus = read(data, job, origin.source, tokenizer, observer.progress)
     if corpus.evaluation is None:
         raise InputError(f"The run in {name} held no data out. Give the data to score it on, with --data.")
+    if record and is_first:
+        _check_held_out(name, record, origin, data, data_options, observer)
     for note in corpus.notes if is_first else ():
         observer.note(note)
     hardware = probe(device)
@@ -80,6 +87,40 @@ def _score(
     return Score(name, record.step if record else None, metrics)
 
 
+def _require_own_files(data: Data, given: Options) -> None:
+    """memfit.json has only their last names, which start with a dot where they were not found."""
+    if "data" not in given and (data.data or "").startswith("./") and not Path(data.data or "").exists():
+        share = f" and --eval-share {data.eval_share}" if data.eval_share else ""
+        raise InputError(f"The run's {Path(data.data or '').name} cannot be found. Give it with --data{share}.")
+
+
+def _check_held_out(name: str, record: Record, origin: Origin, data: Data, given: Options, observer: Observer) -> None:
+    """Rows are held out by their position, so in a file that has changed they may be rows that were trained on."""
+    if given.get("eval_data"):
+        return
+    trained_on, scored = Path(record.data["data"]), Path(data.resolved().data or "")
+    is_own = scored == trained_on or (scored.name == trained_on.name and not trained_on.exists())
+    if _scores_whole_file(record, given):
+        if is_own and scored.is_file():
+            observer.note(f"The run trained on {data.data}, so these are not the scores of held-out data.")
+        return
+    if not is_own:
+        if data.eval_share:
+            observer.note(f"{data.data} is not the run's file. Any of the run's rows in it may have been trained on.")
+        return
+    instead = "or give other data, alone, with --data"
+    if (data.eval_share or 0) > (share := record.data["eval_share"] or 0):
+        fix = f"Give --eval-share {share} or less, {instead}" if share else "Give other data, alone, with --data"
+        raise InputError(f"--eval-share {data.eval_share} would score rows that the run trained on. {fix}.")
+    job, _, own = _settings(name, record, {}, {}, {"eval_share": share or None})
+    corpus = prepare(replace(own, data=data.data), job, origin.source, str(Path(name).expanduser()), observer.progress)
+    if corpus.fingerprint != record.data_fingerprint:
+        raise InputError(
+            f"{data.data} has changed since the run, so rows that it trained on may now be held out. "
+            f"Put it back as it was, {instead}."
+        )
+
+
 def _scores_whole_file(record: Record | None, data: Options) -> bool:
     """The one that is given, or else the run's --eval-data. With a flag that holds data out, only that is scored."""
     if data.get("eval_share") or data.get("eval_data"):
@@ -88,13 +129,12 @@ def _scores_whole_file(record: Record | None, data: Options) -> bool:
 
 
 def _settings(
-    name: str, record: Record | None, has_adapters: bool, job: Options, recipe: Options, data: Options
+    name: str, record: Record | None, job: Options, recipe: Options, data: Options
 ) -> tuple[Job, Recipe, Data]:
     if record is not None:
         # The saved config already holds what --set changed. The labels are repeated, so that the data cannot redo them.
         labels = {name: value for name, value in record.job["set"].items() if "label" in name or name == "problem_type"}
-        model = base_of(Path(name)) if has_adapters else name
-        job = record.job | {"model": model, "set": labels, "resume": False} | job
+        job = record.job | {"set": labels, "resume": False, "revision": None} | job
         recipe = {"attention": record.recipe["attention"], "loss": record.recipe.get("loss")} | recipe
         own = record.data | {"add_tokens": (), "tokenizer": BYTES if record.data["tokenizer"] == BYTES else None}
         if _scores_whole_file(record, data):
@@ -102,4 +142,4 @@ def _settings(
         elif data.keys() & {"eval_share", "eval_data"}:
             own |= {"eval_data": None, "eval_share": None}
         data = own | data
-    return Job(**dict(job, model=job.get("model", name))), Recipe(**recipe), Data(**data)
+    return Job(**dict(job, model=name)), Recipe(**recipe), Data(**data)

@@ -11,8 +11,6 @@ from memfit.training.logs import require_tensorboard
 
 
 def check_flags(job: Job, recipe: Recipe, data: Data, schedule: Schedule) -> None:
-    if job.resume and schedule.overwrite:
-        raise InputError("--resume goes on with a run and --overwrite replaces it. Leave one out.")
     for name in ("lr", "weight_decay"):
         if name in job.optimizer_arg:
             raise InputError(f"--optimizer-arg: {name} has a flag of its own. Use {flag_name(name)}.")
@@ -26,5 +24,5 @@ def check_flags(job: Job, recipe: Recipe, data: Data, schedule: Schedule) -> Non
 
 def check_output_spares(output: Path, source: Path, what: str) -> None:
     """--overwrite would remove the very files that are being read."""
-    if source.resolve().is_relative_to(output.resolve()):
+    if source.exists() and source.resolve().is_relative_to(output.resolve()):
         raise InputError(f"--output holds {what}. Give another folder.")

@@ -8,11 +8,13 @@ from typing import Any
 from memfit.core.errors import InputError
 from memfit.core.job import Job, Recipe
 from memfit.core.options import flag_name
+from memfit.models.fingerprint import difference
+from memfit.models.sources import ModelSource, find_model
 from memfit.training.checkpoints.record import Record
 from memfit.training.optimizers import default_impl
 
 # These move memory or scores, and not what is learned.
-_FREE_IN_JOB = "model resume padding keep_outputs keep_previous_output trust_remote_code"
+_FREE_IN_JOB = "model revision resume padding keep_outputs keep_previous_output trust_remote_code"
 _FREE_IN_JOB += " eval_batch eval_examples eval_generate eval_beams"
 _FIXED_IN_SCHEDULE = "lr", "warmup", "lr_schedule", "weight_decay", "seed", "from_scratch"
 _IN_GLOBAL_BATCH = "batch", "grad_accum", "devices", "parallel", "replicas"
@@ -20,23 +22,37 @@ _DEFAULT_KNOBS = {"attention": "sdpa", "loss": "plain", "checkpoint_mode": "full
 _INTERVALS = "save_every", "save_limit", "eval_every"
 
 
-def resumed(checkpoint: Path, saved: Record, asked: Record, note: Callable[[str], None]) -> Record:
+def source_as_recorded(source: ModelSource, saved: Record) -> ModelSource:
+    """A branch may have moved since. Only another --revision asks for another commit."""
+    commit, hub_id = saved.job.get("revision"), source.location or source.hub_id
+    is_same = hub_id == saved.model_location and source.revision in (None, saved.asked_revision)
+    if not (commit and hub_id and is_same) or commit == source.commit:
+        return source
+    pinned = replace(find_model(hub_id, commit), revision=saved.asked_revision)
+    return pinned.without_checkpointing() if source.leaves_checkpointing else pinned
+
+
+def resumed(checkpoint: Path, saved: Record, asked: Record, has_diverged: bool, note: Callable[[str], None]) -> Record:
     """The run that is asked for, standing where the saved one stood."""
-    changes = _allowed_changes(saved, asked)
+    is_slowed = has_diverged and asked.schedule["lr"] < saved.schedule["lr"]
+    changes = list(_differences(saved.schedule, asked.schedule, ("lr",))) if is_slowed else []
+    rate = {"lr": asked.schedule["lr"]} if is_slowed else {}
+    changes += _allowed_changes(replace(saved, schedule=saved.schedule | rate), asked)
     note(f"Resuming from {checkpoint}" + (f", with changes: {'; '.join(changes)}." if changes else "."))
     is_alike = (saved.recipe, saved.device) == (asked.recipe, asked.device)
     micro_batch = saved.micro_batch if is_alike else asked.micro_batch
-    return replace(asked, step=saved.step, scaler=saved.scaler, scores=saved.scores, micro_batch=micro_batch)
+    kept = {name: getattr(saved, name) for name in ("step", "scaler", "scores", "base_fingerprint")}
+    return replace(asked, micro_batch=micro_batch, **kept)
 
 
 def _allowed_changes(saved: Record, asked: Record) -> list[str]:
     """Raises, showing each difference, if the run would no longer be the same training."""
     if refused := list(_refused(saved, asked)):
-        lines = "".join(f"\n  {difference}" for difference in refused)
+        lines = "".join(f"\n  {line}" for line in refused)
         start = "the checkpoint, after `memfit merge`," if saved.job["lora"] else "the checkpoint"
         raise InputError(
             f"--resume cannot change the job or its data. Since checkpoint-{saved.step}:{lines}\n"
-            f"Undo that, or start a new run, which may take {start} as its model."
+            f"Undo that, or start a new run with another --output, which may take {start} as its model."
         )
     if asked.total_steps < saved.step:
         raise InputError(
@@ -58,7 +74,11 @@ def _allowed_changes(saved: Record, asked: Record) -> list[str]:
 
 def _refused(saved: Record, asked: Record) -> Iterator[str]:
     same_place = saved.model_location is not None and saved.model_location == asked.model_location
-    if saved.job["model"] != asked.job["model"] and not same_place:
+    if change := difference(saved.model_fingerprint, asked.model_fingerprint):
+        was = saved.model_location or saved.job["model"]
+        commit = f" at --revision {saved.job['revision']}" if saved.job["revision"] else ""
+        yield f"the model was {was}{commit}, and {asked.job['model']} now has {change}"
+    elif not saved.model_fingerprint and saved.job["model"] != asked.job["model"] and not same_place:
         yield f"the model was {saved.job['model']} and is now {asked.job['model']}"
     yield from _differences(saved.job, asked.job, tuple(name for name in asked.job if name not in _FREE_IN_JOB.split()))
     yield from _differences(saved.schedule, asked.schedule, _FIXED_IN_SCHEDULE)
@@ -73,6 +93,14 @@ def _refused(saved: Record, asked: Record) -> Iterator[str]:
     if saved.data_fingerprint != asked.data_fingerprint:
         options = ", ".join(_differences(saved.data, asked.data)) or f"{asked.data['data']} has changed"
         yield f"the training examples differ ({options})"
+    elif saved.scores:  # They choose the best checkpoint, so all must be of one kind.
+        yield from _differences(
+            saved.job, asked.job, ("eval_generate", "eval_beams") if asked.evaluation_fingerprint else ()
+        )
+        flags = list(_differences(saved.data, asked.data, ("eval_data", "eval_share")))
+        if saved.evaluation_fingerprint != asked.evaluation_fingerprint if saved.evaluation_fingerprint else flags:
+            options = ", ".join(flags) or f"{asked.data['eval_data'] or asked.data['data']} has changed"
+            yield f"the held-out examples differ, so their scores would not compare ({options})"
 
 
 def _batching(record: Record) -> Recipe:
@@ -83,7 +111,7 @@ def _chosen_knobs(record: Record) -> dict[str, Any]:
     """A plan spells out defaults that flags leave unsaid, which is no change."""
     impl = default_impl(Job("", optimizer=record.job["optimizer"]), on_cpu=record.device == "cpu")
     defaults = _DEFAULT_KNOBS | {"optimizer_impl": impl}
-    knobs = {name: value for name, value in record.recipe.items() if name != "partition"}
+    knobs = {name: value for name, value in record.recipe.items() if name not in ("partition", "no_cudnn_attention")}
     return {name: None if value == defaults.get(name) else value for name, value in knobs.items()}
 
 

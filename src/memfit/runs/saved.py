@@ -6,7 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from memfit.core.errors import InputError
-from memfit.training.checkpoints.folder import BASE_FOLDER, checkpoints_in, step_of
+from memfit.models.fingerprint import difference, fingerprint
+from memfit.models.sources import find_model
+from memfit.runs.origin import Origin, find_origin
+from memfit.training.checkpoints.folder import BASE_FOLDER, MOVING_IN, checkpoints_in, step_of
+from memfit.training.checkpoints.paths import near
 from memfit.training.checkpoints.record import RECORD_FILE, Damaged, Record
 from memfit.training.checkpoints.weights import ADAPTER_CONFIG
 
@@ -29,7 +33,12 @@ def refusing_damage(folder: Path) -> Iterator[None]:
 
 def refuse_unfinished(folder: Path) -> None:
     """A killed run has its latest weights only in a checkpoint. Any at the top of its folder are from before."""
-    checkpoints = checkpoints_in(folder) if folder.is_dir() else []
+    if any((folder / name).exists() for name in MOVING_IN):
+        raise InputError(
+            f"A new model was being moved into {folder} when its command was stopped. Repeat that command: "
+            "`memfit train` with --resume, or `memfit merge` with --overwrite."
+        )
+    checkpoints = checkpoints_in(folder)
     if not (checkpoints and (checkpoints[-1] / RECORD_FILE).is_file()):
         return
     if (published := record_of(folder)) is None or published.step < step_of(checkpoints[-1]):
@@ -39,14 +48,38 @@ def refuse_unfinished(folder: Path) -> None:
         )
 
 
-def base_of(adapters: Path) -> str:
-    """A base that was saved with the run is found beside it, wherever the folder has moved."""
+def base_of(adapters: Path, record: Record | None, given: str | None = None) -> Origin:
+    """The model that the adapters were trained on. If it is known to have changed, that is refused."""
     try:
-        named = json.loads((adapters / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"] or ""
+        config = json.loads((adapters / ADAPTER_CONFIG).read_bytes())
+        named = str(config["base_model_name_or_path"] or "")
     except (OSError, ValueError, KeyError, TypeError):
         raise InputError(
             f"{adapters} holds no adapters: it has no readable {ADAPTER_CONFIG}. Give a run's output folder, or one "
             "of its checkpoints."
         ) from None
-    beside = (folder / BASE_FOLDER for folder in (adapters, adapters.parent) if Path(named).name == BASE_FOLDER)
-    return next((str(folder) for folder in beside if folder.is_dir()), named)
+    name = given or next((str(path) for path in _places(named, adapters, record) if path.is_dir()), named)
+    revision = config.get("revision") if name == named and not Path(name).exists() else None
+    advice = f"Name the model that they were trained on: memfit merge {adapters} --base MODEL --output DIR"
+    try:
+        origin = find_origin(name, find_model(name, revision), wants_weights=True)
+    except InputError as error:
+        raise InputError(f"The base of the adapters in {adapters} cannot be had. {error} {advice}") from None
+    if not origin.has_weights:
+        raise InputError(f"{name} has no weights. {advice}")
+    if record and (expected := record.base_fingerprint or record.model_fingerprint):
+        found = fingerprint(origin.source, trust_remote_code=record.job["trust_remote_code"])
+        if change := difference(expected, found):
+            raise InputError(f"{name} has {change} than the base of the adapters in {adapters} had. {advice}")
+    return origin
+
+
+def _places(named: str, adapters: Path, record: Record | None) -> Iterator[Path]:
+    """A base that was saved with the run is found beside it, wherever the folder has moved."""
+    if record and record.model_fingerprint and not record.base_fingerprint:
+        if Path(record.model_location or "").is_absolute():
+            yield Path(record.model_location or "")
+    elif Path(named).name == BASE_FOLDER:
+        yield from (adapters / BASE_FOLDER, adapters.resolve().parent / BASE_FOLDER)
+    if named.startswith(".") and record:
+        yield Path(near(named, adapters))

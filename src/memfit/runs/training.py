@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from memfit.core.data import BYTES, Data
-from memfit.core.errors import InputError
+from memfit.core.errors import InputError, MemfitError
 from memfit.core.forecast import Forecast
 from memfit.core.job import Job, Recipe, reconcile
 from memfit.core.measurement import Hardware
@@ -19,23 +19,25 @@ from memfit.core.run import Observer, RunSummary, Score
 from memfit.core.schedule import Schedule
 from memfit.core.seat import Seat
 from memfit.core.units import ceil_div
+from memfit.models.fingerprint import Fingerprint, difference, fingerprint
 from memfit.models.pretrained import Start
-from memfit.models.sources import ModelSource
+from memfit.models.sources import ModelSource, find_model
 from memfit.parallel.holding import holding_of
 from memfit.parallel.joining import joined
 from memfit.profiling.probing import probe
 from memfit.runs.assembly import assemble, quiet_libraries
 from memfit.runs.origin import Origin, find_origin
 from memfit.runs.refusals import check_flags, check_output_spares
-from memfit.runs.resuming import resumed
+from memfit.runs.resuming import resumed, source_as_recorded
 from memfit.runs.sizing import worst_job
 from memfit.runs.starting import differs_from_origin, notes_on_weights
 from memfit.training.checkpoints.folder import BASE_FOLDER, OutputFolder
 from memfit.training.checkpoints.optimizer_state import load_optimizer
+from memfit.training.checkpoints.paths import from_here, last_name
 from memfit.training.checkpoints.record import Record, plain
 from memfit.training.checkpoints.saving import write_model
 from memfit.training.data.corpus import Corpus
-from memfit.training.data.preparing import prepare
+from memfit.training.data.preparing import as_recorded, prepare
 from memfit.training.engine import engine_for
 from memfit.training.logs import MetricsLog, read_losses
 from memfit.training.loop import Loop
@@ -62,13 +64,12 @@ class Run:
 
     def __post_init__(self) -> None:
         self._notes: list[str] = []
-        self._saves_base = False
+        self._base_fingerprint: Fingerprint = {}
 
     def train(self) -> RunSummary:
         self.job, self.recipe = reconcile(self.job, self.recipe)
-        origin = find_origin(self.job.model, self.source, wants_weights=not self.schedule.from_scratch)
         check_flags(self.job, self.recipe, self.data, self.schedule)
-        if (location := origin.source.location) and Path(location).exists():
+        if location := self.source.location:
             check_output_spares(self.output, Path(location), f"{self.job.model}, the model that the run starts from")
         hardware = probe(self.device, self.seat)
         with joined(self.seat, hardware.kind) as ranks:
@@ -77,9 +78,9 @@ class Run:
             settings = plain(dataclasses.replace(self.job, model="")), plain(self.schedule)
             if any(theirs != settings for theirs in ranks.gather(settings)):
                 raise InputError("The machines were given different flags. Run the same command on each.")
-            return self._train(origin, hardware)
+            return self._train(hardware)
 
-    def _train(self, origin: Origin, hardware: Hardware) -> RunSummary:
+    def _train(self, hardware: Hardware) -> RunSummary:
         ranks = self._ranks
         with (
             self._folder.claimed(self.job.resume, self.schedule.overwrite),
@@ -87,12 +88,19 @@ class Run:
             _own_randomness(hardware),
         ):
             latest = ranks.on_first(lambda: self._folder.latest(self._note)) if self.job.resume else None
+            if self.job.resume and self.schedule.overwrite and not (latest and latest[1].schedule["overwrite"]):
+                raise InputError("--resume goes on with a run and --overwrite replaces it. Leave one out.")
+            if latest:
+                self.data, self.job = as_recorded(self.data, self.job, latest[1])
+                self.source = source_as_recorded(self.source, latest[1])
+            origin = find_origin(self.job.model, self.source, wants_weights=not self.schedule.from_scratch)
+            self.job = dataclasses.replace(self.job, revision=origin.source.commit)
             corpus = self._prepare(origin)
             for note in corpus.notes:
                 self._note(note)
             record = self._new_record(origin, corpus, hardware)
             if latest:
-                record = resumed(*latest, record, self._note)
+                record = resumed(*latest, self._fingerprinted(record, origin), self._folder.has_diverged, self._note)
             elif self.job.resume:
                 self._note(f"{self.output} has no checkpoint yet, so the run starts from the beginning.")
             worst = dataclasses.replace(worst_job(corpus), resume=bool(latest))
@@ -102,9 +110,12 @@ class Run:
                 self._take_partition(predicted)
             self._holding = holding_of(self.recipe, ranks)
             stepper = self._make_stepper(origin, corpus, hardware, record, latest and latest[0])
+            record = dataclasses.replace(self._fingerprinted(record, origin), base_fingerprint=self._base_fingerprint)
             loop = Loop(stepper, corpus, self.schedule, self._folder, record, self.observer)
             with contextlib.closing(self._begin(record.step)) if ranks.is_first else contextlib.nullcontext() as log:
                 stopped_by = loop.run(log)
+            if loop.record.step == stepper.total_steps:
+                self._folder.finish()
             return self._summary(loop, stepper, record.step, stopped_by, hardware, predicted)
 
     def _take_partition(self, predicted: Forecast | None) -> None:
@@ -142,7 +153,17 @@ class Run:
             micro_batch=self.recipe.batch,
             scaler={},
             scores=[],
+            asked_revision=origin.source.revision,
+            evaluation_fingerprint=corpus.evaluation_fingerprint,
         )
+
+    def _fingerprinted(self, record: Record, origin: Origin) -> Record:
+        """It reads every weight, so a new run leaves it until they have been loaded."""
+        if record.model_fingerprint:
+            return record
+        self.observer.progress("Taking the model's fingerprint", 0, None)
+        found = self._ranks.on_first(lambda: fingerprint(origin.source, origin.has_weights, self.job.trust_remote_code))
+        return dataclasses.replace(record, model_fingerprint=found)
 
     def _make_stepper(
         self, origin: Origin, corpus: Corpus, hardware: Hardware, record: Record, checkpoint: Path | None
@@ -155,9 +176,11 @@ class Run:
             self.recipe,
             hardware,
             checkpoint,
-            lambda start: self._on_start(start, origin, checkpoint),
+            lambda start: self._on_start(start, origin, record, checkpoint),
             self._holding,
         )
+        for config in getattr(workload.model, "peft_config", {}).values():
+            config.base_model_name_or_path, config.revision = self._name_of_base(origin)
         groups = decay_groups(workload.model, self.schedule.weight_decay, workload.spread.holds)
         step = workload.training_step(torch.device(hardware.torch_name), groups)
         step.widens_logits = False
@@ -169,30 +192,51 @@ class Run:
         stepper.micro_batch = record.micro_batch
         return stepper
 
-    def _on_start(self, start: Start, origin: Origin, checkpoint: Path | None) -> None:
+    def _on_start(self, start: Start, origin: Origin, record: Record, checkpoint: Path | None) -> None:
         if not checkpoint:
             for note in notes_on_weights(start):
                 self._note(note)
         if start.job.lora and differs_from_origin(start, origin):
-            start.model.name_or_path = str((self.output / BASE_FOLDER).resolve())
-            if not (checkpoint and (self.output / BASE_FOLDER).exists()):
-                self._stage_base(start.model)
+            base = self._folder.path / BASE_FOLDER
+            if not (checkpoint and base.exists()):
+                base = self._stage_base(start.model)
+            self._base_fingerprint = self._ranks.on_first(
+                lambda: fingerprint(find_model(str(base.resolve())), trust_remote_code=self.job.trust_remote_code)
+            )
+            if change := difference(record.base_fingerprint, self._base_fingerprint):
+                raise InputError(
+                    f"The adapters' base, {self._folder.path / BASE_FOLDER}, now has {change}. Put it back as it was."
+                )
 
-    def _stage_base(self, model: Any) -> None:
-        """`_begin` gives it its name."""
-        self._note(f"The adapters' base is not the model as published, so it is saved in {model.name_or_path}.")
+    def _stage_base(self, model: Any) -> Path:
+        self._ranks.on_first(self._folder.require_room_for_base)
+        self._note(f"The adapters' base is not the model as published, so it is saved in {self.output / BASE_FOLDER}.")
         with self._folder.staging(BASE_FOLDER) as partial:
             write_model(model, None, partial, self._ranks, self._holding)
             self._ranks.wait_for_all()
-        self._saves_base = True
+        return partial
+
+    def _name_of_base(self, origin: Origin) -> tuple[str, str | None]:
+        """And its revision, for adapter_config.json."""
+        if origin.source.commit and not self._base_fingerprint:
+            return origin.source.location or "", origin.source.commit
+        base = self.output / BASE_FOLDER if self._base_fingerprint else Path(origin.source.location or "")
+        if (name := from_here(base)) is None:
+            self._note(
+                f"The adapters may be published, so they do not say where {base} is. `memfit merge` and `evaluate` "
+                "find it. In your own code, load it, and give it to peft's PeftModel.from_pretrained."
+            )
+        return name or last_name(str(base)), None
 
     def _begin(self, steps_done: int) -> MetricsLog:
-        self._folder.begin(self.schedule.overwrite)
-        self._folder.set_aside_after(steps_done)
-        log = MetricsLog(self.output, steps_done, self.schedule.tensorboard)
-        if self._saves_base:
-            self._folder.commit(BASE_FOLDER)
-        return log
+        if self._folder.path != self.output:
+            self._note(f"What {self.output} holds stays until this run has finished, in {self._folder.path}.")
+        try:
+            self._folder.begin(steps_done)
+            return MetricsLog(self._folder.path, steps_done, self.schedule.tensorboard)
+        except OSError as error:
+            advice = self._folder.advice("Put that right")
+            raise MemfitError(f"The run cannot begin in {self.output}: {error}. {advice}") from error
 
     def _summary(
         self,
@@ -228,7 +272,7 @@ class Run:
             predicted=predicted,
             notes=tuple(self._notes),
             xla=stepper.engine.metrics,
-            losses=read_losses(self.output) if self._ranks.is_first else (),
+            losses=read_losses(self._folder.path) if self._ranks.is_first else (),
         )
 
 

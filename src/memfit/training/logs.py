@@ -14,6 +14,7 @@ from memfit.core.units import ceil_div
 METRICS_FILE, TENSORBOARD_FOLDER = "metrics.jsonl", "tensorboard"
 
 _LOSSES_KEPT = 500
+_STEP_KEYS = {"step", "epoch", "loss", "lr", "tokens", "seconds", "memory_bytes"}
 
 
 def require_tensorboard() -> None:
@@ -27,6 +28,7 @@ class MetricsLog:
         path = folder / METRICS_FILE
         self._file = path.open("ab", buffering=0)
         self._file.truncate(_bytes_up_to(path, steps_done) if steps_done else 0)
+        self._unwritten = bytearray()
         self._board: Any = None
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
@@ -34,16 +36,30 @@ class MetricsLog:
             self._board = SummaryWriter(str(folder / TENSORBOARD_FOLDER), purge_step=steps_done + 1)
 
     def write(self, step: int, figures: dict[str, float]) -> None:
+        """Lines that the disk refuses wait for the next call."""
         finite = {name: value if math.isfinite(value) else None for name, value in figures.items()}
-        self._file.write(json.dumps({"step": step, **finite}).encode() + b"\n")
+        self._unwritten += json.dumps({"step": step, **finite}).encode() + b"\n"
+        while self._unwritten:
+            del self._unwritten[: self._file.write(self._unwritten)]
         if self._board:
             for name, value in figures.items():
                 self._board.add_scalar(name, value, step)
 
     def close(self) -> None:
-        self._file.close()
-        if self._board:
-            self._board.close()
+        for each in filter(None, (self._file, self._board)):
+            with suppress(OSError):  # A log is no reason for a run to fail.
+                each.close()
+
+
+def is_own_log(path: Path) -> bool:
+    """Other tools write a file of this name too. An empty one is that of a run that took no step."""
+    with suppress(OSError, ValueError, TypeError, KeyError), path.open("rb") as file:
+        whole = (line for line in file if line.endswith(b"\n") or not line.startswith(b'{"step": '))
+        for figures in map(json.loads, whole):
+            if figures["step"] or "eval_loss" not in figures:
+                return set(figures) == _STEP_KEYS
+        return True
+    return False
 
 
 def read_losses(folder: Path) -> tuple[tuple[int, float], ...]:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections import deque
+from contextlib import suppress
 
 from memfit.core.errors import MemfitError
 from memfit.core.run import Observer, StepReport
@@ -15,7 +16,7 @@ from memfit.training.heap import keeping_freed_memory
 from memfit.training.logs import MetricsLog
 from memfit.training.scoring.evaluating import evaluate
 from memfit.training.signals import StopRequest, deferring_signals
-from memfit.training.stepping import Stepper
+from memfit.training.stepping import StepOutOfMemory, Stepper
 
 _RECENT_STEPS = 20
 
@@ -41,6 +42,7 @@ class Loop:
         self._stepper, self._corpus, self._schedule = stepper, corpus, schedule
         self._folder, self._observer = folder, observer
         self._saved_step, self._ranks = record.step, stepper.ranks
+        self._log_has_failed = self._wants_save = False
 
     def run(self, log: MetricsLog | None) -> str | None:
         """Returns the signal that stopped it, if any. Only the first rank has a log."""
@@ -51,7 +53,7 @@ class Loop:
             while self.record.step < self._stepper.total_steps and not stop.agreed(self._ranks):
                 self._take_step()
                 is_best = self._is_evaluation_due() and self._evaluate(stop)
-                if is_best or self.record.step % self._schedule.save_every == 0:
+                if self._ranks.any(self._wants_save) or is_best or self.record.step % self._schedule.save_every == 0:
                     self._save()
             self._save()
             if self.record.step:
@@ -59,7 +61,14 @@ class Loop:
             return stop.agreed(self._ranks)
 
     def _take_step(self) -> None:
-        report = self._stepper.take(self.record.step)
+        try:
+            report = self._stepper.take(self.record.step)
+        except StepOutOfMemory as failure:
+            if failure.spared_weights:
+                self._rescue()
+            raise self._failure(failure.problem, " or ".join(failure.in_recipe), failure.in_job) from None
+        if not math.isfinite(report.loss):
+            raise self._divergence(f"The loss is {report.loss} at step {report.step:,}, so the run has stopped.")
         self.record = dataclasses.replace(self.record, step=report.step)
         self.recent.append(report)
         self.peak_memory_bytes = max(self.peak_memory_bytes, report.memory_bytes)
@@ -93,6 +102,9 @@ class Loop:
             metrics = evaluate(step.model, self._corpus, step.recipe, step.device, progress, step.spread, self._ranks)
         except _Stopped:
             return False
+        except Exception:
+            self._rescue()
+            raise
         earlier = [score["metrics"]["loss"] for score in record.scores if score["step"]]
         self.record = dataclasses.replace(record, scores=[*record.scores, {"step": record.step, "metrics": metrics}])
         self._write(record.step, {f"eval_{name}": value for name, value in metrics.items()})
@@ -105,21 +117,41 @@ class Loop:
             if self._log:
                 self._log.write(step, figures)
         except OSError as error:
-            raise MemfitError(
-                f"The metrics cannot be written in {self._folder.path}: {error.strerror}. "
-                "Its checkpoints are whole: make room, then add --resume."
-            ) from error
+            if not self._log_has_failed:  # A full disk must show now, and not at a save that is hours away.
+                self._log_has_failed = self._wants_save = True
+                self._observer.note(
+                    f"The metrics cannot be written in {self._folder.path}: {error.strerror}. "
+                    "The run saves, and goes on. They are written once that is possible."
+                )
+
+    def _rescue(self) -> None:
+        """Keep the steps taken before a failure. Several ranks cannot, since the others have not heard of it."""
+        if self._ranks.size == 1:
+            with suppress(MemfitError, RuntimeError, MemoryError):  # The first failure is the one to report.
+                self._save()
+
+    def _divergence(self, problem: str) -> MemfitError:
+        self._ranks.on_first(self._folder.mark_diverged)
+        has_fp16 = "fp16" in self._stepper.step.job.precision
+        in_job = "a longer --warmup" + " or --precision amp-bf16" * has_fp16
+        return self._failure(problem, f"a lower --lr, such as {self._schedule.lr / 10:g}", in_job)
+
+    def _failure(self, problem: str, resumable: str, anew: str) -> MemfitError:
+        """`resumable` is a remedy that --resume takes, if there is one, and `anew` one that it refuses."""
+        if not checkpoints_in(self._folder.path):
+            return MemfitError(f"{problem} Start again with {', or '.join(filter(None, (resumable, anew)))}.")
+        go_on = f"{self._folder.advice(f'Give {resumable}')} Or start" if resumable else "Start"
+        return MemfitError(f"{problem} {go_on} a new run, with another --output and {anew}.")
 
     def _save(self) -> None:
         """A checkpoint is never replaced, so one that lacks only its evaluation stays as it is."""
         if self.record.step == self._saved_step:
             return
-        step = self._stepper.step
+        self._wants_save, step = False, self._stepper.step
         step.drain()
         if self._ranks.any(not self._stepper.engine.are_finite(step.parameters)):
-            raise MemfitError(
-                f"Some weights are not finite after step {self.record.step:,}, so the run has stopped without saving "
-                "them. A lower --lr, or amp-bf16 in place of 16-bit floats, usually helps."
+            raise self._divergence(
+                f"Some weights are not finite after step {self.record.step:,}, so the run has stopped without them."
             )
         self._observer.progress(f"Saving checkpoint-{self.record.step}", 0, None)
         record = dataclasses.replace(

@@ -1,14 +1,15 @@
 """Take one optimizer step on real data, and take it again in smaller pieces if memory runs out."""
 
 import gc
-import math
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
-from memfit.core.errors import MemfitError, summarise
+from memfit.core.errors import summarise
+from memfit.core.job import TOKEN_TASKS
 from memfit.core.run import StepReport
 from memfit.core.schedule import Schedule
 from memfit.core.units import ceil_div
@@ -20,6 +21,16 @@ from memfit.training.engine import engine_for
 from memfit.training.exhaustion import find_exhaustion
 from memfit.training.order import DataOrder, derived_seed
 from memfit.training.step import TrainingStep
+
+
+@dataclass
+class StepOutOfMemory(Exception):
+    """Smaller pieces cannot help. Only a change of the recipe can be resumed: one of the job needs a new run."""
+
+    problem: str
+    in_recipe: list[str]
+    in_job: str
+    spared_weights: bool
 
 
 class Stepper:
@@ -50,11 +61,6 @@ class Stepper:
             while (outcome := self._attempt(steps_done)) is None:
                 self._halve(steps_done + 1)
         loss, tokens = outcome
-        if not math.isfinite(loss):
-            raise MemfitError(
-                f"The loss is {loss} at step {steps_done + 1:,}, so the run has stopped. Its checkpoints are as they "
-                "were. A lower --lr, some --warmup, or amp-bf16 in place of 16-bit floats usually helps."
-            )
         epoch = (steps_done + 1) / self.order.steps_per_epoch
         seconds = time.perf_counter() - start
         memory_bytes, counts_images = self.engine.memory_bytes(), self.step.job.task == "image-classification"
@@ -104,24 +110,31 @@ class Stepper:
         self.clock.enter(phase)
 
     def _require_a_way_out(self, error: BaseException, step: int) -> None:
-        """Only a change of the recipe can be resumed. A change of the job needs a new run."""
-        halve = "Halve --batch, double --grad-accum and add --resume."
+        job, recipe, device = self.step.job, self.step.recipe, self.step.device.type
+        savers = ["--checkpointing"] * (not recipe.checkpointing)
+        savers += ["--loss chunked"] * (job.task in TOKEN_TASKS and recipe.loss != "chunked" and device != "xla")
+        rows = recipe.batch * recipe.grad_accum
+        sizes = [size for size in range(self.micro_batch // 2, 0, -1) if rows % size == 0]
+        halved = [f"--batch {size} --grad-accum {rows // size}" for size in sizes[:1]]
+        in_job = "a shorter --seq" if job.seq else "a smaller model"
         if self._phase == "optimizer":
             reason = "in the optimizer, whose needs no smaller batch changes"
-            advice = "Add --offload optimizer and --resume, or start a new run with --lora."
+            in_recipe = ["--offload optimizer"] * ("optimizer" not in recipe.offload and device not in ("cpu", "xla"))
+            in_job = "a lower --lora" if job.lora else "--lora 16"
         elif self._phase == "execution":
-            reason, advice = "in XLA's graph, which may have used up the weights", halve
-        elif self.step.recipe.step_in_backward:
-            reason = "after --step-in-backward may have changed weights, so it cannot be redone"
-            advice = "Add --checkpointing or --loss chunked, and --resume, or start a new run with a smaller --batch."
-        elif self.step.recipe.parallel and self.micro_batch > 1:
-            reason, advice = "on one of several devices, which cannot redo it alone", halve
+            reason, in_recipe = "in XLA's graph, which may have used up the weights", halved or savers
+        elif recipe.step_in_backward:
+            reason, in_recipe = "after --step-in-backward may have changed weights, so it cannot be redone", savers
+            in_job = "a smaller --batch" if recipe.batch > 1 else in_job
+        elif recipe.parallel and self.micro_batch > 1:
+            reason, in_recipe = "on one of several devices, which cannot redo it alone", halved
         elif self.micro_batch == 1:
-            reason = "with one example at a time"
-            advice = "Add --checkpointing or --loss chunked, and --resume, or start a new run with a shorter --seq."
+            reason, in_recipe = "with one example at a time", savers
         else:
             return
-        raise MemfitError(f"Memory ran out at step {step:,} {reason}. {advice} {summarise(error)}") from None
+        problem = f"Memory ran out at step {step:,} {reason} ({summarise(error)})."
+        spared_weights = self._phase not in ("optimizer", "execution") and not recipe.step_in_backward
+        raise StepOutOfMemory(problem, in_recipe, in_job, spared_weights) from None
 
     def _halve(self, step: int) -> None:
         """Outside the `except`, whose traceback holds the failed step's tensors."""

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -16,16 +16,23 @@ from memfit.core.errors import InputError, MemfitError
 from memfit.parallel.ranks import ALONE, Ranks
 from memfit.training.checkpoints import optimizer_state
 from memfit.training.checkpoints.record import RECORD_FILE, Damaged, Record, file_checksum
-from memfit.training.logs import METRICS_FILE, TENSORBOARD_FOLDER
+from memfit.training.logs import METRICS_FILE, TENSORBOARD_FOLDER, is_own_log
 
 BASE_FOLDER = "base"
 _LOCK, _PARTIAL = ".memfit.lock", ".memfit-partial-"
+_REPLACEMENT = "memfit-replacement"
+"""Under --overwrite a run works in this folder, and the old model stays whole until the new one is."""
+MOVING_IN = _READY, _MOVING = ".memfit-ready", ".memfit-moving"
+"""The names of a whole replacement while the old files are moved out, and while its own are moved in."""
+_DIVERGED = ".memfit-diverged"
 _LITTER = {_LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", "lost+found"}
+_BEFORE_A_CHECKPOINT = {METRICS_FILE, TENSORBOARD_FOLDER, BASE_FOLDER, _DIVERGED}
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _DAMAGED = ".damaged"
+_WEIGHTS = r"(adapter_|pytorch_)?model(-.*)?\.(safetensors|bin)"
 # Left beside a new model, any of these would be loaded in its place, or as part of its tokenizer.
 _MODEL_FILE = re.compile(
-    r"(adapter_|generation_)?config\.json|(adapter_|pytorch_)?model(-.*)?\.(safetensors|bin)(\.index\.json)?"
+    rf"(adapter_|generation_)?config\.json|{_WEIGHTS}(\.index\.json)?"
     r"|(tokenizer(_config)?|special_tokens_map|added_tokens|(pre)?processor_config)\.json"
     r"|chat_template\.(jinja|json)|additional_chat_templates"
 )
@@ -33,7 +40,7 @@ _MODEL_FILE = re.compile(
 
 def checkpoints_in(folder: Path) -> list[Path]:
     """Oldest first."""
-    found = (path for path in folder.iterdir() if _CHECKPOINT.fullmatch(path.name) and path.is_dir())
+    found = (path for path in folder.glob("checkpoint-*") if _CHECKPOINT.fullmatch(path.name) and path.is_dir())
     return sorted(found, key=step_of)
 
 
@@ -41,50 +48,84 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.partition("-")[2])
 
 
+def checkpoints_to_resume(output: Path) -> list[Path]:
+    """Those of the run that --resume would go on with."""
+    return checkpoints_in(output / _REPLACEMENT) or checkpoints_in(output)
+
+
 class OutputFolder:
     """Only the first rank changes it. The others write their pieces of a checkpoint where `staging` says."""
 
-    def __init__(self, path: Path, ranks: Ranks = ALONE) -> None:
-        self.path, self._ranks = path, ranks
+    def __init__(self, root: Path, ranks: Ranks = ALONE, takes_resume: bool = True) -> None:
+        self.root, self._ranks, self._takes_resume = root, ranks, takes_resume
+        self.path = root
+        """Where the run's files are for now."""
 
     @contextmanager
     def claimed(self, resume: bool, overwrite: bool) -> Iterator[None]:
         """Nothing in it changes before `begin`, and a folder that was made for nothing is removed again."""
         with ExitStack() as claim:
             self._ranks.on_first(lambda: claim.enter_context(self._locked(resume, overwrite)))
-            if self._ranks.any(not (self.path / _LOCK).exists()):
-                raise InputError(f"--output: {self.path} is not one folder on every machine. Give one that they share.")
+            if self._ranks.any(not (self.root / _LOCK).exists()):
+                raise InputError(f"--output: {self.root} is not one folder on every machine. Give one that they share.")
+            if self._ranks.on_first(lambda: self._is_replacing(resume, overwrite)):
+                self.path = self.root / _REPLACEMENT
             yield
 
     @contextmanager
     def _locked(self, resume: bool, overwrite: bool) -> Iterator[None]:
-        is_new = not self.path.exists()
+        is_new = not self.root.exists()
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._require_room(resume, overwrite)
-            lock = filelock.FileLock(self.path / _LOCK, timeout=0)
+            self.root.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.root / _LOCK, timeout=0)
             lock.acquire()
         except filelock.Timeout:
-            raise InputError(f"Another run is using {self.path}. Wait for it, or give another --output.") from None
+            raise InputError(f"Another run is using {self.root}. Wait for it, or give another --output.") from None
         except OSError as error:
-            raise InputError(f"--output: {self.path} cannot be used as a folder: {error.strerror}.") from None
+            raise InputError(f"--output: {self.root} cannot be used as a folder: {error.strerror}.") from None
         try:
-            self._require_room(resume, overwrite)  # Again, since a run may have come and gone meanwhile.
+            self._move_in()
             self._sweep()
+            self._require_room(resume, overwrite)
             yield
         finally:
             self._sweep()
             with suppress(OSError):
-                (self.path / _LOCK).unlink()
+                (self.root / _LOCK).unlink()
             lock.release()
             with suppress(OSError):
                 if is_new:
-                    self.path.rmdir()
+                    self.root.rmdir()
 
-    def begin(self, overwrite: bool) -> None:
-        if overwrite:
-            for path in list(filter(_is_of_a_run, self.path.iterdir())):
-                self._remove(path)
+    def _is_replacing(self, resume: bool, overwrite: bool) -> bool:
+        return (self.root / _REPLACEMENT).exists() if resume else overwrite and bool(self._files_of_a_run())
+
+    def begin(self, steps_done: int) -> None:
+        if self.path != self.root and not steps_done:
+            self._remove(self.path)
+            self.path.mkdir()
+        self._set_aside_after(steps_done)
+
+    def finish(self) -> None:
+        """The run has taken all its steps, and published its model."""
+        if self.path != self.root:
+            self._ranks.on_first(lambda: self.replace_with(self.path))
+            self.path = self.root
+
+    def advice(self, remedy: str) -> str:
+        """How to go on after a failure. `remedy` is what to do first, as the start of a sentence."""
+        if self._takes_resume and (whole := checkpoints_in(self.path)):
+            return f"{whole[-1]} is whole. {remedy}, then add --resume."
+        return f"{remedy}, and start again."
+
+    @property
+    def has_diverged(self) -> bool:
+        """Since its last checkpoint."""
+        return (self.path / _DIVERGED).exists()
+
+    def mark_diverged(self) -> None:
+        with suppress(OSError):
+            (self.path / _DIVERGED).touch()
 
     def latest(self, note: Callable[[str], None]) -> tuple[Path, Record] | None:
         """The last whole checkpoint."""
@@ -96,17 +137,23 @@ class OutputFolder:
             except Damaged as damage:
                 note(f"{path} is damaged: {damage}. Falling back to the checkpoint before it.")
             else:
+                self._require_own_weights(candidates)
                 return path, record
         if candidates:
             raise InputError(f"No checkpoint in {self.path} is whole. --overwrite, without --resume, starts again.")
-        if (self.path / RECORD_FILE).exists():  # Starting from the beginning would replace it.
-            raise InputError(
-                f"{self.path} holds a trained model, and no checkpoint to resume from. Give it as the model of a run "
-                "with another --output. --overwrite, without --resume, replaces it."
-            )
         return None
 
-    def set_aside_after(self, step: int) -> None:
+    def _require_own_weights(self, checkpoints: list[Path]) -> None:
+        """Another tool may have saved a model here since, which the run's would replace."""
+        written: set[tuple[str, str]] = set()
+        for folder in (self.path, *checkpoints):
+            with suppress(Damaged):
+                written |= Record.read(folder).files.items()
+        for path in self.path.iterdir():
+            if re.fullmatch(_WEIGHTS, path.name) and (path.name, file_checksum(path)) not in written:
+                raise InputError(f"{path} is not as this run wrote it, and --resume would replace it. Move it away.")
+
+    def _set_aside_after(self, step: int) -> None:
         """Damaged checkpoints may still be worth something to their owner."""
         for path in checkpoints_in(self.path):
             if step_of(path) > step:
@@ -117,27 +164,22 @@ class OutputFolder:
     @contextmanager
     def staging(self, name: str) -> Iterator[Path]:
         """A folder to write into, which `commit` gives its real name."""
-        partial = self.path / f"{_PARTIAL}{name}"
+        partial = self._partial(name)
         try:
             partial.mkdir(exist_ok=True)
             yield partial
         except (OSError, SafetensorError) as error:
             if self._ranks.is_first:
                 shutil.rmtree(partial, ignore_errors=True)
-            whole = checkpoints_in(self.path)
-            advice = f"{whole[-1]} is whole: make room, then add --resume." if whole else "Make room, and start again."
             reason = getattr(error, "strerror", None) or error
-            raise MemfitError(f"{name} cannot be written in {self.path}: {reason}. {advice}") from error
+            raise MemfitError(
+                f"{name} cannot be written in {self.root}: {reason}. {self.advice('Make room')}"
+            ) from error
 
     def commit(self, name: str) -> None:
-        partial = self.path / f"{_PARTIAL}{name}"
-        for path in _files_in(partial):  # safetensors leaves its files readable by their owner alone.
-            with suppress(OSError):
-                path.chmod(partial.stat().st_mode & 0o666)
-        for path in (*partial.rglob("*"), partial):
-            _sync(path)
+        _settle(self._partial(name))
         self._remove(self.path / name)
-        partial.rename(self.path / name)
+        self._partial(name).rename(self.path / name)
         _sync(self.path)
 
     def add_checkpoint(self, record: Record, write: Callable[[Path], None]) -> None:
@@ -150,6 +192,17 @@ class OutputFolder:
                 files = {path.relative_to(partial).as_posix(): file_checksum(path) for path in _files_in(partial)}
                 (partial / RECORD_FILE).write_text(dataclasses.replace(record, files=files).text())
                 self.commit(name)
+                self._commit_base()
+                (self.path / _DIVERGED).unlink(missing_ok=True)
+
+    def require_room_for_base(self) -> None:
+        if (base := self.root / BASE_FOLDER).exists() and base not in self._files_of_a_run():
+            raise InputError(f"The adapters' base is to be saved in {base}, which is no run's. Give another --output.")
+
+    def _commit_base(self) -> None:
+        """It waits for a checkpoint, so that a run that fails before one leaves only its log."""
+        if self._partial(BASE_FOLDER).exists():
+            self.commit(BASE_FOLDER)
 
     def best(self) -> Path | None:
         """By the loss in evaluation."""
@@ -161,7 +214,7 @@ class OutputFolder:
         return min(losses, key=losses.__getitem__, default=None)
 
     def rotate(self, limit: int) -> None:
-        newest_first = checkpoints_in(self.path)[::-1]
+        newest_first = [path for path in reversed(checkpoints_in(self.path)) if (path / RECORD_FILE).exists()]
         always_kept = {newest_first[0], self.best() or newest_first[0]}
         others = [path for path in newest_first if path not in always_kept]
         for path in others[max(limit - len(always_kept), 0) :]:
@@ -170,48 +223,111 @@ class OutputFolder:
     def publish(self, checkpoint: Path) -> None:
         """Copy its model to the top of the folder. Each file arrives whole, and the config last."""
         with self.staging("model") as partial:
+            self._commit_base()
             model_files = [path for path in checkpoint.iterdir() if not path.name.startswith(optimizer_state.PREFIX)]
             for path in model_files:
                 (shutil.copytree if path.is_dir() else shutil.copyfile)(path, partial / path.name)
                 _sync(partial / path.name)
-            for name in sorted((path.name for path in model_files), key=lambda name: name.endswith("config.json")):
-                if (self.path / name).is_dir():
-                    self._remove(self.path / name)
-                (partial / name).replace(self.path / name)
-            partial.rmdir()
+            self._empty_into(partial, self.path)
+
+    def replace_with(self, new: Path) -> None:
+        """`new` is whole, and takes the place of any model or run. If that is cut short, the next claim ends it."""
+        try:
+            _settle(new)
+            new.rename(self.root / _READY)
+            _sync(self.root)
+        except OSError as error:
+            raise MemfitError(f"{new} cannot be written: {error.strerror}. {self.advice('Make room')}") from error
+        self._move_in()
+
+    def _move_in(self) -> None:
+        ready, moving = (self.root / name for name in MOVING_IN)
+        try:
+            if ready.exists():
+                (old := self._partial("replaced")).mkdir(exist_ok=True)
+                for path in reversed(_in_order(self._files_of_a_run())):
+                    path.rename(old / path.name)
+                ready.rename(moving)
+            if moving.exists():
+                self._empty_into(moving, self.root)
+        except OSError as error:
+            raise MemfitError(
+                f"The new model is whole, and cannot be moved to the top of {self.root}: {error}. Put that right, "
+                + ("then add --resume." if self._takes_resume else "and run this again with --overwrite.")
+            ) from error
+
+    def _empty_into(self, source: Path, target: Path) -> None:
+        for path in _in_order(source.iterdir()):
+            if (target / path.name).is_dir():
+                self._remove(target / path.name)
+            path.replace(target / path.name)
+        source.rmdir()
+        _sync(target)
 
     def _require_room(self, resume: bool, overwrite: bool) -> None:
-        names = {path.name for path in self.path.iterdir() if not path.name.startswith(_PARTIAL)} - _LITTER
-        is_a_run = METRICS_FILE in names or any((path / RECORD_FILE).exists() for path in checkpoints_in(self.path))
-        if not names or overwrite or (resume and is_a_run):
+        names = {path.name for path in self.root.iterdir()} - _LITTER
+        is_resumable = any((path / RECORD_FILE).exists() for path in checkpoints_to_resume(self.root))
+        if not names or overwrite or (resume and is_resumable):
             return
-        if (self.path / _LOCK).exists():
-            with filelock.FileLock(self.path / _LOCK, timeout=0):
-                pass  # Only to raise if a live run holds it.
-        if is_a_run:
-            raise InputError(f"{self.path} holds a run. Add --resume to go on with it, or --overwrite to replace it.")
-        raise InputError(
-            f"{self.path} is not empty, and holds no run of memfit's. Give another --output, or add --overwrite, "
-            "which replaces any model and checkpoints in it."
-        )
+        if is_resumable and self._takes_resume:
+            raise InputError(f"{self.root} holds a run. Add --resume to go on with it, or --overwrite to replace it.")
+        if RECORD_FILE in names and self._takes_resume:
+            raise InputError(
+                f"{self.root} holds a trained model, and no checkpoint to resume from. Give it as the model of a run "
+                "with another --output. --overwrite, without --resume, replaces it."
+            )
+        found = {path.name for path in self._files_of_a_run()}
+        saved_nothing = is_own_log(self.root / METRICS_FILE) and found <= _BEFORE_A_CHECKPOINT
+        if not (self._takes_resume and saved_nothing and (resume or names == found)):
+            raise InputError(
+                f"{self.root} is not empty{', and holds no run of memfit' * resume}. Give another --output, or "
+                f"--overwrite{' in place of --resume' * resume}, which replaces any model and checkpoints in it."
+            )
+
+    def _files_of_a_run(self) -> list[Path]:
+        """A copy such as `checkpoint-500-keep` is the user's, and so is a `base` that is no run's model."""
+        log = self.root / METRICS_FILE
+        has_run = (self.root / RECORD_FILE).exists() or (is_own_log(log) and log.stat().st_size)
+        is_whole = any((folder / "config.json").exists() for folder in (self.root, *checkpoints_in(self.root)))
+        has_base = has_run and not is_whole and (self.root / BASE_FOLDER / "config.json").exists()
+        fixed = METRICS_FILE, RECORD_FILE, TENSORBOARD_FOLDER, _REPLACEMENT, _DIVERGED, has_base and BASE_FOLDER
+        return [
+            path
+            for path in self.root.iterdir()
+            if path.name in fixed
+            or _CHECKPOINT.fullmatch(path.name.removesuffix(_DAMAGED))
+            or _MODEL_FILE.fullmatch(path.name)
+        ]
+
+    def _partial(self, name: str) -> Path:
+        return self.root / f"{_PARTIAL}{name}"
 
     def _remove(self, path: Path) -> None:
         """A folder loses its name first, so that half of one is never taken for a checkpoint."""
         if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path.rename(self.path / f"{_PARTIAL}removed-{path.name}"))
+            shutil.rmtree(path.rename(self._partial(f"removed-{path.name}")))
         else:
             path.unlink(missing_ok=True)
 
     def _sweep(self) -> None:
-        for path in self.path.glob(f"{_PARTIAL}*"):
+        for path in self.root.glob(f"{_PARTIAL}*"):
             shutil.rmtree(path, ignore_errors=True)
+        if not checkpoints_in(self.root / _REPLACEMENT):
+            shutil.rmtree(self.root / _REPLACEMENT, ignore_errors=True)
 
 
-def _is_of_a_run(path: Path) -> bool:
-    """A copy such as `checkpoint-500-keep` is the user's."""
-    is_checkpoint = _CHECKPOINT.fullmatch(path.name.removesuffix(_DAMAGED))
-    has_fixed_name = path.name in (BASE_FOLDER, METRICS_FILE, RECORD_FILE, TENSORBOARD_FOLDER)
-    return bool(is_checkpoint or has_fixed_name or _MODEL_FILE.fullmatch(path.name))
+def _in_order(paths: Iterable[Path]) -> list[Path]:
+    """The config arrives last and leaves first, so that half a model never loads. `base` leaves before its run."""
+    last = RECORD_FILE, BASE_FOLDER, "adapter_config.json", "config.json"
+    return sorted(paths, key=lambda path: last.index(path.name) if path.name in last else -1)
+
+
+def _settle(folder: Path) -> None:
+    for path in _files_in(folder):  # safetensors leaves its files readable by their owner alone.
+        with suppress(OSError):
+            path.chmod(folder.stat().st_mode & 0o666)
+    for path in (*folder.rglob("*"), folder):
+        _sync(path)
 
 
 def _files_in(folder: Path) -> list[Path]:

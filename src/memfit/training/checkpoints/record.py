@@ -10,10 +10,13 @@ from typing import Any
 
 from memfit.core.errors import InputError
 from memfit.core.units import MIB
+from memfit.training.checkpoints.paths import last_name, recall, remember
 
-FORMAT = 2
-"""Format 1 had no sharded optimizer state, and no layout in its recipe."""
+FORMAT = 3
+"""Format 2 had absolute paths, and a fingerprint of the training examples alone. Format 1 also had no sharded
+optimizer state, and no layout in its recipe."""
 RECORD_FILE = "memfit.json"
+_PATHS_IN_DATA = "data", "eval_data", "tokenizer"
 
 
 class Damaged(Exception):
@@ -26,6 +29,7 @@ class Record:
     """With the seed, this is also the random state, the learning rate and the position in the data."""
     total_steps: int
     model_location: str | None
+    """A hub id or a folder. Here and in `data` paths are absolute, and in the file they are not."""
     job: dict[str, Any]
     recipe: dict[str, Any]
     schedule: dict[str, Any]
@@ -38,6 +42,13 @@ class Record:
     scores: list[dict[str, Any]]
     """Every evaluation so far: its `step` and `metrics`."""
     files: dict[str, str] = dataclasses.field(default_factory=dict)
+    asked_revision: str | None = None
+    """The job has the commit that it led to."""
+    evaluation_fingerprint: str | None = None
+    model_fingerprint: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Of the model that the run started from."""
+    base_fingerprint: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Of the adapters' base, if that was saved with the run."""
 
     @property
     def evaluation_loss(self) -> float:
@@ -45,7 +56,12 @@ class Record:
         return next((score["metrics"]["loss"] for score in self.scores if score["step"] == self.step), math.nan)
 
     def text(self) -> str:
-        fields = {"format": FORMAT, **dataclasses.asdict(self)}
+        fields = {"format": FORMAT, **dataclasses.asdict(self), "paths": {}}
+        for holder, name in _paths(fields):
+            if Path(path := holder[name] or "").is_absolute():
+                holder[name], fields["paths"][name] = last_name(path), remember(path)
+        if "model_location" in fields["paths"]:
+            fields["job"]["model"] = fields["model_location"]
         return json.dumps(fields | {"checksum": _checksum_of(fields)}, indent=2)
 
     @classmethod
@@ -57,7 +73,11 @@ class Record:
             if fields.pop("checksum") != _checksum_of(fields):
                 raise Damaged(f"{RECORD_FILE} has changed")
             fields["recipe"] = {"devices": 1} | fields["recipe"]
-            return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
+            fields["data"] = {"legacy_reading": True} | fields["data"]
+            for holder, name in _paths(fields):
+                if key := fields.get("paths", {}).get(name):
+                    holder[name] = recall(holder[name], key, folder)
+            return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls) if field.name in fields})
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError):
@@ -83,6 +103,10 @@ def file_checksum(path: Path) -> str:
         while chunk := file.read(4 * MIB):
             checksum = zlib.crc32(chunk, checksum)
         return f"{file.tell()}:{checksum:08x}"
+
+
+def _paths(fields: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+    return [(fields, "model_location"), *((fields["data"], name) for name in _PATHS_IN_DATA)]
 
 
 def _checksum_of(fields: dict[str, Any]) -> str:

@@ -1,0 +1,44 @@
+"""People publish a run's folder, so its files hold no absolute paths. The user's own cache remembers those."""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from memfit.core.storing import cache_folder
+
+
+def remember(path: str) -> str:
+    """The key by which `recall` finds it, which tells a reader nothing."""
+    key, folder = hashlib.sha256(os.fsencode(path)).hexdigest()[:16], cache_folder() / "paths"
+    with suppress(OSError):  # Without it, `recall` still looks near the run.
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (folder / key).write_bytes(os.fsencode(path))
+    return key
+
+
+def recall(name: str, key: str, run: Path) -> str:
+    """Where it was, if it is still there. The caller checks by its fingerprint that it is the same."""
+    with suppress(OSError):
+        if (path := Path(os.fsdecode((cache_folder() / "paths" / key).read_bytes()))).is_absolute() and path.exists():
+            return str(path)
+    return near(name, run)
+
+
+def near(name: str, run: Path) -> str:
+    """A relative path, tried from each folder above the run's. Failing those, it is the working directory's."""
+    return next((str(path.resolve()) for above in run.resolve().parents if (path := above / name).exists()), name)
+
+
+def last_name(path: str) -> str:
+    """With a dot, or a hub model of that name would be taken for it."""
+    return f"./{Path(path).name}"
+
+
+def from_here(path: Path) -> str | None:
+    """As `from_pretrained` finds it from the working directory. None if that spells out the root or a user's home."""
+    path, here, home = path.resolve(), Path.cwd(), Path.home().resolve()
+    shared = next((above for above in (here, *here.parents) if path.is_relative_to(above)), None)
+    if shared is None or shared == shared.parent or (path.is_relative_to(home) and not shared.is_relative_to(home)):
+        return None
+    return "./" * (shared == here) + Path(os.path.relpath(path)).as_posix()
