@@ -29,6 +29,6 @@ def read():
         assert {type(record) for record in read.records} == {read.source.kind(task)}
         done, total = read.source.progress()
         assert done == total
-        return [tuple(record[1:]) for record in read.records]
+        return [tuple(field for field in record[1:] if field != {}) for record in read.records]
 
     return read

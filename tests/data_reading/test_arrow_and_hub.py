@@ -38,7 +38,7 @@ def test_parquet_and_saved_data_sets_keep_their_class_names(save, read):
     rows.to_parquet("a.parquet")
     datasets.DatasetDict(train=rows, validation=rows).save_to_disk("saved")
     for name in ("a.parquet", "saved"):
-        assert read(name, TASK) == [("a", None, "maybe"), ("b", None, "no")]
+        assert read(name, TASK, skip_unusable=True) == [("a", None, "maybe"), ("b", None, "no")]
         assert read.source.label_names == ("no", "maybe")
         assert "Skipped 1 row with no label" in read.notes
     assert read.source.has_evaluation_split
@@ -83,9 +83,16 @@ def test_a_hub_set_and_its_splits(hub, read):
 
 
 @pytest.mark.parametrize(("label", "is_evaluation"), [(0, True), (-1, False)])
-def test_a_test_split_serves_only_with_its_labels(label, is_evaluation, hub):
+def test_a_test_split_serves_only_old_runs_and_only_with_its_labels(label, is_evaluation, hub):
     hub["imdb", None] = {"train": labelled(["a"], [0]), "test": labelled(["b"], [label])}
-    assert open_source("imdb", Data()).has_evaluation_split == is_evaluation
+    assert not open_source("imdb", Data()).has_evaluation_split
+    assert open_source("imdb", Data(legacy_reading=True)).has_evaluation_split == is_evaluation
+
+
+def test_one_of_several_training_splits_must_be_named(hub):
+    hub["org/chat", None] = {name: labelled([name], [0]) for name in ("train_gen", "train_sft")}
+    with pytest.raises(InputError, match=r"train_gen, train_sft\. Name one"):
+        open_source("org/chat", Data())
 
 
 @pytest.mark.parametrize(

@@ -112,14 +112,14 @@ def test_what_is_ambiguous_is_refused(row, task, flags, message, read_rows):
 
 def test_a_column_that_first_comes_late_is_used_or_counted(read_rows, read):
     row = {"instruction": "a", "output": "b"}
-    assert read_rows([row] * 150 + [row | {"input": "c", "system": "s"}], "causal-lm")[-1] == ("a\n\nc", "b")
-    assert "Did not use 'system' in 1 row" in read.notes
+    assert read_rows([row] * 150 + [row | {"input": "c", "topic": "t"}], "causal-lm")[-1] == ("a\n\nc", "b")
+    assert "Did not use 'topic' in 1 row" in read.notes
 
 
 def test_tool_calls_are_kept_and_unanswered_chats_are_counted(read_rows, read):
     call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f"}}]}
     rows = [{"messages": [USER, call], "source": "x"}, {"messages": [USER]}]
-    assert read_rows(rows, "causal-lm") == [([USER, {**call, "content": ""}],)]
+    assert read_rows(rows, "causal-lm", skip_unusable=True) == [([USER, {**call, "content": ""}],)]
     assert read.source.notes == [
         "a.jsonl: messages from 'messages'. Not used: 'source'.",
         "Skipped 1 row with no answer from the assistant (a.jsonl, line 2).",

@@ -28,10 +28,7 @@ def table(rows=ROWS, header=("text", "label"), **dialect):
 CLEAN = table()
 SAVED = {
     "bom": CLEAN.encode("utf-8-sig"),
-    "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
-    "utf-32": CLEAN.encode("utf-32"),
-    "windows": CLEAN.replace("\n", "\r\n").encode("cp1252") + b"\x1a",
+    "windows": CLEAN.replace("\n", "\r\n").encode() + b"\x1a",
     "old mac line ends": CLEAN.replace("\n", "\r"),
     "semicolons": table(delimiter=";"),
     "declared separator": "sep=|\n" + table(delimiter="|"),
@@ -48,7 +45,7 @@ SAVED = {
     "spaces after quotes": table(quoting=1).replace('","', '" ,"').replace('1"\n', '1" \n'),
     "numbers": table([(text, label) for (text, _), label in zip(ROWS, ("1.0", " 0,0", "+1"), strict=True)]),
     "joined": table(ROWS[:1]).encode("utf-8-sig") + table(ROWS[1:]).encode("utf-8-sig"),
-    "gzip": gzip.compress(CLEAN.encode("utf-16")),
+    "gzip": gzip.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
 }
@@ -60,7 +57,15 @@ def test_a_file_as_people_save_it_gives_the_same_records(form, save, read):
 
 
 def test_excels_unicode_text_is_a_table(save, read):
-    assert read(save("a.txt", table(delimiter="\t").encode("utf-16")), TASK) == EXPECTED
+    assert read(save("a.txt", table(delimiter="\t").encode("utf-16")), TASK, encoding="utf-16") == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman", "utf-16", "utf-16-be", "utf-32"])
+def test_another_encoding_is_read_once_it_is_named(encoding, save, read):
+    name = save("a.csv", CLEAN.encode(encoding))
+    with pytest.raises(InputError, match=r"a\.csv.* not utf-8.*--encoding"):
+        read(name, TASK)
+    assert read(name, TASK, encoding=encoding) == EXPECTED
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
@@ -104,9 +109,9 @@ def test_one_known_name_marks_a_header_unless_it_is_a_label(save, read):
     assert len(read(name, TASK, text_column="line")) == 3
 
 
-def test_scores_have_one_spelling(save, read):
+def test_scores_may_have_a_decimal_comma(save, read):
     name = save("a.csv", "text;score\na;3,8\nb;3.800\nc;5.000\nd;0,125\n")
-    assert [label for *_, label in read(name, TASK)] == ["3.8", "3.8", "5", "0.125"]
+    assert [label for *_, label in read(name, TASK)] == ["3.8", "3.800", "5", "0.125"]
 
 
 def test_a_long_cell_is_read(save, read):
@@ -115,7 +120,7 @@ def test_a_long_cell_is_read(save, read):
 
 def test_skipped_rows_are_counted_and_spellings_settled(save, read):
     name = save("a.csv", "text,label\na,Good.\nb,\nc,N/A\n,good\nd,good\ne,good\nf,TRUE\n")
-    assert [label for *_, label in read(name, TASK)] == ["good", "good", "good", "true"]
+    assert [label for *_, label in read(name, TASK, skip_unusable=True)] == ["good", "good", "good", "true"]
     assert "Skipped 2 rows with no label (first: a.csv, line 3)." in read.source.notes
     assert "Skipped 1 row with no text (a.csv, line 5)." in read.source.notes
     assert "Read 1 label spelt 'Good.' as 'good' (a.csv, line 2)." in read.source.notes
@@ -138,7 +143,7 @@ def test_skipped_rows_are_counted_and_spellings_settled(save, read):
         ("text;label\na;1\nb;1,234\n", "line 3: the comma in the label 1,234 may mark thousands"),
         ("text,label\n", "a.csv is empty"),
         ("", "a.csv is empty"),
-        ("text,label\na,\n", "no example that can be used. Skipped 1 row with no label"),
+        ("text,label\na,\n", "line 2: this is a row with no label"),
         pytest.param(gzip.compress(CLEAN.encode())[:-12], "damaged or cut short", id="cut gzip"),
         (b"PK\x03\x04rest", "a zip archive or an Office file"),
     ],

@@ -24,7 +24,7 @@ def test_each_folder_is_a_class_even_one_named_train(save_images, save, read):
     save("d/bus/Thumbs.db", "x")
     save("d/bus/notes.txt", "x")
     expected = [(Path("d/bus/more/a.png"), "bus"), (Path("d/bus/z.png"), "bus"), (Path("d/train/b.PNG"), "train")]
-    assert read("d", IMAGES) == expected
+    assert read("d", IMAGES, skip_unusable=True) == expected
     assert (read.source.kind(None), read.source.label_names) == (Picture, ("bus", "train"))
     assert not read.source.has_evaluation_split
     assert "Skipped 1 file in no class folder (d/loose.png)" in read.notes
@@ -37,7 +37,7 @@ def test_split_folders(held_out, around, save_images, read):
     save_images(*(around + name for name in ("train/10/a.png", "train/9/a.png", f"{held_out}/9/b.png")))
     assert [label for _, label in read("d", IMAGES)] == ["10", "9"]
     assert read.source.label_names == ("9", "10")
-    assert read.source.has_evaluation_split
+    assert read.source.has_evaluation_split == (held_out != "test")
     assert read("d", IMAGES, "evaluation") == [(Path(f"d/{around}{held_out}/9/b.png"), "9")]
 
 
@@ -45,8 +45,8 @@ def test_a_test_split_without_labels_is_no_evaluation(save_images, save):
     save_images("train/cat/a.png", "train/dog/a.png", "test/b.png")
     save("t/train.csv", "id,text,label\n1,a,1\n")
     save("t/test.csv", "id,text\n2,b\n")
-    assert not open_source("d", Data()).has_evaluation_split
-    assert not open_source("t", Data()).has_evaluation_split
+    assert not open_source("d", Data(legacy_reading=True)).has_evaluation_split
+    assert not open_source("t", Data(legacy_reading=True)).has_evaluation_split
 
 
 def test_a_table_labels_images(save_images, save, read):
@@ -67,7 +67,7 @@ def test_bad_image_folders(save_images, save, read):
     for content in (Path(name).read_bytes()[:120], b"<html>"):
         save("d/cat/b.png", content)
         with pytest.raises(InputError, match=r"d/cat/b\.png: .* Replace or remove it"):
-            read("d", IMAGES)
+            read("d", IMAGES, skip_unusable=True)
 
 
 def test_a_folder_of_texts(save, read):
@@ -80,10 +80,10 @@ def test_a_folder_of_texts(save, read):
         save(f"d/{name}", text)
     save("d/neg/scan.pdf", "%PDF-1.4")
     Path("d/pos/loop").symlink_to("..")
-    assert read("d", "causal-lm") == [("Two\n", True), ("One\n", True)]
+    assert read("d", "causal-lm", skip_unusable=True) == [("Two\n", True), ("One\n", True)]
     assert "Skipped 1 empty file (d/neg/x.txt)" in read.notes
     assert "other than text (d/neg/scan.pdf)" in read.notes
-    assert read("d", CLASSIFY) == [("Two", None, "neg"), ("One", None, "pos")]
+    assert read("d", CLASSIFY, skip_unusable=True) == [("Two", None, "neg"), ("One", None, "pos")]
 
 
 def test_shards_are_split_by_their_names(save, read):
@@ -98,7 +98,7 @@ def test_shards_are_split_by_their_names(save, read):
 def test_held_out_files_are_never_trained_on(save, read):
     for name in ("wiki.train.raw", "wiki.valid.raw", "notes.txt"):
         save(f"d/{name}", name)
-    assert read("d", "causal-lm") == [("wiki.train.raw\n", True)]
+    assert read("d", "causal-lm", skip_unusable=True) == [("wiki.train.raw\n", True)]
     assert "Left out 1 file in no split (d/notes.txt)" in read.notes
 
 

@@ -46,7 +46,7 @@ def test_squads_json(save, read):
             {"answers.text": "['Paris']", "answers.answer_start": "[31]"},
             {"answers.text": "[]", "answers.answer_start": "[]"},
         ),
-        ({"Answer": "Paris", "Answer start": "31.0"}, {"Answer": "", "Answer start": ""}),
+        ({"Answer": "Paris", "Answer start": "31.0"}, {"Answer": "[]", "Answer start": ""}),
     ],
 )
 def test_each_flat_form(rows, save, read):
@@ -67,7 +67,7 @@ def test_answers_are_placed_aloud(save, read):
 
 def test_an_answer_outside_the_context_serves_only_generation(save, read):
     name = save("a.csv", table({"answer": "France"}, {"answer": "café"}))
-    assert [question for question, *_ in read(name, TASK)] == ["Who?"]
+    assert [question for question, *_ in read(name, TASK, skip_unusable=True)] == ["Who?"]
     assert "Skipped 1 row whose answer is not in the context (a.csv, line 2)." in read.source.notes
     assert read(name, "seq2seq")[0][2] == ((-1, "France"),)
 

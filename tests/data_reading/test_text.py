@@ -12,8 +12,6 @@ from memfit.core.errors import InputError
 from memfit.training.data.reading.files import PIECE_CHARACTERS
 from memfit.training.data.reading.sources import open_source
 
-RUSSIAN = "Вчера мы долго гуляли по городу, а потом пошли домой и пили чай с вареньем.\n"  # noqa: RUF001
-
 
 @pytest.mark.parametrize("unit", ["A line, café.\n", "word ", "字"])
 def test_pieces_are_bounded_lose_nothing_and_ignore_how_the_file_was_saved(unit, save, read):
@@ -24,7 +22,7 @@ def test_pieces_are_bounded_lose_nothing_and_ignore_how_the_file_was_saved(unit,
     assert [ends for _, ends in pieces] == [False] * (len(pieces) - 1) + [True]
     assert all(piece.endswith("\n") for piece, _ in pieces) == ("\n" in unit)
     windows = text.rstrip().replace("\n", "\r\n").encode("utf-16")
-    assert read(save("b.txt.gz", gzip.compress(windows)), "causal-lm") == pieces
+    assert read(save("b.txt.gz", gzip.compress(windows)), "causal-lm", encoding="utf-16") == pieces
 
 
 def test_line_by_line(save, read):
@@ -50,26 +48,20 @@ def test_a_file_ten_times_larger_takes_the_same_memory(name, start, row, end, sa
     assert peak_bytes(4000) < 1.2 * peak_bytes(400)
 
 
-def test_a_code_page_is_found_after_much_ascii_and_said_aloud(save, read):
-    text = "plain\n" * 30_000 + "A “naïve” café\n"
-    assert "".join(piece for piece, _ in read(save("a.txt", text.encode("cp1252")), "causal-lm")) == text
-    assert "cp1252, which gives '“naïve”' on line 30001" in read.notes
-
-
-def test_another_code_page_is_found_or_named(save, read):
-    assert read(save("a.txt", (RUSSIAN * 3).encode("cp1251")), "causal-lm") == [(RUSSIAN * 3, True)]
-    with pytest.raises(InputError, match=r"line 2: .* unclear.* --encoding"):
-        read(save("b.txt", "Hi\nŁódź była\n".encode("cp1250")), "causal-lm")
-    assert read("b.txt", "causal-lm", encoding="windows-1250") == [("Hi\nŁódź była\n", True)]
-    assert read(save("c.txt", "Łódź\n"), "causal-lm", encoding="cp1250") == [("Łódź\n", True)]
+def test_a_code_page_is_never_guessed(save, read):
+    text = "plain\n" * 30_000 + "Łódź była\n"
+    with pytest.raises(InputError, match=r"line 30001: bytes that are not utf-8.* --encoding"):
+        read(save("a.txt", text.encode("cp1250")), "causal-lm")
+    assert "".join(piece for piece, _ in read("a.txt", "causal-lm", encoding="windows-1250")) == text
 
 
 @pytest.mark.parametrize(
     ("content", "flags", "message"),
     [
         ("café\nthé\n".encode() + b"caf\xe9\n", {}, "line 3: after 'caf' it has bytes that are not utf-8"),
-        ("café\n".encode() + b"th\xe9\ncaf\xe9\n", {}, "line 1 is UTF-8, but line 2 is not"),
-        ("one\ntwo".encode("utf-16")[:-1], {}, "line 2: .* not utf-16"),
+        ("café\n".encode() + b"th\xe9\ncaf\xe9\n", {}, "line 2: after 'th' it has bytes"),
+        ("one\ntwo".encode("utf-16")[:-1], {"encoding": "utf-16"}, "line 2: .* not utf-16"),
+        ("one".encode("utf-16-le"), {"encoding": "utf-16"}, "--encoding utf-16-le"),
         (b"one\ntwo\0\n", {}, "line 2: .* a zero byte"),
         (b"text", {"encoding": "klingon"}, "--encoding klingon is unknown"),
         (b"\xef\xbb\xbf \r\n", {}, "a.txt is empty"),

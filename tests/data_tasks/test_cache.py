@@ -1,4 +1,6 @@
 import errno
+import os
+import time
 import tracemalloc
 
 import psutil
@@ -7,6 +9,7 @@ import torch
 from corpora import everything, sentence
 
 from memfit.core.errors import InputError
+from memfit.training.data import cache
 from memfit.training.data.cache import cache_folder, cached_store
 
 
@@ -53,6 +56,37 @@ def test_a_full_disk_is_explained_and_leaves_no_entry(bench):
     with pytest.raises(InputError, match=r"No space left.*MEMFIT_CACHE"):
         cached_store("key", rows)
     assert not [entry for entry in cache_folder().iterdir() if entry.is_dir()]
+
+
+def old_entry(name, idle_days, size_bytes=1):
+    entry = cache_folder() / name
+    entry.mkdir(parents=True)
+    (entry / "input_ids.values").write_bytes(bytes(size_bytes))
+    for path in (cache_folder(), entry, *entry.iterdir()):
+        path.chmod(0o755)
+    os.utime(entry, (time.time() - idle_days * 86_400,) * 2)
+    return entry
+
+
+def test_only_the_owner_can_read_new_entries_and_those_already_there(bench):
+    old_entry("a" * 32, idle_days=0)
+    bench.prepare("gpt2", bench.write(sentence(0, 200)), seq=16)
+    paths = [cache_folder(), *cache_folder().rglob("*")]
+    assert len(paths) > 6 and [path for path in paths if path.stat().st_mode & 0o077] == []
+
+
+def test_idle_entries_go_and_so_do_the_oldest_past_the_size(bench, monkeypatch):
+    path = bench.write(sentence(0, 200))
+    tokenizes(bench, path, seq=16)
+    (used,) = cache_folder().glob("*/")
+    os.utime(used, (0, 0))
+    entries = [old_entry(letter * 32, days, 50_000) for letter, days in zip("abcd", (0, 2, 3, 15), strict=True)]
+    foreign = old_entry("mine", idle_days=99)
+    assert not tokenizes(bench, path, seq=16)[1]  # Using an entry keeps it.
+    assert [entry.exists() for entry in (used, foreign, *entries)] == [True] * 5 + [False]
+    monkeypatch.setattr(cache, "_MAX_BYTES", 120_000)
+    tokenizes(bench, path, seq=16)
+    assert [entry.exists() for entry in entries] == [True, True, False, False]
 
 
 def test_ram_does_not_grow_with_the_text(bench):

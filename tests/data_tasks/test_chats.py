@@ -65,7 +65,7 @@ def test_prompts_and_completions(bench, template, text, scored):
 
 def test_cut_and_unanswered_chats_are_counted(bench):
     rows = [chat("w1", "w2"), chat("w1", sentence(0, 30)), chat(sentence(0, 30), "w2")]
-    corpus = bench.prepare("llama", bench.write(rows), TURNS, seq=16)
+    corpus = bench.prepare("llama", bench.write(rows), TURNS, seq=16, skip_unusable=True)
     assert len(corpus.training) == 2
     assert "1 of 3 examples are truncated" in said(corpus)
     assert "1 of 3 examples have no answer within --seq 16" in said(corpus)

@@ -49,7 +49,7 @@ def test_windows_overlap_and_point_at_the_answer(bench, model_type):
 
 def test_an_answer_across_windows_is_skipped_in_training_and_still_scored(bench):
     path = squad(bench, "w0", " ".join(WORDS[10:30]))
-    corpus = bench.prepare("bert", path, seq=24, eval_data=path)
+    corpus = bench.prepare("bert", path, seq=24, eval_data=path, skip_unusable=True)
     assert "1 of 2 examples have an answer that no window holds" in said(corpus)
     assert score(Oracle(), corpus)["exact_match"] == 0.5
 

@@ -35,7 +35,7 @@ def test_a_share_is_held_out_from_the_end(bench):
 
 def test_the_fingerprint_follows_the_text_and_not_its_file(bench):
     text = "\n".join(sentence(line, 9) for line in range(3000))
-    saved = [text, text.replace("\n", "\r\n").encode("utf-16"), text + " w1"]
+    saved = [text, text.replace("\n", "\r\n").encode("utf-8-sig"), text + " w1"]
     clean, windows, other = (bench.prepare("gpt2", bench.write(c, f"{i}.txt")).fingerprint for i, c in enumerate(saved))
     assert clean == windows != other
 

@@ -23,7 +23,7 @@ class Data:
     eval_share: float | None = field(
         default=None, metadata=option(SHARE, "Hold this share of --data out for evaluation, such as 0.05.")
     )
-    encoding: str | None = _text("NAME", "The files' text encoding, where memfit cannot tell it.")
+    encoding: str | None = _text("NAME", "The files' text encoding, such as cp1252 or utf-16. UTF-8 when absent.")
     text_column: str | None = _text("NAME", "The text, source, prompt, messages, question or image.")
     pair_column: str | None = _text("NAME", "The second text of a pair, or the context of a question.")
     label_column: str | None = _text("NAME", "The label, target, completion or answers.")
@@ -39,6 +39,15 @@ class Data:
     mlm_probability: float = field(default=0.15, metadata=option(SHARE, "The share of tokens that masked-lm hides."))
     tokenizer: str | None = _text("NAME", "A hub id, a folder, or `bytes`. The model's own when absent.")
     add_tokens: tuple[str, ...] = field(default=(), metadata=option(NAMES, "New tokens. The embeddings grow for them."))
+    skip_unusable: bool = field(
+        default=False, metadata=option(SWITCH, "Leave out rows and files that cannot be used, instead of stopping.")
+    )
+    legacy_reading: bool = False
+    """For a run whose checkpoints lack this field. It keeps its examples, so its data is read by the rules it had."""
+
+    @property
+    def refuses_unusable(self) -> bool:
+        return not (self.skip_unusable or self.legacy_reading)
 
     def __post_init__(self) -> None:
         read_options(self)

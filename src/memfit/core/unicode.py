@@ -1,4 +1,4 @@
-"""Tell which of Unicode's encodings a file is in. Logs and training data both come in all of them."""
+"""Tell which of Unicode's encodings a log is in."""
 
 import codecs
 

@@ -28,12 +28,11 @@ class AnswerFinder:
     def render(self, messages: Messages, **options: Any) -> str:
         return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
 
-    def spans(self, messages: Messages, text: str) -> Iterator[tuple[int, int]]:
-        """Each answer's characters in `text`, from the generation prompt to the token that ends the turn."""
-        for turn, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            other = self.render([*messages[:turn], {"role": "assistant", "content": _STAND_IN}, *messages[turn + 1 :]])
+    def spans(self, messages: Messages, text: str, turns: list[int], **options: Any) -> Iterator[tuple[int, int]]:
+        """Those answers' characters in `text`, from the generation prompt to the token that ends the turn."""
+        for turn in turns:
+            stand_in = {"role": "assistant", "content": _STAND_IN}
+            other = self.render([*messages[:turn], stand_in, *messages[turn + 1 :]], **options)
             if other == text:  # The template leaves this turn out.
                 continue
             start = _shared_start(text, other)
@@ -42,6 +41,27 @@ class AnswerFinder:
                 stop = end_of_turn.end()
             prompt_start = text.rfind(self._prompt, max(0, start - _MAX_PREAMBLE - len(self._prompt)), start)
             yield start if prompt_start < 0 else prompt_start + len(self._prompt), stop
+
+    def left_out(self, messages: Messages, text: str, **options: Any) -> str | None:
+        """A part of the chat that changes nothing in `text`. Templates pass over what they were not written for."""
+        for name in {"tools", "documents"} & options.keys():
+            if self.render(messages, **options | {name: None}) == text:
+                return name
+        place = 0
+        for turn, message in enumerate(messages):
+            changes: dict[str, dict[str, Any]] = {
+                name: {key: value for key, value in message.items() if key != name}
+                for name in ("tool_calls", "function_call")
+                if message.get(name)
+            }
+            found = text.find(message["content"].strip(), place)
+            place = max(place, found)
+            if found < 0 and message["role"] != "assistant":  # It may only have been escaped.
+                changes[f"{message['role']} message"] = message | {"content": _STAND_IN}
+            for name, changed in changes.items():
+                if self.render([*messages[:turn], changed, *messages[turn + 1 :]], **options) == text:
+                    return name
+        return None
 
 
 def _shared_start(one: str, other: str) -> int:

@@ -1,9 +1,12 @@
 """Make the training and evaluation examples of each task from their portions of the data."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from memfit.core.errors import InputError
+from memfit.core.job import Job
+from memfit.core.options import flag_name
+from memfit.models.lengths import longest_seq
 from memfit.training.data.blocks import Blocks, encode_text
 from memfit.training.data.byte_tokenizer import is_byte_tokenizer
 from memfit.training.data.chats import encode_chats, ensure_template
@@ -20,11 +23,16 @@ from memfit.training.data.sentences import encode_labelled, encode_lines, encode
 from memfit.training.data.setup import Setup
 from memfit.training.data.store import Store
 
+_MOST_TOKENS = 2**17
+"""The longest sequence length that is taken from the data."""
+
 
 @dataclass
 class Assembly:
     """One set of examples for each portion."""
 
+    job: Job
+    """With the lengths that the examples need."""
     examples: list[Examples] = field(default_factory=list)
     digests: list[Any] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -32,7 +40,7 @@ class Assembly:
 
 
 def assemble(portions: list[Portion], setup: Setup) -> Assembly:
-    kinds = [Text if _is_raw(part, setup) else part.source.kind(setup.job.task) for part in portions]
+    kinds: list[type] = [Text if _is_raw(part, setup) else part.source.kind(setup.job.task) for part in portions]
     are_blocks = [kind is Text and not setup.options.line_by_line for kind in kinds]
     _check_options(kinds[0], setup)
     if all(are_blocks):
@@ -41,8 +49,9 @@ def assemble(portions: list[Portion], setup: Setup) -> Assembly:
         raise InputError(
             f"Only one of {portions[0].name} and {portions[1].name} is plain text. Give --eval-data the form of --data."
         )
-    assembly = Assembly(notes=ensure_template(setup) if Chat in kinds else [])
-    stores = [part.store(_encoder(kind, part, setup), setup) for part, kind in zip(portions, kinds, strict=True)]
+    notes = ensure_template(setup) if Chat in kinds else []
+    stores, setup = _uncut_stores(portions, kinds, setup)
+    assembly = Assembly(setup.job, notes=notes)
     if kinds[0] in (Labelled, Picture):
         assembly.labels = _labels(portions, stores, setup)
     if kinds[0] is Pair and setup.job.task == "causal-lm":
@@ -62,9 +71,37 @@ def assemble(portions: list[Portion], setup: Setup) -> Assembly:
     return assembly
 
 
+def _uncut_stores(portions: list[Portion], kinds: list[type], setup: Setup) -> tuple[list[Store], Setup]:
+    """A length that the user did not give grows to that of the longest example. Also returns the setup that has it."""
+    job, model = setup.job, setup.model
+    # Only for seq2seq does `longest_seq` leave the decoder's positions out.
+    tasks: dict[str, Any] = {"seq": job.task, "target_seq": "sequence-classification"}
+    columns = {"target_seq": "target_ids"} | ({} if Question in kinds else {"seq": "input_ids"})  # Contexts are split.
+    limits: dict[str, Any] = {
+        name: min(longest_seq(replace(job, task=tasks[name]), model.config, model) or _MOST_TOKENS, _MOST_TOKENS)
+        for name in columns
+        if getattr(job, name) and flag_name(name) not in setup.given_lengths
+    }
+    roomy = replace(setup, job=replace(job, **limits))
+    stores = [part.store(_encoder(kind, part, setup), roomy) for part, kind in zip(portions, kinds, strict=True)]
+    for name, limit in limits.items():
+        flag = flag_name(name)
+        for where in filter(None, (store.facts["cuts"].get(flag) for store in stores)):
+            cause = "the model has positions for" if limit < _MOST_TOKENS else "memfit takes unless it is told"
+            more = "a larger one with --extend-positions" if limit < _MOST_TOKENS else "a larger one"
+            raise InputError(
+                f"{where}: the example is longer than the {limit:,} tokens that {cause}. Give {flag} {limit} to "
+                f"truncate such examples, or {more}."
+            )
+    lengths: dict[str, Any] = {
+        name: max(getattr(job, name), *(store.longest[columns[name]] for store in stores)) for name in limits
+    }
+    return stores, replace(setup, job=replace(job, **lengths))
+
+
 def _running_text(portions: list[Portion], setup: Setup) -> Assembly:
     """A share is held out from the end, so that no block or window lies in both."""
-    assembly = Assembly()
+    assembly = Assembly(setup.job)
     for portion in portions:
         if _is_raw(portion, setup):
             stream, digest = open_raw(portion, setup.progress)
@@ -105,7 +142,7 @@ def _labels(portions: list[Portion], stores: list[Store], setup: Setup) -> Label
     if portions[0].is_evaluation:
         return labels_for_scoring(stores[0], setup.model.config)
     evaluation = stores[1] if len(stores) > 1 else None
-    return labels_for_training(stores[0], evaluation, bool(portions[0].share), setup.job, setup.model.config)
+    return labels_for_training(stores[0], evaluation, bool(portions[0].share), setup)
 
 
 def _check_options(kind: type, setup: Setup) -> None:

@@ -18,6 +18,7 @@ from memfit.training.data.store import Array, Mapped, Row
 from memfit.training.data.tally import Tally
 
 _PIECE_CHARACTERS = 2**14
+_NEGLIGIBLE_SHARE = 0.01
 # Tokenizers start a token at a lone space, so a cut there gives the tokens of the uncut text.
 _LAST_CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL))
 
@@ -76,22 +77,27 @@ class Blocks:
                 f"Give more text, --seq {len(span)} or less, or --line-by-line."
             )
         left = 0 if self._is_random else len(span) % self._width
+        # Evaluation would score twice what two blocks share.
+        self._overlaps = left > _NEGLIGIBLE_SHARE * len(span) and not (is_evaluation or setup.options.legacy_reading)
         shape = "random windows of {:,} to an epoch" if self._is_random else "blocks of {:,}"
         self.note = f"{name}: {len(span):,} {unit}, in {len(self):,} {shape.format(self.extent.seq)}."
-        self.note += f" The last {left:,} {unit} do not fill a block, and are skipped." if left else ""
+        if self._overlaps:
+            self.note += " The last overlaps the one before it."
+        elif left:
+            self.note += f" The last {left:,} {unit} do not fill a block, and are skipped."
 
     @property
     def extent(self) -> Extent:
         return Extent(len(self._before) + self._width + len(self._after), None, is_padded=False)
 
     def __len__(self) -> int:
-        return len(self._span) // self._width
+        return len(self._span) // self._width + self._overlaps
 
     def batch(self, indices: Sequence[int], seed: int) -> Batch:
         return self._collate([self._block(index, seed) for index in indices], indices, seed)
 
     def _block(self, index: int, seed: int) -> Array:
-        start = index * self._width
+        start = min(index * self._width, len(self._span) - self._width)
         if self._is_random:
             start = int(generator(seed, index).integers(len(self._span) - self._width, endpoint=True))
         ids = self._stream.read(self._span[start], self._span[start] + self._width)

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from memfit.core.errors import InputError, summarise
-from memfit.training.data.answer_spans import AnswerFinder, Messages
+from memfit.training.data.answer_spans import AnswerFinder
 from memfit.training.data.records import Chat, Pair
-from memfit.training.data.sentences import truncated_at
 from memfit.training.data.setup import Setup
 from memfit.training.data.store import Row
 from memfit.training.data.tally import Tally
@@ -37,49 +36,74 @@ def encode_chats(records: Iterable[Chat | Pair], setup: Setup, tally: Tally) -> 
     for record in records:
         if isinstance(record, Pair) and not tokenizer.chat_template:
             ids, marks = _joined(record, setup)
+        elif not tokenizer.chat_template:
+            raise InputError(
+                f"{record.where}: this row is a chat, with a system prompt, history or tools, and the tokenizer has no "
+                "chat template. Move it to the top of the file, and every row is read as a chat."
+            )
         else:
+            chat = _as_chat(record)
             try:
                 finder = finder or AnswerFinder(tokenizer)
-                ids, marks = _templated(_messages(record), finder, setup)
+                text = finder.render(chat.messages, **chat.template_arguments)
+                left_out = not setup.options.legacy_reading and finder.left_out(
+                    chat.messages, text, **chat.template_arguments
+                )
+                ids, marks = _templated(chat, text, finder, setup)
             except Exception as error:
                 raise InputError(
                     f"{record.where}: the model's chat template refuses this chat. {summarise(error)}"
                 ) from error
+            if left_out:
+                advice = "Remove that part, or give a --tokenizer whose template writes it"
+                tally.lose(f"lose their {left_out} in the chat template", record.where, advice)
+                continue
         if not any(marks[1 : setup.seq]):  # Nothing predicts the first token.
-            late = f"have no answer within --seq {setup.seq:,}, and are skipped"
-            tally.count(late if len(ids) > setup.seq else "have no answer, and are skipped", record.where)
+            if len(ids) > setup.seq:
+                tally.lose(f"have no answer within --seq {setup.seq:,}", record.where, "Shorten it, or raise --seq")
+            else:
+                tally.lose("have no answer", record.where)
             continue
         if len(ids) > setup.seq:
-            tally.count(truncated_at("--seq", setup.seq), record.where)
+            tally.cut("--seq", setup.seq, record.where)
         yield {"input_ids": ids[: setup.seq], "is_answer": bytes(marks[: setup.seq])}
 
 
-def _messages(record: Chat | Pair) -> Messages:
+def _as_chat(record: Chat | Pair) -> Chat:
     if isinstance(record, Chat):
-        return record.messages
-    return [{"role": "user", "content": record.source}, {"role": "assistant", "content": record.target}]
+        return record
+    messages = [{"role": "user", "content": record.source}, {"role": "assistant", "content": record.target}]
+    return Chat(record.where, messages, {})
 
 
 def _joined(record: Pair, setup: Setup) -> Marked:
     """Tokenized apart, as they are when the model is prompted."""
-    encoded = setup.tokenizer([record.source, record.target], add_special_tokens=False, verbose=False)["input_ids"]
+    texts = [setup.clipped(text, setup.seq) for text in (record.source, record.target)]
+    encoded = setup.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
     prompt, completion = setup.frame[0] + encoded[0], encoded[1] + setup.ending
     return prompt + completion, [0] * len(prompt) + [1] * len(completion)
 
 
-def _templated(messages: Messages, finder: AnswerFinder, setup: Setup) -> Marked:
-    tokenizer = setup.tokenizer
-    if tokenizer.is_fast and _GENERATION_MARK.search(tokenizer.get_chat_template()):
+def _templated(chat: Chat, text: str, finder: AnswerFinder, setup: Setup) -> Marked:
+    tokenizer, messages, options = setup.tokenizer, chat.messages, chat.template_arguments
+    answers = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
+    learned = [turn for turn in answers if messages[turn].get("weight") != 0 or setup.options.legacy_reading]
+    start = setup.clipped(text, setup.seq)
+    is_marked = tokenizer.is_fast and _GENERATION_MARK.search(tokenizer.get_chat_template(tools=options.get("tools")))
+    if is_marked and learned == answers and start == text:  # The marks cover every answer, of the whole text.
         encoded = tokenizer.apply_chat_template(
-            messages, return_dict=True, return_assistant_tokens_mask=True, tokenizer_kwargs={"verbose": False}
+            messages,
+            return_dict=True,
+            return_assistant_tokens_mask=True,
+            tokenizer_kwargs={"verbose": False},
+            **options,
         )
         return encoded["input_ids"], encoded["assistant_masks"]
-    text = finder.render(messages)
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=tokenizer.is_fast, verbose=False)
+    encoded = tokenizer(start, add_special_tokens=False, return_offsets_mapping=tokenizer.is_fast, verbose=False)
     ids = encoded["input_ids"]
     marks, last = [0] * len(ids), 0
-    for span in finder.spans(messages, text):
-        first, last = _tokens_of(span, text, encoded, tokenizer)
+    for span in finder.spans(messages, text, learned, **options):
+        first, last = _tokens_of(span, start, encoded, tokenizer)
         if first >= setup.seq:
             break
         marks[first:last] = [1] * len(marks[first:last])

@@ -44,5 +44,7 @@ class Corpus:
     """The tokenizer or image processor, which is saved with the model."""
     fingerprint: str
     """Changes with the training examples, and not with where their file lies or how it was saved."""
+    evaluation_fingerprint: str | None
+    """The same of the held-out examples."""
     notes: tuple[str, ...]
     """Whatever was inferred, skipped or truncated."""

@@ -35,7 +35,7 @@ def prove_isolation(source: ModelSource, job: Job, model: Any) -> None:
         fields = _narrow(model.config.to_dict(), narrows)
         try:
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
-                twin = _twin(ModelSource(fields, source.location), job, model)
+                twin = _twin(dataclasses.replace(source, fields=fields), job, model)
                 if twin is None:
                     continue
                 leak = _find_leak(twin)

@@ -1,6 +1,7 @@
 """Decide what the labels mean: classes in an order that does not depend on the rows', or scores to regress on."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,15 @@ import torch
 
 from memfit.core.errors import InputError, suggest
 from memfit.core.job import Job
+from memfit.training.data.setup import Setup
 from memfit.training.data.store import Store
 from memfit.training.data.tally import MAX_CLASSES, as_number
 
 _SHOWN = 12
+_LABEL_FIELDS = {"problem_type", "num_labels", "id2label"}
+_FEW_FRACTIONS, _FEW_WORDS = 0.25, 0.05  # Of the rows. Even scores in steps of a half are fractions more often.
+_MANY_CLASSES = 20
+_SAY_WHICH = "--set problem_type=regression, or --set problem_type=single_label_classification"
 
 
 @dataclass(frozen=True)
@@ -44,14 +50,19 @@ class Labels:
         return f"{len(self.names):,} labels, in this order: {', '.join(self.names[:_SHOWN])}{more}."
 
 
-def labels_for_training(training: Store, evaluation: Store | None, is_shared: bool, job: Job, config: Any) -> Labels:
+def labels_for_training(training: Store, evaluation: Store | None, is_shared: bool, setup: Setup) -> Labels:
     """`is_shared`: both come from one source, so a rare label may be in the held-out part alone."""
+    job, config = setup.job, setup.model.config
     stores = [training] if evaluation is None else [training, evaluation]
     teaching = stores if is_shared else [training]
     if job.set.get("problem_type") == "multi_label_classification":
         raise InputError("memfit reads one label for each example. Leave --set problem_type out.")
     seen = {label for store in teaching for label in store.facts["labels"]}
-    if _are_scores(seen, any(store.facts["has_fraction"] for store in teaching), job, config):
+    kinds = sum((Counter(store.facts["label_kinds"]) for store in teaching), Counter[str]())
+    is_settled = _LABEL_FIELDS & set(job.set) or config.problem_type == "regression" or training.facts["label_names"]
+    if not (is_settled or setup.options.legacy_reading):
+        _refuse_unclear(kinds, len(seen), teaching)
+    if _are_scores(seen, kinds["fraction"] > 0, job, config):
         return _scores(stores)
     if len(seen) > MAX_CLASSES:
         raise InputError(f"The data has more than {MAX_CLASSES:,} different labels. Check --label-column.")
@@ -71,9 +82,30 @@ def labels_for_scoring(store: Store, config: Any) -> Labels:
     return _scores([store]) if config.num_labels == 1 else _classes(_own_names(config), [store])
 
 
+def _refuse_unclear(kinds: Counter[str], distinct: int, stores: list[Store]) -> None:
+    """A few odd labels must not decide the task, nor become a class."""
+    first = {kind: place for store in reversed(stores) for kind, place in store.facts["first_of_kind"].items()}
+    rows, whole = kinds.total(), kinds["whole"]
+    if 0 < kinds["fraction"] < _FEW_FRACTIONS * whole:
+        raise InputError(
+            f"{first['fraction']} has a fraction, as a score would, but {whole:,} of the {rows:,} labels are whole "
+            f"numbers, as classes are. Correct it, or say which they are: {_SAY_WHICH}."
+        )
+    if 0 < kinds["word"] < _FEW_WORDS * whole:
+        raise InputError(
+            f"{first['word']} is not a number, but {whole:,} of the {rows:,} labels are. Correct it, or keep it as a "
+            "class with --set problem_type=single_label_classification."
+        )
+    if whole == rows and distinct > max(_MANY_CLASSES, rows / 2):
+        raise InputError(
+            f"{first['whole']} is one of {distinct:,} different numbers in {rows:,} rows, so they may be scores "
+            f"and not classes. Say which they are: {_SAY_WHICH}."
+        )
+
+
 def _are_scores(seen: set[str], has_fraction: bool, job: Job, config: Any) -> bool:
     """A few words among fractions are mistakes, which `_scores` then reports."""
-    if {"problem_type", "num_labels", "id2label"} & set(job.set):
+    if _LABEL_FIELDS & set(job.set):
         return job.set.get("problem_type") == "regression" or (config.num_labels == 1 and "problem_type" not in job.set)
     words = sum(as_number(label) is None for label in seen)
     return (has_fraction and words < len(seen) / 4) or (config.problem_type == "regression" and not words)
@@ -105,9 +137,9 @@ def _are_placeholders(names: tuple[str, ...]) -> bool:
 
 def _scores(stores: list[Store]) -> Labels:
     for store in stores:
-        if store.facts["first_word"]:
+        if word := store.facts["first_of_kind"].get("word"):
             raise InputError(
-                f"{store.facts['first_word']} is not a number, and the others are scores. Correct it, "
+                f"{word} is not a number, and the others are scores. Correct it, "
                 "or make each label a class with --set problem_type=single_label_classification."
             )
     return Labels((), {})

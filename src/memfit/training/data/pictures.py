@@ -34,7 +34,9 @@ def load_image_processor(job: Job, config: Any, hub_id: str | None) -> tuple[Any
     problem = "The model has no image processor"
     if hub_id is not None:
         try:
-            processor = transformers.AutoImageProcessor.from_pretrained(hub_id, trust_remote_code=job.trust_remote_code)
+            processor = transformers.AutoImageProcessor.from_pretrained(
+                hub_id, revision=job.revision, trust_remote_code=job.trust_remote_code
+            )
             if _shape(processor, channels, size) != (channels, size, size):
                 _resize(processor, size)
             if _shape(processor, channels, size) == (channels, size, size):

@@ -37,7 +37,7 @@ class Portion:
         return f"{self.name} (held out)" if self.share and self.is_evaluation else self.name
 
     def store(self, encoder: Encoder, setup: Setup, depends_on_lengths: bool = True) -> Store:
-        tally, job = Tally(), setup.job
+        tally, job = Tally(setup.options.refuses_unusable), setup.job
 
         def facts() -> dict[str, Any]:
             found = tally.facts(self.title)
@@ -50,7 +50,7 @@ class Portion:
             "encoder": (encoder.__name__, transformers.__version__),
             "options": {k: v for k, v in dataclasses.asdict(setup.options).items() if k not in _NOT_IN_KEY},
             "job": (job.task, job.global_tokens is None, setup.model.config.model_type),
-            "lengths": (job.seq, job.target_seq) if depends_on_lengths else None,
+            "lengths": (job.seq, job.target_seq, sorted(setup.given_lengths)) if depends_on_lengths else None,
             "tokenizer": None if job.image_size else (identity(setup.tokenizer), setup.takes_token_types),
         }
         store = cached_store(key, lambda: encoder(self._records(setup, tally), setup, tally), facts)

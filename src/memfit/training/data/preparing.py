@@ -9,12 +9,14 @@ from memfit.core.data import BYTES, Data
 from memfit.core.errors import InputError
 from memfit.core.job import Job, Recipe
 from memfit.core.limits import MAX_GENERATED_TOKENS
+from memfit.core.options import flag_name
 from memfit.models.build import build_model
 from memfit.models.config import make_config
 from memfit.models.lengths import count_global_tokens
 from memfit.models.quantization import loading_precision
 from memfit.models.sources import ModelSource
 from memfit.models.tasks import choose_task
+from memfit.training.checkpoints.record import Record
 from memfit.training.data.assembling import Assembly, assemble
 from memfit.training.data.byte_tokenizer import SYMBOLS, is_byte_tokenizer
 from memfit.training.data.cache import digest_of
@@ -30,6 +32,7 @@ from memfit.training.data.tokenizer import complete_tokenizer, forget_truncation
 from memfit.training.data.vocabulary import vocabulary_fields, vocabulary_size
 
 _EVAL_BATCH = 8
+_LENGTHS = ("seq", "target_seq")
 
 
 def prepare(options: Data, job: Job, source: ModelSource, hub_id: str | None, progress: Progress) -> Corpus:
@@ -43,7 +46,20 @@ def prepare(options: Data, job: Job, source: ModelSource, hub_id: str | None, pr
         portions.append(Portion(name, data, is_evaluation=True, share=options.eval_share))
     elif data.has_evaluation_split:
         portions.append(Portion(f"{name} (validation)", open_source(name, options, "evaluation"), True))
-    return _prepare(portions, options, job, source, hub_id, progress)
+    corpus = _prepare(portions, options, job, source, hub_id, progress)
+    if corpus.evaluation is None and data.has_only_test_split:
+        note = (
+            f"{name} has no validation split, and a test split must not pick the best checkpoint, so nothing is held "
+            f"out. --eval-share holds some out, and `memfit evaluate OUTPUT --data {name}` scores the test split."
+        )
+        return replace(corpus, notes=(*corpus.notes, note))
+    return corpus
+
+
+def as_recorded(options: Data, job: Job, record: Record) -> tuple[Data, Job]:
+    """For resuming: the run's own way of reading its data, and its lengths where none are given."""
+    lengths: dict[str, Any] = {name: getattr(job, name) or record.job[name] for name in _LENGTHS}
+    return replace(options, legacy_reading=record.data.get("legacy_reading", True)), replace(job, **lengths)
 
 
 def prepare_for_scoring(options: Data, job: Job, source: ModelSource, hub_id: str | None, progress: Progress) -> Corpus:
@@ -63,6 +79,7 @@ def _data_name(options: Data) -> str:
 def _prepare(
     portions: list[Portion], options: Data, job: Job, source: ModelSource, hub_id: str | None, progress: Progress
 ) -> Corpus:
+    given = frozenset(flag_name(name) for name in _LENGTHS if getattr(job, name))
     job, notes = _with_task(portions[0], options, job, make_config(source, job), hub_id)
     if options.packing and job.task != "causal-lm":
         raise InputError(f"--packing is for causal-lm: {job.task} models cannot keep packed examples apart.")
@@ -76,8 +93,12 @@ def _prepare(
         model, job = _outline(source, job)
     if options.packing:
         prove_isolation(source, job, model)
-    assembly = assemble(portions, Setup(options, job, model, preprocessor, progress))
+    assembly = assemble(portions, Setup(options, job, model, preprocessor, progress, given))
     notes += said + assembly.notes
+    for name in (name for name in _LENGTHS if getattr(assembly.job, name) != getattr(job, name)):
+        flag, length = flag_name(name), getattr(assembly.job, name)
+        notes.append(f"{flag} is {length:,}, the length of the longest example. Give a lower one to truncate.")
+    job = assembly.job
     if job.seq:
         forget_truncation(preprocessor)
     if assembly.labels and not portions[0].is_evaluation:
@@ -92,7 +113,10 @@ def _prepare(
         job = _for_evaluation(job, source)
     masking = options.mlm_probability if job.task == "masked-lm" else None
     fingerprint = digest_of(assembly.digests[0], options.packing, masking)
-    return Corpus(job, assembly.examples[0], evaluation, preprocessor, fingerprint, tuple(dict.fromkeys(notes)))
+    held_out = digest_of(assembly.digests[-1], masking) if evaluation else None
+    return Corpus(
+        job, assembly.examples[0], evaluation, preprocessor, fingerprint, held_out, tuple(dict.fromkeys(notes))
+    )
 
 
 def _with_task(portion: Portion, options: Data, job: Job, config: Any, hub_id: str | None) -> tuple[Job, list[str]]:

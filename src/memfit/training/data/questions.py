@@ -15,6 +15,8 @@ from memfit.training.data.setup import Setup
 from memfit.training.data.store import Row
 from memfit.training.data.tally import Tally
 
+_MAX_CHARACTERS = 2**21  # A context is tokenized whole, at some 300 bytes of RAM for each.
+
 
 @dataclass(frozen=True)
 class _Tokens:
@@ -45,12 +47,18 @@ def _encode(records: Iterable[Question], setup: Setup, tally: Tally, is_scored: 
             "Choose another with --tokenizer."
         )
     tokenize = _as_t5_text if setup.job.task == "seq2seq" else _as_pairs
-    for group in grouped(records):
+    for group in grouped(record for record in records if _is_short_enough(record, tally)):
         for record, tokens in zip(group, tokenize(group, setup), strict=True):
             if not tokens.context:
-                tally.count("have an empty context, and are skipped", record.where)
+                tally.lose("have an empty context", record.where)
                 continue
             yield from _rows(record, tokens, setup, tally, is_scored)
+
+
+def _is_short_enough(record: Question, tally: Tally) -> bool:
+    if is_long := len(record.question) + len(record.context) > _MAX_CHARACTERS:
+        tally.lose(f"have over {_MAX_CHARACTERS:,} characters", record.where, "Split its context")
+    return not is_long
 
 
 def _rows(record: Question, tokens: _Tokens, setup: Setup, tally: Tally, is_scored: bool) -> Iterator[Row]:
@@ -60,7 +68,7 @@ def _rows(record: Question, tokens: _Tokens, setup: Setup, tally: Tally, is_scor
     answer = _answer_tokens(record, tokens)
     holding = [bool(answer) and answer[0] in window and answer[-1] in window for window in windows]
     if record.answers and not any(holding) and not is_scored:
-        tally.count("have an answer that no window holds whole, and are skipped; raise --stride or --seq", record.where)
+        tally.lose("have an answer that no window holds whole", record.where, "Raise --stride or --seq")
         return
     if len(windows) > 1:
         tally.count(f"are split into overlapping windows of --seq {setup.seq:,}", record.where)
@@ -101,6 +109,11 @@ def _head(record: Question, tokens: _Tokens, setup: Setup, tally: Tally) -> list
     if has_global_attention(setup.model.config) and setup.job.global_tokens is None and setup.job.task != "seq2seq":
         limit = max(1, question_tokens(setup.seq) - 1)  # Each attends everywhere, and the forecast counts this many.
     if dropped := set(tokens.question[limit:]):
+        if "--seq" not in setup.given_lengths:
+            raise InputError(
+                f"{record.where}: the question has {len(tokens.question):,} tokens, and a window has room for {limit}. "
+                f"Shorten it, or give --seq {setup.seq} to truncate such questions."
+            )
         tally.count(f"have their question truncated to {limit} tokens", record.where)
     return [place for place in range(tokens.context.start) if place not in dropped]
 

@@ -12,6 +12,7 @@ from memfit.training.data.cache import cached_store
 from memfit.training.data.corpus import Progress
 from memfit.training.data.portions import Portion
 from memfit.training.data.reading.files import File
+from memfit.training.data.reading.formats import refuse_web_page
 from memfit.training.data.store import Array, Mapped, Row
 
 _UNPACKED_BYTES = MIB
@@ -46,6 +47,7 @@ def can_be_raw(portion: Portion, options: Data) -> bool:
 
 def open_raw(portion: Portion, progress: Progress) -> tuple[Mapped | RawBytes, str]:
     """The stream and its digest. A compressed file has no random access, so it is unpacked into the cache."""
+    refuse_web_page(File(Path(portion.source.name)))
     if portion.source.path:
         return RawBytes(portion.source.path), portion.source.signature()
 

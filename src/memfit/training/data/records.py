@@ -15,7 +15,9 @@ class Text(NamedTuple):
 class Chat(NamedTuple):
     where: str
     messages: list[dict[str, Any]]
-    """Each has a `role` (system, user, assistant or tool) and a `content`."""
+    """Each has a `role` (system, user, assistant or tool) and a `content`. One with `weight` 0 is not learned."""
+    template_arguments: dict[str, Any]
+    """Such as `tools`."""
 
 
 class Pair(NamedTuple):

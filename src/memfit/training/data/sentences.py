@@ -1,5 +1,6 @@
 """Tokenize records that make one row each: lines, labelled texts, and sources with their targets."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,15 +11,11 @@ from memfit.training.data.store import Row
 from memfit.training.data.tally import Tally
 
 
-def truncated_at(flag: str, length: int) -> str:
-    return f"are truncated to {flag} {length:,}"
-
-
 def encode_lines(records: Iterable[Text], setup: Setup, tally: Tally) -> Iterator[Row]:
     is_causal = setup.job.task == "causal-lm"
     before, after = setup.frame[0], setup.ending if is_causal else setup.frame[1]
     for group in grouped(records):
-        texts = [record.text.rstrip("\r\n") for record in group]
+        texts = [setup.clipped(record.text, setup.seq).rstrip("\r\n") for record in group]
         encoded = setup.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         for record, words in zip(group, encoded, strict=True):
             ids = before + words + after
@@ -26,23 +23,24 @@ def encode_lines(records: Iterable[Text], setup: Setup, tally: Tally) -> Iterato
                 tally.count("have no token to predict, and are skipped", record.where)
                 continue
             if len(ids) > setup.seq:
-                tally.count(truncated_at("--seq", setup.seq), record.where)
+                tally.cut("--seq", setup.seq, record.where)
                 ids = ids[: setup.seq] if is_causal else _cut(ids, setup.seq, after)  # A cut line did not end there.
             yield {"input_ids": ids}
 
 
 def encode_labelled(records: Iterable[Labelled], setup: Setup, tally: Tally) -> Iterator[Row]:
     options = {"return_token_type_ids": True, "verbose": False}
+    clip = functools.partial(setup.clipped, tokens=setup.seq, side=setup.tokenizer.truncation_side)
     for group in grouped(records):
-        texts = [record.text if record.pair is None else (record.text, record.pair) for record in group]
+        texts = [clip(one.text) if one.pair is None else (clip(one.text), clip(one.pair)) for one in group]
         rows = _encode_each(setup.tokenizer, texts, options)
         for record, text, row in zip(group, texts, rows, strict=True):
             if len(row["input_ids"]) > setup.seq:
-                tally.count(truncated_at("--seq", setup.seq), record.where)
+                tally.cut("--seq", setup.seq, record.where)
                 limit = {"truncation": "longest_first", "max_length": setup.seq}
                 (row,) = _encode_each(setup.tokenizer, [text], options | limit)
             if not row["input_ids"]:
-                tally.count("have no tokens, and are skipped", record.where)
+                tally.lose("have no tokens", record.where)
                 continue
             types = {"types": bytes(row["token_type_ids"])} if setup.takes_token_types else {}
             yield {"input_ids": row["input_ids"], "label": record.label.encode(), **types}
@@ -51,14 +49,15 @@ def encode_labelled(records: Iterable[Labelled], setup: Setup, tally: Tally) -> 
 def encode_pairs(records: Iterable[Pair], setup: Setup, tally: Tally) -> Iterator[Row]:
     prefix = setup.options.prefix or ""
     for group in grouped(records):
-        sources = setup.tokenizer([prefix + record.source for record in group], verbose=False)["input_ids"]
+        texts = [prefix + setup.clipped(record.source, setup.seq) for record in group]
+        sources = setup.tokenizer(texts, verbose=False)["input_ids"]
         targets = encode_targets([record.target for record in group], [record.where for record in group], setup, tally)
         for record, source, target in zip(group, sources, targets, strict=True):
             if not source or not target:
-                tally.count("have no tokens, and are skipped", record.where)
+                tally.lose("have no tokens", record.where)
                 continue
             if len(source) > setup.seq:
-                tally.count(truncated_at("--seq", setup.seq), record.where)
+                tally.cut("--seq", setup.seq, record.where)
                 source = _cut(source, setup.seq, setup.frame[1])
             yield {"input_ids": source, "target_ids": target, "reference": record.target.encode()}
 
@@ -67,10 +66,11 @@ def encode_targets(texts: list[str], places: list[str], setup: Setup, tally: Tal
     limit = setup.job.target_seq
     assert limit is not None
     ending = [] if setup.frame[1] else setup.ending
+    texts = [setup.clipped(text, limit) for text in texts]
     targets = [ids + ending for ids in setup.tokenizer(text_target=texts, verbose=False)["input_ids"]]
     for where, ids in zip(places, targets, strict=True):
         if len(ids) > limit:
-            tally.count(truncated_at("--target-seq", limit), where)
+            tally.cut("--target-seq", limit, where)
     return [_cut(ids, limit, ids[len(ids) - len(setup.ending) :]) if len(ids) > limit else ids for ids in targets]
 
 

@@ -2,13 +2,16 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from memfit.core.data import Data
 from memfit.core.job import Job
 from memfit.training.data.corpus import Progress
+
+_PIECE_CHARACTERS = 2**16
+_TOKENS_AT_A_CUT = 64  # More than a cut inside a word can add or change.
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class Setup:
     """On the meta device: it has the structure and the config, and no weights."""
     preprocessor: Any
     progress: Progress
+    given_lengths: frozenset[str] = frozenset()
+    """Of --seq and --target-seq, those that the user gave. Only they may truncate."""
 
     @property
     def tokenizer(self) -> Any:
@@ -32,6 +37,18 @@ class Setup:
     @property
     def pixel_dtype(self) -> torch.dtype:
         return self.model.dtype
+
+    def clipped(self, text: str, tokens: int, side: Literal["right", "left"] = "right") -> str:
+        """Enough of it to give over `tokens`. Tokenizing takes some 150 bytes of RAM for each character."""
+        for start in range(0, len(text) - _PIECE_CHARACTERS, _PIECE_CHARACTERS):
+            stop = start + _PIECE_CHARACTERS
+            piece = text[start:stop] if side == "right" else text[len(text) - stop : len(text) - start]
+            tokens -= (
+                len(self.tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]) - _TOKENS_AT_A_CUT
+            )
+            if tokens < 0:
+                return text[:stop] if side == "right" else text[-stop:]
+        return text
 
     @functools.cached_property
     def takes_token_types(self) -> bool:

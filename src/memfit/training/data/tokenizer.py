@@ -22,7 +22,9 @@ def load_tokenizer(options: Data, job: Job, hub_id: str | None) -> Any:
         return byte_tokenizer(ends_texts=job.task != "causal-lm")
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            str(Path(name).expanduser()) if name.startswith("~") else name, trust_remote_code=job.trust_remote_code
+            str(Path(name).expanduser()) if name.startswith("~") else name,
+            revision=job.revision if name == hub_id else None,
+            trust_remote_code=job.trust_remote_code,
         )
     except Exception as error:
         raise InputError(f"No tokenizer can be loaded from {name}. {_ADVICE} {summarise(error)}") from error

@@ -40,9 +40,11 @@ def place_answers(
         placed.append((start, text))
     usable = [answer for answer in placed if answer[0] >= 0 or not must_be_spans]
     if placed and not usable:
-        raise SkippedError("whose answer is not in the context")
+        raise SkippedError("whose answer is not in the context", f"Mend the answer {excerpt(placed[0][1])}")
     if len(usable) < len(placed):
-        notes.count("Left out answers that are not in the context from {} question(s) with others", where)
+        stray = next(text for start, text in placed if start < 0)
+        what = "Left out answers that are not in the context from {} question(s) with others"
+        notes.lose(what, where, f"the answer {excerpt(stray)} is not in the context. Mend or remove it")
     if not placed:
         notes.count("Read {} question(s) with no answer as unanswerable", where)
     return tuple(usable)

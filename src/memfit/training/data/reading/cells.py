@@ -18,6 +18,11 @@ class CellError(Exception):
 class SkippedError(Exception):
     """A row is whole but of no use. The message goes on from "Skipped 3 rows"."""
 
+    def __init__(self, reason: str, advice: str | None = "Mend or remove it") -> None:
+        super().__init__(reason)
+        self.advice = advice
+        """None if nothing is lost: the row is empty, or is marked as not to be learned."""
+
 
 def is_missing(value: Any) -> bool:
     if isinstance(value, str):

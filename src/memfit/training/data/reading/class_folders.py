@@ -14,7 +14,7 @@ from memfit.training.data.records import Labelled, Picture, Record
 
 
 class ClassFolders:
-    def __init__(self, root: Path, files: list[File], holds_images: bool) -> None:
+    def __init__(self, root: Path, files: list[File], holds_images: bool, is_legacy: bool) -> None:
         self._root = root
         self._files = files
         self._holds_images = holds_images
@@ -23,7 +23,7 @@ class ClassFolders:
         depth = 0
         while len({parts[depth] for parts in paths}) == 1 and all(len(parts) > depth + 2 for parts in paths):
             depth += 1  # Unpacking an archive leaves one folder around the classes.
-        self._labels = [spell_label(parts[depth]) if len(parts) > depth + 1 else None for parts in paths]
+        self._labels = [spell_label(parts[depth], is_legacy) if len(parts) > depth + 1 else None for parts in paths]
 
     def kind(self, task: Task | None) -> type[Record]:
         if self._holds_images and task not in (None, "image-classification"):
@@ -48,7 +48,9 @@ class ClassFolders:
         notes.say(str(self._root), "each folder is a class, and each file in it an example.")
         for self._files_read, (file, label) in enumerate(zip(self._files, self._labels, strict=True)):  # noqa: B020
             if label is None:
-                notes.count("Skipped {} file(s) in no class folder", file.name)
+                notes.lose(
+                    "Skipped {} file(s) in no class folder", file.name, "it is in no class folder. Move it into one"
+                )
             elif self._holds_images:
                 try:
                     check_image(file.path)
@@ -56,7 +58,6 @@ class ClassFolders:
                     raise located(file.name, error) from error
                 yield Picture(file.name, file.path, label)
             elif text := "".join(file.pieces()).strip():
-                file.note_encoding(notes)
                 yield Labelled(file.name, text, None, label)
             else:
                 notes.count("Skipped {} empty file(s)", file.name)

@@ -30,6 +30,7 @@ class Columns:
 
     def __init__(self, table: str, rows: Sequence[Row], options: Data) -> None:
         self.table = table
+        self.is_legacy = options.legacy_reading
         self.names: dict[str, str] = {}
         self.examples: dict[str, Any] = {}
         """Each column's first value that is not empty."""

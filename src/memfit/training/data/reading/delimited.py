@@ -116,14 +116,18 @@ class DelimitedTable:
 
     def _describe(self, notes: Notes) -> None:
         dialect = self._dialect
-        self._file.note_encoding(notes)
         if dialect.separator in ";|":
             notes.say(self.name, f"cells are separated by {SEPARATORS[dialect.separator]}.")
         if not dialect.has_quoting:
             notes.say(self.name, "quotes are read as part of the text.")
         if not self._has_header:
             notes.say(self.name, f"columns are given by number, so line {dialect.header_line} is data, not a header.")
-        if dialect.header_line > 1:
+        if dialect.stray_line:
+            problem = f"this row is above the header, on line {dialect.header_line}. Move the header to the top"
+            notes.lose(
+                "Skipped the rows above the header of {} file(s)", f"{self.name}, line {dialect.stray_line}", problem
+            )
+        elif dialect.header_line > 1:
             notes.say(self.name, f"the table starts on line {dialect.header_line}. What is above it is left out.")
 
     def _wrong_width(self, line: int, cells: list[str]) -> InputError:

@@ -16,6 +16,7 @@ NO_SEPARATOR = "\x1f"
 _SAMPLE_ROWS = 200
 _SAMPLE_PIECES = 4
 _TITLE_ROWS = 30
+_TITLE_LINES = 4  # Of those, the most that are as wide as the table.
 _CELL_CHARACTERS = 1 << 26
 
 Cells = tuple[int, list[str]]
@@ -32,6 +33,8 @@ class Dialect(NamedTuple):
     known_names: int = 0
     regularity: float = 0.0
     """The share of sampled rows that are as wide as the header."""
+    stray_line: int = 0
+    """The first row above the header that is data and no title, as after `sort` has moved the header down."""
 
 
 class QuotingError(Exception):
@@ -138,7 +141,12 @@ def _try(lines: list[str], dialect: Dialect, flagged: Sequence[str]) -> Dialect:
         place = next(iter([*([] if are_numbers(flagged) else headers), *full]), 0)
     line, header = rows[place]
     regular = sum(len(cells) == len(header) for _, cells in rows[place:]) / len(rows[place:])
-    return dialect._replace(header_line=line, header=tuple(header), known_names=len(known[place]), regularity=regular)
+    below = {cell for _, cells in rows[place + 1 :] for cell in enumerate(cells)}
+    above = [(at, cells) for at, cells in rows[:place] if len(cells) == filled(cells) == len(header)]
+    stray = next((at for at, cells in above if len(above) > _TITLE_LINES or below & set(enumerate(cells))), 0)
+    return dialect._replace(
+        header_line=line, header=tuple(header), known_names=len(known[place]), regularity=regular, stray_line=stray
+    )
 
 
 def _is_full(cells: list[str], usual: int) -> bool:

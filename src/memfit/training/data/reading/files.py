@@ -1,6 +1,7 @@
 """One file on disk, as bytes or as text, whatever its compression, encoding and line ends."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
@@ -13,8 +14,6 @@ from pathlib import Path
 from typing import IO, Any
 
 from memfit.core.errors import InputError
-from memfit.training.data.reading.encodings import UNDECODABLE, UNDECODABLE_MARK, Encoding, find_encoding
-from memfit.training.data.reading.notes import Notes
 
 PIECE_CHARACTERS = 1 << 16
 _UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
@@ -23,6 +22,10 @@ _UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\xfd7zXZ\x00": lzma.open,
 }
 _PACKED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz")
+_UNDECODABLE, _UNDECODABLE_MARK = "memfit.mark", "\udfff"
+"""An error handler, and the mark that it leaves in the text, where its line can be counted."""
+codecs.register_error(_UNDECODABLE, lambda error: (_UNDECODABLE_MARK, getattr(error, "end", 0)))
+_ENCODING_ADVICE = "Save the file as UTF-8, or name its encoding, such as --encoding cp1252 or --encoding utf-16"
 
 
 def format_suffix(path: Path) -> str:
@@ -35,7 +38,7 @@ class File:
         self.path = path
         self.name = str(path)
         self._read_bytes = 0
-        self._given_encoding = encoding
+        self.encoding = encoding or "utf-8"
 
     @cached_property
     def size_bytes(self) -> int:
@@ -68,28 +71,24 @@ class File:
         with self.unpacked() as stream:
             return stream.read(4096)
 
-    @cached_property
-    def encoding(self) -> Encoding:
-        with self.unpacked() as stream:
-            return find_encoding(stream, self.name, self._given_encoding)
-
-    def note_encoding(self, notes: Notes) -> None:
-        if self.encoding.note:
-            notes.say(self.name, self.encoding.note)
-
     def pieces(self) -> Iterator[str]:
         """The text, cut anywhere, with `\\n` for every line end."""
-        encoding, line = self.encoding.name, 1
+        line = 1
         with self.stored() as stored:
             stream = self.unpacker(stored) if self.unpacker else stored
-            with io.TextIOWrapper(stream, encoding, errors=UNDECODABLE, newline=None) as text:
-                while piece := text.read(PIECE_CHARACTERS):
-                    self._read_bytes = stored.tell()
-                    self._check(piece, line)
-                    line += piece.count("\n")
-                    # Files that were joined keep their byte order marks, and DOS tools end a file with Ctrl-Z.
-                    if piece := piece.replace("\ufeff", "").removesuffix("\x1a"):
-                        yield piece
+            try:
+                with io.TextIOWrapper(stream, self.encoding, errors=_UNDECODABLE, newline=None) as text:
+                    while piece := text.read(PIECE_CHARACTERS):
+                        self._read_bytes = stored.tell()
+                        self._check(piece, line)
+                        line += piece.count("\n")
+                        # Files that were joined keep their byte order marks, and DOS tools end a file with Ctrl-Z.
+                        if piece := piece.replace("\ufeff", "").removesuffix("\x1a"):
+                            yield piece
+            except LookupError:
+                raise InputError(f"--encoding {self.encoding} is unknown. Give a name such as cp1252.") from None
+            except UnicodeError as error:
+                raise InputError(f"{self.name} is not {self.encoding}: {error}. {_ENCODING_ADVICE}-le.") from error
 
     def lines(self) -> Iterator[str]:
         """Each line, without its end."""
@@ -114,8 +113,8 @@ class File:
 
     def _check(self, piece: str, first_line: int) -> None:
         for mark, cause in (
-            (UNDECODABLE_MARK, f"bytes that are not {self.encoding.name}. Mend them, or name the right --encoding"),
-            ("\0", "a zero byte, which text never holds. Remove it, or name the right --encoding"),
+            (_UNDECODABLE_MARK, f"bytes that are not {self.encoding}. {_ENCODING_ADVICE}"),
+            ("\0", f"a zero byte, which {self.encoding} text never holds. {_ENCODING_ADVICE}"),
         ):
             if (place := piece.find(mark)) >= 0:
                 line = first_line + piece.count("\n", 0, place)

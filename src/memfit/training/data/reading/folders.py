@@ -12,11 +12,13 @@ from memfit.training.data.reading.formats import TABLE_SUFFIXES
 from memfit.training.data.reading.pictures import IMAGE_SUFFIXES
 from memfit.training.data.reading.splits import Role, Split, choose_role, exact_role, role_in
 
+_HIDDEN = re.compile(r"\..*|~\$.*|__macosx|__pycache__", re.IGNORECASE)
 _NOT_DATA = re.compile(
-    r"\..*|~\$.*|__macosx|__pycache__|_success|thumbs\.db|desktop\.ini|(readme|licen[cs]e)(\.(md|txt|rst))?"
+    r"_success|thumbs\.db|desktop\.ini|(readme|licen[cs]e)(\.(md|txt|rst))?"
     r"|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow",
     re.IGNORECASE,
 )
+_FILLERS = {"of", "v", "set", "data", "dataset", "split", "part", "shard", "matched", "mismatched"}
 
 
 class Selection(NamedTuple):
@@ -29,8 +31,8 @@ class Selection(NamedTuple):
     """Files that belong to no split, beside others that do."""
 
 
-def select(folder: Path, split: Split) -> Selection:
-    files = list(_walk(folder, frozenset()))
+def select(folder: Path, split: Split, is_legacy: bool) -> Selection:
+    files = list(_walk(folder, frozenset(), is_legacy))
     if not files:
         raise InputError(f"{folder} is an empty folder. Put the data in it, or give another.")
     while len(tops := {file.relative_to(folder).parts[0] for file in files}) == 1:
@@ -38,7 +40,10 @@ def select(folder: Path, split: Split) -> Selection:
         if exact_role(inner.name) or not inner.is_dir() or all(file.parent == inner for file in files):
             break
         folder = inner
-    roles = _roles_by_folder(folder, files) or _roles_by_name(files)
+    if not (roles := _roles_by_folder(folder, files)):
+        roles = _roles_by_name(files)
+        if not is_legacy:
+            _refuse_unclear_roles(folder, files, roles)
     role = choose_role(roles.values(), split)
     if role is None and (not roles or split == "evaluation"):
         return Selection(folder, files)
@@ -62,12 +67,12 @@ def main_files(files: list[Path]) -> tuple[str, list[Path]]:
     sort = max(groups, key=lambda sort: len(groups[sort]))
     metadata = [file for file in groups["tables"] if file.name.lower().startswith("metadata.")]
     is_flat = len({file.parent for file in groups["images"]}) == 1
-    if sort == "images" and (metadata or (is_flat and groups["tables"])):
+    if len(groups["images"]) == len(groups[sort]) and (metadata or (sort == "images" and is_flat and groups["tables"])):
         return "tables of images", metadata or groups["tables"]
     return sort, groups[sort]
 
 
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+def _walk(folder: Path, above: frozenset[Path], is_legacy: bool) -> Iterator[Path]:
     if folder.resolve() in above:  # A link back up.
         return
     try:
@@ -75,10 +80,12 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"{folder} cannot be read: {error.strerror}.") from error
     for entry in entries:
-        if _NOT_DATA.fullmatch(entry.name):
+        # A folder `license` is a class, and `datasets` writes its state.json only beside Arrow files.
+        may_be_data = entry.is_dir() or (entry.name.lower() == "state.json" and not any(folder.glob("*.arrow")))
+        if _HIDDEN.fullmatch(entry.name) or (_NOT_DATA.fullmatch(entry.name) and (is_legacy or not may_be_data)):
             continue
         if entry.is_dir():
-            yield from _walk(Path(entry.path), above | {folder.resolve()})
+            yield from _walk(Path(entry.path), above | {folder.resolve()}, is_legacy)
         elif entry.is_file() or not Path(entry.path).exists():  # A broken link is reported when it is read.
             yield Path(entry.path)
 
@@ -97,7 +104,7 @@ def _roles_by_name(files: list[Path]) -> dict[Path, Role]:
     sort, main = main_files(files)
     named = [file for file in files if format_suffix(file) not in IMAGE_SUFFIXES]
     roles = {file: role for file in named if (role := role_in(file.name))}
-    exact = {file: role for file, role in roles.items() if any(map(exact_role, file.name.split(".")[:2]))}
+    exact = {file: role for file, role in roles.items() if _is_named_exactly(file)}
     if sort == "images":
         return {}
     if "train" not in roles.values():
@@ -105,3 +112,29 @@ def _roles_by_name(files: list[Path]) -> dict[Path, Role]:
         return others if sort == "tables" and exact and "train" in others.values() else {}
     is_split = all(file in roles for file in main) or (len(main) < 20 and "train" in exact.values())
     return roles if is_split or (sort == "tables" and len(set(roles.values())) > 1) else {}
+
+
+def _refuse_unclear_roles(folder: Path, files: list[Path], roles: dict[Path, Role]) -> None:
+    """`reviews_test.csv` is a split of `reviews.csv`, but `blood_test_notes.csv` is none of `train.csv`."""
+    sort, main = main_files(files)
+    named = {file: role for file in main if (role := role_in(file.name)) and role != "train"}
+    subjects = {_subject(file) for file in main if file not in named}
+    for file, role in named.items():
+        is_held_out = roles.get(file, "train") != "train"
+        looks_held_out = any(_subject(file) <= subject for subject in subjects)
+        is_example = sort == "images" or (sort == "texts" and file.parent != folder and not is_held_out)
+        if is_held_out != looks_held_out and not is_example and not (is_held_out and _is_named_exactly(file)):
+            raise InputError(
+                f"{file} may be the {role} split, or data to train on. Rename it: {role}{file.suffix} to hold it out, "
+                f"or a name such as train-2{file.suffix} to train on it. Or give --data and --eval-data a file each."
+            )
+
+
+def _subject(file: Path) -> frozenset[str]:
+    """The words of its name that say neither its split nor its number."""
+    name = re.sub(r"[0-9a-f]{16,}", "", file.name.lower().partition(format_suffix(file) or "/")[0])
+    return frozenset(word for word in re.findall(r"[^\W\d_]+", name) if not exact_role(word)) - _FILLERS
+
+
+def _is_named_exactly(file: Path) -> bool:
+    return any(map(exact_role, file.name.split(".")[:2]))

@@ -4,7 +4,6 @@ import re
 
 from memfit.core.data import Data
 from memfit.core.errors import InputError
-from memfit.core.unicode import unicode_encoding
 from memfit.training.data.reading.arrow_tables import PARQUET_MAGIC, ArrowTable
 from memfit.training.data.reading.columns import flagged_columns
 from memfit.training.data.reading.delimited import DelimitedTable
@@ -31,6 +30,9 @@ _NOT_READ = {
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "a single image. Give a folder that holds a folder of images for each class",
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Fetch it with `git lfs pull`",
 }
+_WEB_PAGE = re.compile(
+    rb"(?is)(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*|<!--.*?-->\s*)?<(!doctype\s+html|(html|head|body|error)[\s>])"
+)
 
 
 def open_file(file: File, options: Data, may_hide_a_table: bool = True) -> Part:
@@ -38,13 +40,25 @@ def open_file(file: File, options: Data, may_hide_a_table: bool = True) -> Part:
     return TablePart(table, options, file.path.parent) if table else PlainText(file, options.line_by_line)
 
 
-def why_not_text(start: bytes) -> str | None:
+def why_not_text(file: File) -> str | None:
+    start = file.first_bytes()
     for magic, cause in _NOT_READ.items():
         if re.match(magic, start):
             return cause
-    if start.count(0) > max(2, len(start) / 1000) and not unicode_encoding(start):
-        return "not text. To train on its raw bytes, give --tokenizer bytes"
+    if start.count(0) > max(2, len(start) / 1000) and not re.match(r"(?i)utf.?(16|32)", file.encoding):
+        return (
+            f"not {file.encoding} text: it has zero bytes. If it is UTF-16, give --encoding utf-16. To train on its "
+            "raw bytes, give --tokenizer bytes"
+        )
     return None
+
+
+def refuse_web_page(file: File) -> None:
+    if format_suffix(file.path) in (*TABLE_SUFFIXES, ".txt", ".md", ".zip", "") and _WEB_PAGE.match(file.first_bytes()):
+        raise InputError(
+            f"{file.name} is a web page, so its download probably failed, as at a sign-in page. Download it again. "
+            "To train on the page itself, give it the suffix .html."
+        )
 
 
 def _table(file: File, options: Data, may_hide_a_table: bool) -> Table | None:
@@ -53,7 +67,9 @@ def _table(file: File, options: Data, may_hide_a_table: bool) -> Table | None:
         return None
     if start.startswith(PARQUET_MAGIC if suffix in _PARQUET else PARQUET_MAGIC + b"\x15") or suffix in _ARROW:
         return ArrowTable(file, is_parquet=suffix not in _ARROW)
-    if cause := why_not_text(start):
+    if not options.legacy_reading:
+        refuse_web_page(file)
+    if cause := why_not_text(file):
         raise InputError(f"{file.name} is {cause}.")
     if suffix in _PARQUET:
         raise InputError(f"{file.name} does not start as Parquet does. Export it again, or give it its true suffix.")

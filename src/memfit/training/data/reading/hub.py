@@ -1,6 +1,7 @@
 """A data set on the hub, as `NAME`, `NAME:CONFIG` or `NAME:CONFIG:SPLIT`. `datasets` fetches and caches it."""
 
 import hashlib
+import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from memfit.training.data.reading.splits import Role, Split, choose_role, role_i
 
 
 class HubTable:
-    def __init__(self, name: str, split: Split) -> None:
+    def __init__(self, name: str, split: Split, is_legacy: bool) -> None:
         repository, config, given = [*name.split(":", 2), "", ""][:3]
         splits = _load(repository, config or None)
         roles = {one: role for one in splits if (role := role_in(one))}
@@ -20,6 +21,11 @@ class HubTable:
         role = choose_role(roles.values(), split)
         fitting = [one for one in roles if roles[one] == role]
         chosen = given or (role if role in splits else fitting[0] if fitting else None)
+        if split == "train" and not (given or is_legacy) and role not in splits and len(fitting) > 1:
+            raise InputError(
+                f"{repository} has the training splits {', '.join(fitting)}. "
+                f"Name one, as in {repository}:{config}:{chosen}."
+            )
         if chosen is None and len(splits) == 1:
             chosen, self.held_out = next(iter(splits)), None
         if chosen not in splits:
@@ -62,11 +68,16 @@ class HubTable:
 
 def _load(repository: str, config: str | None) -> Any:
     try:
-        import datasets
+        import datasets.packaged_modules
     except ImportError:
         raise InputError(
             f"There is no file or folder {repository}. If it is a data set on the hub, run: pip install 'memfit[hub]'"
         ) from None
+    # Given the name of one of its own builders, such as `text`, it would read all of the working directory.
+    if repository in {module.name for module in pkgutil.iter_modules(datasets.packaged_modules.__path__)}:
+        raise InputError(
+            f"There is no file or folder {repository!r}. Give --data the path of the data, not its format."
+        )
     try:
         return datasets.load_dataset(repository, config)
     except Exception as error:  # It raises its own errors, the hub's, the network's and plain ValueErrors.

@@ -36,8 +36,7 @@ class JsonTable:
         return self._file.share_read()
 
     def rows(self, notes: Notes) -> Iterator[Row]:
-        self._file.note_encoding(notes)
-        for where, value in self._lines(notes) if self._has_a_value_a_line() else _document(Scanner(self._file)):
+        for where, value in self._lines(notes) if self._has_a_value_a_line() else _document(Scanner(self._file), notes):
             yield from _rows(where, value)
 
     def _has_a_value_a_line(self) -> bool:
@@ -68,14 +67,14 @@ class JsonTable:
                 yield where, value
 
 
-def _document(scanner: Scanner) -> Values:
+def _document(scanner: Scanner, notes: Notes) -> Values:
     while scanner.peek():
         scanner.expect("[", "{")
         where = scanner.where()
         if scanner.accept("["):
             yield from _elements(scanner)
         elif scanner.accept("{"):
-            yield from _object(scanner, where)
+            yield from _object(scanner, where, notes)
         scanner.accept(",")
 
 
@@ -84,7 +83,7 @@ def _elements(scanner: Scanner) -> Values:
         yield f"{scanner.where()}, item {number}", scanner.value()
 
 
-def _object(scanner: Scanner, where: str) -> Values:
+def _object(scanner: Scanner, where: str, notes: Notes) -> Values:
     fields: dict[str, Any] = {}
     streamed = None
     for _ in scanner.members("}"):
@@ -101,6 +100,10 @@ def _object(scanner: Scanner, where: str) -> Values:
             yield from _elements(scanner)
         else:
             fields[name] = [value for _, value in _elements(scanner)]
+    for name, value in fields.items():
+        if streamed and isinstance(value, list) and value and isinstance(value[0], dict) and _has_known_name(value[0]):
+            problem = f"{name} holds rows, as {streamed} does. Save each to a file of its own"
+            notes.lose("Left out {} further list(s) of rows", where, problem)
     if not streamed and not any(key(name) in _WRAPPERS and value == [] for name, value in fields.items()):
         rows = _unwrap(fields, where)
         yield from [(where, fields)] if rows is None else ((f"{where}, item {n}", row) for n, row in enumerate(rows, 1))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from memfit.core.errors import InputError
 from memfit.core.job import Task
 from memfit.training.data.reading import names
-from memfit.training.data.reading.chats import holds_messages
+from memfit.training.data.reading.chats import chat_columns, holds_messages
 from memfit.training.data.reading.columns import Columns
 from memfit.training.data.reading.pictures import holds_image
 from memfit.training.data.records import Chat, Labelled, Pair, Picture, Question, Record, Text
@@ -47,7 +47,8 @@ def _chat(columns: Columns) -> Layout | None:
     if known and not columns.label and (known[0] in chats or known[0] in names.MESSAGES[:2]):
         return _layout(Chat, messages=known[0], system=system)
     pair = _pair(columns)
-    if pair and (system or any(column in chats for column in pair.columns.values())):
+    has_more = pair and not columns.is_legacy and chat_columns(columns.examples, pair.columns.values())
+    if pair and (system or has_more or any(column in chats for column in pair.columns.values())):
         return _layout(Chat, **pair.columns, system=system)
     return _layout(Chat, messages=chats[0], system=system) if len(chats) == 1 and not columns.label else None
 

@@ -35,6 +35,9 @@ CONTEXT = _keys("context passage paragraph document story")
 ANSWERS = _keys("answers answer answer_text answers.text")
 ANSWER_START = _keys("answer_start answer_starts answers.answer_start start")
 SYSTEM = _keys("system system_prompt")
+HISTORY = _keys("history chat_history conversation_history")
+TEMPLATE_ARGUMENTS = {"tools": "tools", "functions": "tools", "documents": "documents"}
+"""Columns that chat templates take, with their names there."""
 
 TEXT_PAIRS = _pairs(
     "sentence1/sentence2 premise/hypothesis question1/question2 question/sentence question/passage text1/text2 "

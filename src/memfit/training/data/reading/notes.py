@@ -2,9 +2,16 @@
 
 from collections import Counter
 
+from memfit.core.errors import InputError
+
+
+def unusable(where: str, problem: str) -> InputError:
+    return InputError(f"{where}: {problem}. Or give --skip-unusable, which leaves out all that cannot be used.")
+
 
 class Notes:
-    def __init__(self) -> None:
+    def __init__(self, refuses_unusable: bool = False) -> None:
+        self._refuses_unusable = refuses_unusable
         self._first_places: dict[str, str] = {}
         self._counts: Counter[str] = Counter()
         self._choices: dict[str, tuple[str, int]] = {}
@@ -18,6 +25,12 @@ class Notes:
         """`what` is a sentence with `{}` for the number, and `(s)` after the noun that it counts."""
         self._first_places.setdefault(what, where)
         self._counts[what] += 1
+
+    def lose(self, what: str, where: str, problem: str) -> None:
+        """As `count`, for something that the user may have meant to train on. `problem` ends with what to do."""
+        if self._refuses_unusable:
+            raise unusable(where, problem)
+        self.count(what, where)
 
     def skip(self, reason: str, where: str) -> None:
         self.count(f"Skipped {{}} row(s) {reason}", where)

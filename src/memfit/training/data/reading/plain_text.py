@@ -27,7 +27,6 @@ class PlainText:
 
     def records(self, task: Task, notes: Notes) -> Iterator[Record]:
         self.kind(task)
-        self._file.note_encoding(notes)
         return self._lines() if self._line_by_line else self._pieces()
 
     def label_names(self) -> None:

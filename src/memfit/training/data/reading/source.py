@@ -46,11 +46,11 @@ class Source(ABC):
 
     def records(self, task: Task) -> Iterator[Record]:
         kind = self.kind(task)
-        self._notes = Notes()
+        self._notes = Notes(self._options.refuses_unusable)
         records = self._pass(task, kind, self._notes)
-        return (
-            settle_spellings(records, self._notes) if kind in (Labelled, Picture) and not self.label_names else records
-        )
+        if kind in (Labelled, Picture) and not self.label_names:
+            return settle_spellings(records, self._notes, self._options.legacy_reading)
+        return records
 
     def _pass(self, task: Task, kind: type[Record], notes: Notes) -> Iterator[Record]:
         is_empty, self._done = True, 0
@@ -99,11 +99,15 @@ class Source(ABC):
                 return part.label_names()
         return None
 
+    @property
+    def has_only_test_split(self) -> bool:
+        return self._held_out == "test"
+
     @cached_property
     def has_evaluation_split(self) -> bool:
-        """A validation split, or else a test split that has its labels, as those of competitions have not."""
-        if self._held_out != "test":
-            return self._held_out is not None
+        """A validation split. Its loss picks the best checkpoint, which a test split must never do."""
+        if not (self.has_only_test_split and self._options.legacy_reading):
+            return self._held_out == "validation"
         try:
             task = _KINDS[kind := self.kind(None)][1]
         except InputError:

@@ -68,7 +68,7 @@ class _FileSource(Source):
 class _FolderSource(Source):
     def __init__(self, path: Path, options: Data, split: Split) -> None:
         super().__init__(str(path), options)
-        self._selection = select(path, split)
+        self._selection = select(path, split, options.legacy_reading)
         self._held_out = self._selection.held_out
         self._sort, main = main_files(self._selection.files)
         self._files = [File(file, options.encoding) for file in main]
@@ -86,15 +86,27 @@ class _FolderSource(Source):
             notes.say(self.name, f"read its {selection.role} split.")
         if self._sort != "tables of images":  # There the other files are the images that the tables name.
             for path in selection.unplaced:
-                notes.count("Left out {} file(s) in no split", str(path))
-            for path in selection.files:
-                if path not in main:
-                    notes.count(f"Left out {{}} other file(s) in a folder of {self._sort}", str(path))
+                advice = "Move it out, or give it the name or the folder of a split, as in train-2.csv"
+                _leave_out(
+                    path, "Left out {} file(s) in no split", f"it is in none of the folder's splits. {advice}", notes
+                )
+            for path in (path for path in selection.files if path not in main):
+                what = f"Left out {{}} other file(s) in a folder of {self._sort}"
+                if self._sort == "images" and format_suffix(path) in (".txt", ".md"):  # Notes and captions.
+                    notes.count(what, str(path))
+                else:
+                    _leave_out(
+                        path,
+                        what,
+                        f"the folder holds {self._sort}, and this is not one. Convert it or move it out",
+                        notes,
+                    )
         files = self._files
         if self._sort == "texts":
             files = [file for file in files if _is_text(file, notes)]
         if files and (self._sort == "images" or (self._sort == "texts" and task == "sequence-classification")):
-            yield self.name, ClassFolders(selection.root, files, self._sort == "images"), self._size
+            classes = ClassFolders(selection.root, files, self._sort == "images", self._options.legacy_reading)
+            yield self.name, classes, self._size
             return
         for file in files:
             yield file.name, open_file(file, self._options, may_hide_a_table=False), file.size_bytes
@@ -108,7 +120,7 @@ class _FolderSource(Source):
 class _HubSource(Source):
     def __init__(self, name: str, options: Data, split: Split) -> None:
         super().__init__(name, options)
-        self._table = HubTable(name, split)
+        self._table = HubTable(name, split, options.legacy_reading)
         self._held_out = self._table.held_out
         self._part = TablePart(self._table, options, Path())
 
@@ -126,9 +138,14 @@ class _HubSource(Source):
         yield self._table.digest()
 
 
+def _leave_out(path: Path, what: str, problem: str, notes: Notes) -> None:
+    if File(path).size_bytes:
+        notes.lose(what, str(path), problem)
+
+
 def _is_text(file: File, notes: Notes) -> bool:
-    if cause := why_not_text(file.first_bytes()):
-        notes.count("Left out {} file(s) of something other than text", file.name)
+    if cause := why_not_text(file):
+        notes.lose("Left out {} file(s) of something other than text", file.name, f"it is {cause}")
     return not cause
 
 
