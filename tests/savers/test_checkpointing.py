@@ -91,6 +91,19 @@ def test_dropout_after_a_kept_random_op_draws_the_same_mask(monkeypatch):
     torch.testing.assert_close(gradient(functools.partial(selectively, block)), gradient(block))
 
 
+def test_switching_it_on_again_keeps_the_chosen_blocks_and_mode():
+    model, _ = small_model("llama")
+    layers = memfit.apply(model, checkpoint_blocks="0", checkpoint_mode="selective").model.layers
+    function = layers[0]._gradient_checkpointing_func
+    model.gradient_checkpointing_disable()
+    assert not model.is_gradient_checkpointing
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    assert [layer.gradient_checkpointing for layer in layers] == [True, False]
+    assert layers[0]._gradient_checkpointing_func is function
+    memfit.remove(model).gradient_checkpointing_enable()
+    assert layers[1].gradient_checkpointing
+
+
 def test_removal_restores_the_checkpointing_that_the_user_had():
     model, _ = small_model("llama")
     model.gradient_checkpointing_enable()

@@ -95,6 +95,26 @@ def test_a_scheduler_a_scaler_clipping_a_closure_and_resuming_work_as_ever(cpu_a
     torch.testing.assert_close(run(offload="optimizer"), run(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_every_optimizer_resumes_to_the_bit(cpu_as_device, name):
+    def run(**savers):
+        model, batch = small_model("llama")
+        saved = None
+        for _ in range(2):
+            optimizer = OPTIMIZERS[name](model.parameters())
+            if savers:
+                memfit.apply(model, optimizer=optimizer, **savers)
+            if saved:
+                optimizer.load_state_dict(saved)
+            model(**batch).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            saved = copy.deepcopy(optimizer.state_dict())
+        return list(model.parameters())
+
+    torch.testing.assert_close(run(offload="optimizer"), run(), rtol=0, atol=0)
+
+
 def test_it_trains_under_trainer(cpu_as_device, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)  # It may be the simulated one.
     original, batch = small_model("llama")

@@ -1,3 +1,4 @@
+import functools
 import gc
 
 import pytest
@@ -106,6 +107,44 @@ def test_an_optimizer_that_may_couple_parameters_is_refused(optimizer_class, sav
     model, _ = small_model("llama")
     with pytest.raises(memfit.InputError, match=f"{optimizer_class.__name__} is not known"):
         memfit.apply(model, optimizer=optimizer_class(model.parameters()), **savers)
+
+
+@pytest.mark.parametrize("told", [None, {"step_in_backward": True}, {"offload": "optimizer"}], ids=str)
+def test_an_optimizer_that_was_replaced_updates_nothing(told):
+    def run(saves):
+        model, batch = small_model("llama")
+        make_second = functools.partial(torch.optim.SGD, list(model.parameters()), lr=0.1)
+        made_earlier = make_second() if told else None
+        first = torch.optim.AdamW(model.parameters())
+
+        def step(optimizer):
+            model(**batch).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        if saves:
+            memfit.apply(model, optimizer=first, step_in_backward=True)
+        step(first)
+        second = made_earlier or make_second()
+        if saves and told:
+            memfit.apply(model, optimizer=second, **told)
+        step(second)
+        step(second)
+        return list(model.parameters())
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+
+
+def test_optimizers_of_different_weights_both_step_in_backward_until_removed():
+    model, batch = small_model("llama")
+    optimizers = []
+    for part in model.model.layers:
+        optimizers.append(torch.optim.SGD(part.parameters()))
+        memfit.apply(model, optimizer=optimizers[-1], step_in_backward=True)
+    model(**batch).loss.backward()
+    assert all(any(weight.grad is None for weight in part.parameters()) for part in model.model.layers)
+    memfit.remove(model)(**batch).loss.backward()
+    assert all(weight.grad is not None for weight in model.parameters())
 
 
 @pytest.mark.parametrize("ending", ["removed", "dropped"])

@@ -79,14 +79,59 @@ def test_backward_after_the_adapters_are_enabled_again(savers):
     assert_same(run, with_adapters(model), savers)
 
 
-def test_tiles_use_the_weights_of_a_functional_call():
+def with_other_weights(batch):
+    """They are made from the model's own, as in meta-learning, and two calls share one backward."""
+
+    def run(model):
+        own = dict(model.named_parameters())
+        loss = 0
+        for factor in (1.5, 0.5):
+            tensors = {name: factor * weight for name, weight in own.items()}
+            loss += torch.func.functional_call(model, tensors, (), batch).loss
+        loss.backward()
+        assert all(weight is own[name] for name, weight in model.named_parameters())
+        return gradients(model)
+
+    return run
+
+
+@pytest.mark.parametrize("savers", [*RECOMPUTING, {"offload": "activations"}, {"loss": "chunked"}], ids=str)
+@pytest.mark.parametrize("model_type", ["llama", "bart"])
+def test_the_weights_of_a_functional_call(cpu_as_device, model_type, savers):
+    model, batch = small_model(model_type)
+    assert_same(with_other_weights(batch), model, savers)
+
+
+def test_global_attention_uses_the_weights_of_a_functional_call():
+    model, batch = small_model("longformer")
+    batch["global_attention_mask"] = torch.zeros_like(batch["input_ids"]).index_fill(1, torch.tensor([0]), 1)
+    assert_same(with_other_weights(batch), model, {"attention": "windowed"})
+
+
+@pytest.mark.parametrize("savers", RECOMPUTING, ids=str)
+def test_buffers_and_weights_that_are_made_from_each_other(savers):
+    model, batch = small_model("llama")
+    mlp = model.model.layers[0].mlp
+    frozen = mlp.down_proj.weight.detach()
+    del mlp.down_proj.weight
+    mlp.down_proj.register_buffer("weight", frozen)
+
+    def run(model):
+        gate = model.model.layers[0].mlp.gate_proj.weight
+        tensors = {"model.layers.0.mlp.up_proj.weight": 2 * gate, "model.layers.0.mlp.down_proj.weight": 3 * frozen}
+        torch.func.functional_call(model, tensors, (), batch).loss.backward()
+        return gradients(model)
+
+    assert_same(run, model, savers)
+
+
+def test_a_tiled_weights_hook_runs_once():
     model, batch = small_model("llama")
 
     def run(model):
-        weights = {name: (1.5 * weight.detach()).requires_grad_() for name, weight in model.named_parameters()}
-        torch.func.functional_call(model, weights, (), batch).loss.backward()
-        assert all(type(weight) is torch.nn.Parameter for weight in model.parameters())
-        return {name: weight.grad for name, weight in weights.items()}
+        model.model.layers[0].mlp.up_proj.weight.register_hook(lambda gradient: gradient / 2)
+        model(**batch).loss.backward()
+        return gradients(model)
 
     assert_same(run, model, TILING)
 

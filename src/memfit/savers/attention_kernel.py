@@ -1,7 +1,8 @@
-"""Pin `scaled_dot_product_attention` to one fused kernel."""
+"""Pin `scaled_dot_product_attention` to one fused kernel, or keep it off cuDNN's."""
 
 import contextlib
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,14 +11,26 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from memfit.core.job import Attention
+from memfit.core.job import Recipe
 
 _BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION, "efficient": SDPBackend.EFFICIENT_ATTENTION}
 _UNGROUPED = "sdpa_ungrouped"
 
 
-def pinned_kernel(attention: Attention | None) -> contextlib.AbstractContextManager[Any]:
-    return sdpa_kernel(_BACKENDS[attention]) if attention in _BACKENDS else contextlib.nullcontext()
+@contextlib.contextmanager
+def pinned_kernel(recipe: Recipe) -> Iterator[None]:
+    """Hold it through backward too, where checkpointing runs attention again.
+
+    cuDNN's kernel has given NaN gradients under a mask at lengths of 64 modulo 128 (pytorch/pytorch#196678), and
+    builds a plan for each new shape (cudnn/MHA.cpp caches them by every dimension), as real data brings at most steps.
+    """
+    allows_cudnn, backend = torch.backends.cuda.cudnn_sdp_enabled(), _BACKENDS.get(recipe.attention or "")
+    torch.backends.cuda.enable_cudnn_sdp(allows_cudnn and not recipe.no_cudnn_attention)
+    try:
+        with contextlib.nullcontext() if backend is None else sdpa_kernel(backend):
+            yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(allows_cudnn)
 
 
 def has_grouped_heads(model: torch.nn.Module) -> bool:

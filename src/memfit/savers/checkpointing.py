@@ -25,7 +25,7 @@ from memfit.savers.selective import selective_contexts
 from memfit.savers.switches import as_set_now
 
 _SWITCH = "gradient_checkpointing"
-_SETTINGS = (_SWITCH, internals.CHECKPOINT_FUNCTION, *internals.INPUT_HOOK_HANDLES)
+_SETTINGS = (_SWITCH, internals.CHECKPOINT_FUNCTION, internals.CHECKPOINT_SETTER, *internals.INPUT_HOOK_HANDLES)
 _EARLIER_SETTINGS = "_memfit_before_checkpointing"
 _OWN_HOOKS = "_memfit_input_hooks"
 
@@ -74,11 +74,17 @@ def apply(model: Any, blocks: str | None = None, selective: bool = False, offloa
     for module in {model, model.base_model}:  # LoRA's wrapper calls `forward`, past the model's own hooks.
         vars(model)[_OWN_HOOKS].append(module.register_forward_pre_hook(_refuse_cache, with_kwargs=True))
     function = _Checkpoint(selective, ActivationOffload() if offload else None)
-    for module in switches:
-        setattr(module, internals.CHECKPOINT_FUNCTION, function)
-    for block in _skipped_blocks(model, blocks):
-        for module in set(block.modules()) & set(switches):
-            setattr(module, _SWITCH, False)
+    vars(model)[internals.CHECKPOINT_SETTER] = functools.partial(_switch, model, function, blocks)
+    _switch(model, function, blocks)
+
+
+def _switch(model: Any, function: _Checkpoint, blocks: str | None, /, enable: bool = True, **_: Any) -> None:
+    """Whoever switches checkpointing on again, as TRL's trainers do by default, gets these blocks and this function."""
+    skipped = {module for block in _skipped_blocks(model, blocks) for module in block.modules()}
+    for module in model.modules():
+        if hasattr(module, _SWITCH):
+            setattr(module, internals.CHECKPOINT_FUNCTION, function)
+            setattr(module, _SWITCH, enable and module not in skipped)
 
 
 def remove(model: Any) -> None:
@@ -96,6 +102,12 @@ def switch_off(model: torch.nn.Module) -> None:
     for module in model.modules():
         if getattr(module, _SWITCH, False) is True:
             setattr(module, _SWITCH, False)
+
+
+def foreign_function(module: torch.nn.Module) -> Any:
+    """What checkpoints it, unless that is memfit's."""
+    function = vars(module).get(internals.CHECKPOINT_FUNCTION)
+    return None if isinstance(function, _Checkpoint) else function
 
 
 def find_blocks(module: torch.nn.Module) -> list[torch.nn.Module]:

@@ -12,6 +12,8 @@ __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 """Where a transformers module keeps the function that checkpoints it."""
+CHECKPOINT_SETTER = "_set_gradient_checkpointing"
+"""The method through which a transformers model switches checkpointing on and off, under either public name."""
 REPLICATING_METHOD = "_replicate_for_data_parallel"
 """What `nn.DataParallel` calls on each module, to copy it for another card."""
 INPUT_HOOK_HANDLES = "_require_grads_hooks", "_require_grads_hook"
@@ -82,6 +84,16 @@ def is_dispatched(module: torch.nn.Module) -> bool:
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """The table itself, not a copy."""
     return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """The table itself, not a copy."""
+    return module._buffers
+
+
+def saved_tensors_hooks() -> Any:
+    """The pair that is in force, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def swap_hook(handle: Any, hook: Callable[..., Any]) -> None:

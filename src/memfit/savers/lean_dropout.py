@@ -4,10 +4,10 @@ PyTorch's CPU dropout draws one number for each element and keeps noise as wide 
 `scaled_dot_product_attention` to the kernel that keeps every score. Inside each block, both calls are answered here.
 """
 
+import contextlib
 import functools
-import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,12 +16,12 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from memfit.core.errors import InputError
-from memfit.savers.checkpointing import find_blocks
+from memfit.savers.checkpointing import find_blocks, foreign_function
 from memfit.savers.devices import autocast_dtype, is_cpu
 from memfit.savers.forwards import bare_model, replace_forward, restore_forwards
 from memfit.savers.internals import CHECKPOINT_FUNCTION
 from memfit.savers.randomness import is_drawable, kept_elements, rescale_kept
-from memfit.savers.switches import under_mode
+from memfit.savers.switches import as_set_now, mode_in_force, under_mode
 from memfit.savers.windowed.tiles import attend_in_tiles
 from memfit.savers.windowed.tilings import full_tiling
 
@@ -31,45 +31,52 @@ _TILE_QUERIES = 128  # With no window to overshoot, thicker products are faster.
 
 
 def check(model: Any) -> None:
-    if not _blocks(model):
+    if not find_blocks(bare_model(model)):
         name = type(bare_model(model)).__name__
         raise InputError(f"--lean-dropout works inside whole blocks, and {name} has none. Leave it out.")
 
 
 def apply(model: Any) -> None:
     check(model)
-    for block in _blocks(model):
-        replace_forward(block, NAME, _with_lean_dropout)
+    for block in find_blocks(bare_model(model)):
+        # Its parts too, since a user's checkpoint may recompute one of them by itself.
+        for part in block.modules():
+            if isinstance(part, torch.nn.Dropout) or any(True for _ in part.children()):
+                replace_forward(part, NAME, _with_lean_dropout)
 
 
 def remove(model: Any) -> None:
     restore_forwards(model, NAME)
 
 
-def _blocks(model: Any) -> list[torch.nn.Module]:
-    """One that checkpoints its own parts is left alone: they would be recomputed outside it, with other masks."""
-    blocks = find_blocks(bare_model(model))
-    return [block for block in blocks if not any(map(_checkpoints, {type(part) for part in block.modules()}))]
-
-
-def _checkpoints(kind: type[torch.nn.Module]) -> bool:
-    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
-    return code is not None and not {CHECKPOINT_FUNCTION, "checkpoint"}.isdisjoint(code.co_names)
-
-
-def _with_lean_dropout(block: torch.nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or not block.training:  # A compiler fuses dropout by itself.
+def _with_lean_dropout(module: torch.nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or not module.training or mode_in_force():  # A compiler fuses dropout by itself.
         return inner(*args, **kwargs)
     hidden = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
-    with under_mode(_Answering if hidden is not None and is_cpu(hidden.device) else None):
+    if hidden is None or not is_cpu(hidden.device):
         return inner(*args, **kwargs)
+    with under_mode(_Answering), _recomputed_alike(module):
+        return inner(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _recomputed_alike(block: torch.nn.Module) -> Iterator[None]:
+    """transformers' own checkpoint begins inside a block's forward, and so would be recomputed without the mode."""
+    if (own := foreign_function(block)) is None:
+        yield
+        return
+    vars(block)[CHECKPOINT_FUNCTION] = lambda run, /, *args, **kwargs: own(as_set_now(block, run), *args, **kwargs)
+    try:
+        yield
+    finally:
+        vars(block)[CHECKPOINT_FUNCTION] = own
 
 
 class _Answering(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         answer = _ANSWERS.get(function)
-        is_plain = answer is not None and all(each is Tensor for each in types)
+        is_plain = answer is not None and all(each is Tensor for each in types) and mode_in_force()
         result = answer(*args, **kwargs) if answer and is_plain else None
         return function(*args, **kwargs) if result is None else result
 
@@ -114,10 +121,8 @@ def _attention(
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = (states.repeat_interleave(group, 1) for states in (key, value))
     query, key, value = (states.transpose(1, 2) for states in (query, key, value))
-    tiling = functools.partial(
-        full_tiling, query.shape, key.shape[1], attn_mask, is_causal, query.device, queries=_TILE_QUERIES
-    )
-    output = attend_in_tiles(query, key, value, tiling, dropout_p).transpose(1, 2)
+    tiling = functools.partial(full_tiling, query.shape, key.shape[1], is_causal, query.device, queries=_TILE_QUERIES)
+    output = attend_in_tiles(query, key, value, tiling, dropout_p, attn_mask).transpose(1, 2)
     if attn_mask is not None:
         output = output * _sees_a_key(attn_mask)
     dtype = autocast_dtype(query.device)
@@ -125,7 +130,7 @@ def _attention(
 
 
 def _suits_tiles(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, grouped: bool) -> bool:
-    """Tiles give a bias no gradient, and T5's is learned."""
+    """By shapes alone. A reentrant checkpoint's two passes differ in what needs a gradient, and must draw alike."""
     if query.dim() != 4 or key.dim() != 4 or key.shape != value.shape or not (query.numel() and key.numel()):
         return False
     (batch, heads, length, width), (key_batch, key_heads, keys, key_width) = query.shape, key.shape
@@ -133,7 +138,7 @@ def _suits_tiles(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
         return False
     if causal:
         return mask is None and length == keys
-    return mask is None or (mask.dim() == 4 and not mask.requires_grad)
+    return mask is None or mask.dim() == 4
 
 
 def _sees_a_key(mask: Tensor) -> Tensor:

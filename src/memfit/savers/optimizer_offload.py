@@ -4,6 +4,9 @@ The update runs on the device, with the optimizer's own kernels, so its result i
 the next arrives and the last leaves. `optimizer.step()` is called as ever: hooks do the work.
 """
 
+import functools
+import weakref
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,14 +29,13 @@ class _Offload:
         self.links = transfers.Links()
         self.leaving: list[transfers.Copy] = []
         self.hidden_gradients: dict[torch.Tensor, torch.Tensor] = {}
-        self.loading: dict[Slot, torch.Tensor] = {}
         self.handles = [
             optimizer.register_step_pre_hook(self.before_step),
             optimizer.register_step_post_hook(self.after_step),
             optimizer.register_state_dict_pre_hook(self.settle),
-            optimizer.register_load_state_dict_pre_hook(self.before_load),
-            optimizer.register_load_state_dict_post_hook(self.after_load),
         ]
+        # bitsandbytes' runs no hooks. The reference is weak, so that an optimizer that is dropped frees its state.
+        vars(optimizer)["load_state_dict"] = functools.partial(_load, weakref.ref(optimizer))
 
     def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Make the whole update, and leave the optimizer's own step no gradient to act on."""
@@ -51,9 +53,9 @@ class _Offload:
 
     def update(self, optimizer: torch.optim.Optimizer) -> None:
         gradients = _take_gradients(optimizer)
-        pieces = list(_pieces(gradients, piece_bytes(optimizer)))
+        pieces = list(_pieces(gradients, piece_bytes(optimizer))) or [[]]  # The first step is always one of these.
         try:
-            arriving = self._fetch(optimizer, pieces[0] if pieces else [])
+            arriving = self._fetch(optimizer, pieces[0])
             for piece, following in zip(pieces, [*pieces[1:], []], strict=False):
                 arrived, arriving = arriving, self._fetch(optimizer, following)
                 buffers = {slot: optimizer.state[slot[0]][slot[1]] for slot in arrived}
@@ -62,7 +64,7 @@ class _Offload:
                     optimizer.state[parameter][key] = copy.wait()
                     del copy
                 _give_gradients({parameter: gradients[parameter] for parameter in piece})
-                internals.step_without_hooks(optimizer)
+                _step_alone(optimizer, piece)
                 for parameter in piece:
                     parameter.grad = None
                 self.send(optimizer, piece, buffers)
@@ -88,23 +90,6 @@ class _Offload:
         for link in self.links.values():
             link.synchronize()
 
-    def before_load(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        """Hold the large tensors back from `load_state_dict`, which would put them all on the device at once."""
-        numbers = (number for group in saved["param_groups"] for number in group["params"])
-        states, self.loading = dict(saved["state"]), {}
-        for number, parameter in zip(numbers, parameters_of(optimizer), strict=False):
-            large = {key: value for key, value in states.get(number, {}).items() if _moves(value, parameter)}
-            self.loading |= {(parameter, key): value for key, value in large.items()}
-            if large:
-                states[number] = states[number] | dict.fromkeys(large)
-        return saved | {"state": states}
-
-    def after_load(self, optimizer: torch.optim.Optimizer) -> None:
-        while self.loading:
-            (parameter, key), value = self.loading.popitem()
-            value = value.to(parameter.dtype)  # As `load_state_dict` casts it.
-            optimizer.state[parameter][key] = transfers.host_buffer(value, parameter.device).copy_(value)
-
     def _fetch(self, optimizer: torch.optim.Optimizer, piece: Piece) -> dict[Slot, transfers.Copy]:
         away = ((slot, tensor) for slot, tensor in _movable(optimizer, piece) if tensor.device.type == "cpu")
         return {slot: self.links[slot[0].device].fetch(tensor) for slot, tensor in away}
@@ -129,6 +114,7 @@ def remove(optimizer: Any) -> None:
         offload.settle()
         for handle in offload.handles:
             handle.remove()
+        del vars(optimizer)["load_state_dict"]
         for (parameter, key), tensor in _movable(optimizer, list(parameters_of(optimizer))):
             optimizer.state[parameter][key] = tensor.to(parameter.device)
 
@@ -139,6 +125,37 @@ def update(optimizer: torch.optim.Optimizer) -> None:
         offload.update(optimizer)
     else:
         internals.step_without_hooks(optimizer)
+
+
+def _step_alone(optimizer: torch.optim.Optimizer, piece: Piece) -> None:
+    """It sees no other state, since bitsandbytes' first step moves all that it finds to the device."""
+    whole = optimizer.state
+    optimizer.state = defaultdict(dict, {parameter: whole[parameter] for parameter in piece if parameter in whole})
+    try:
+        internals.step_without_hooks(optimizer)
+    finally:
+        whole.update(optimizer.state)
+        optimizer.state = whole
+
+
+def _load(reference: weakref.ref[Any], state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    """The optimizer's own `load_state_dict` is given an empty tensor for each large one, and shows how it casts it."""
+    optimizer: Any = reference()
+    large: dict[Slot, torch.Tensor] = {}
+
+    def emptied(parameter: torch.Tensor, key: str, value: Any) -> Any:
+        if isinstance(value, dict):  # bitsandbytes saves its tensors one level down.
+            return {name: emptied(parameter, name, inner) for name, inner in value.items()}
+        return large.setdefault((parameter, key), value).new_empty(0) if _moves(value, parameter) else value
+
+    numbers = (number for group in state_dict["param_groups"] for number in group["params"])
+    owners = dict(zip(numbers, parameters_of(optimizer), strict=False))
+    states = {n: emptied(owners[n], "", state) if n in owners else state for n, state in state_dict["state"].items()}
+    kwargs.pop("move_to_device", None)  # bitsandbytes' switch, which would strand the small tensors on the host.
+    type(optimizer).load_state_dict(optimizer, state_dict | {"state": states}, *args, **kwargs)
+    for (parameter, key), value in large.items():
+        cast = torch.empty_like(value, dtype=optimizer.state[parameter][key].dtype, device="meta")
+        optimizer.state[parameter][key] = transfers.host_buffer(cast, parameter.device).copy_(value)
 
 
 def _moves(value: Any, parameter: torch.Tensor) -> bool:

@@ -10,14 +10,15 @@ import torch
 
 from memfit.core.errors import InputError
 from memfit.core.job import Job, Recipe
-from memfit.savers import trailing_padding
+from memfit.savers import step_in_backward, trailing_padding
 from memfit.savers.attention_kernel import ungroup_heads
 from memfit.savers.forwards import bare_model
+from memfit.savers.optimizer_pieces import bare_optimizer
 
 Options = dict[str, Any]
 
 _APPLIED = "_memfit_savers"
-_optimizers: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
+_optimizers: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ SAVERS = (
 
 def apply_savers(job: Job, recipe: Recipe, *, model: Any = None, optimizer: Any = None) -> None:
     """Apply the savers of whichever is given: all of them or, if one refuses, none. Earlier ones stay."""
-    targets = {"model": None if model is None else bare_model(model), "optimizer": optimizer}
+    targets = {"model": None if model is None else bare_model(model), "optimizer": bare_optimizer(optimizer)}
     asked = [
         (saver, target, saver.options(job, recipe))
         for saver in SAVERS
@@ -86,7 +87,10 @@ def apply_savers(job: Job, recipe: Recipe, *, model: Any = None, optimizer: Any 
     if model is not None and recipe.attention == "efficient":
         ungroup_heads(targets["model"])
     if model is not None and optimizer is not None:
-        _optimizers[targets["model"]] = weakref.ref(optimizer)
+        given = _optimizers.setdefault(targets["model"], weakref.WeakSet())
+        for earlier in given:
+            step_in_backward.give_way(earlier, optimizer)
+        given.add(targets["optimizer"])
 
 
 def apply_to_own_model(job: Job, recipe: Recipe, model: Any, optimizer: Any) -> None:
@@ -98,14 +102,13 @@ def apply_to_own_model(job: Job, recipe: Recipe, model: Any, optimizer: Any) -> 
 
 
 def remove_savers(model: Any) -> None:
-    """From the model, and from the optimizer that was last given with it."""
+    """From the model, and from every optimizer that was given with it."""
     check_targets(model)
     model = bare_model(model)
     trailing_padding.remove(model)
-    reference = _optimizers.pop(model, None)
-    targets = {"model": model, "optimizer": reference and reference()}
+    targets = {"model": [model], "optimizer": list(_optimizers.pop(model, ()))}
     for saver in reversed(SAVERS):
-        if (target := targets[saver.changes]) is not None:
+        for target in targets[saver.changes]:
             saver.code.remove(target)
             vars(target).pop(_APPLIED, None)
 

@@ -6,6 +6,8 @@ find no gradients, and do nothing in silence.
 """
 
 import functools
+import gc
+import sys
 import weakref
 from typing import Any, NoReturn
 
@@ -22,7 +24,8 @@ _ACCUMULATES = (
 )
 _READS = (
     "step_in_backward has already used and dropped the gradients, so nothing can clip, unscale or measure them. "
-    "Take out the clipping and the gradient scaler, or leave step_in_backward out. Trainer measures them for its log."
+    "Take out the clipping and the gradient scaler, or leave step_in_backward out. Trainer measures them for its log. "
+    "To change over to an optimizer that was made earlier, give that one to memfit.apply."
 )
 
 
@@ -42,6 +45,7 @@ class _Stepping:
         self.waiting_bytes = 0
         self.settings: list[Any] = []
         self.marked: torch.Tensor | None = None
+        self.census, self.known = _census(), weakref.WeakSet(_optimizers())
         # The parameters outlive an optimizer that is replaced, and must not go on stepping it.
         on_gradient = functools.partial(_on_gradient, weakref.ref(optimizer))
         trained = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
@@ -55,6 +59,9 @@ class _Stepping:
         if id(parameter) in self.seen:
             raise InputError(_ACCUMULATES)
         if not self.seen:
+            if self.is_replaced(optimizer):
+                remove(optimizer)
+                return
             _check_one_device(optimizer)
             self.settings = _settings(optimizer)
         self.seen.add(id(parameter))
@@ -67,6 +74,13 @@ class _Stepping:
         optimizer.zero_grad()
         self.waiting_bytes, self.marked = 0, marked
         marked.grad = internals.tensor_without_storage(_SpentGradient, marked, marked.device)
+
+    def is_replaced(self, optimizer: torch.optim.Optimizer) -> bool:
+        """A newer optimizer has its weights. Its scheduler often keeps the old one alive, and PyTorch has no hook."""
+        if self.census == (census := _census()):
+            return False
+        self.census = census
+        return any(other not in self.known and _takes_over(other, optimizer) for other in _optimizers())
 
     def unmark(self) -> None:
         if self.marked is not None:
@@ -107,6 +121,31 @@ def remove(optimizer: Any) -> None:
         stepping.unmark()
         for handle in stepping.handles:
             handle.remove()
+
+
+def give_way(optimizer: Any, successor: Any) -> None:
+    if _takes_over(successor, bare_optimizer(optimizer)):
+        remove(optimizer)
+
+
+def _takes_over(other: Any, optimizer: torch.optim.Optimizer) -> bool:
+    other = bare_optimizer(other)
+    if other is optimizer or not vars(other).get("param_groups"):
+        return False
+    return not set(parameters_of(optimizer)).isdisjoint(parameters_of(other))
+
+
+def _kinds(kind: type = torch.optim.Optimizer) -> list[type]:
+    return [kind, *(each for subclass in kind.__subclasses__() for each in _kinds(subclass))]
+
+
+def _census() -> list[int]:
+    """Each instance refers to its class, so this changes when an optimizer is made. Finding them takes far longer."""
+    return list(map(sys.getrefcount, _kinds()))
+
+
+def _optimizers() -> list[torch.optim.Optimizer]:
+    return [each for each in gc.get_referrers(*_kinds()) if issubclass(type(each), torch.optim.Optimizer)]
 
 
 def _on_gradient(reference: weakref.ref[torch.optim.Optimizer], parameter: torch.Tensor) -> None:

@@ -19,7 +19,7 @@ MIN_DEFAULT_TOKENS = 512  # Matrix products on fewer rows leave much of a GPU id
 class _Tiling:
     compute: Callable[..., torch.Tensor]
     tokens: int
-    parameters: list[torch.nn.Parameter]
+    parameters: list[torch.Tensor]
     switches: Switches
     device: torch.device
     autocast_dtype: torch.dtype | None
@@ -52,8 +52,8 @@ def run_in_tiles(
     tiling = _Tiling(
         compute,
         tile_tokens,
-        [parameter for parameter in module.parameters() if parameter.requires_grad],
-        Switches(module.modules() if torch.is_grad_enabled() else (), with_weights=True),
+        [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.requires_grad],
+        Switches(module.modules() if torch.is_grad_enabled() else ()),
         device,
         autocast_dtype(device),
         RandomState(device),
@@ -89,10 +89,12 @@ class _Recomputed(torch.autograd.Function):
         needed = ctx.needs_input_grad[2:]
         output_grad = output_grad.reshape(-1, output_grad.shape[-1])
         totals: list[torch.Tensor | None] = [None] * len(needed)
-        with tiling.random_state.replayed(), tiling.switches.restored():
+        # Detached, or a weight's hooks would run for each tile, and one made from another would count twice.
+        weights = {id(weight): weight.detach().requires_grad_() for weight in tiling.parameters}
+        with tiling.random_state.replayed(), tiling.switches.restored(weights):
             for span in tiling.spans(len(output_grad)):
                 tiles = [t[span].detach().requires_grad_(need) for t, need in zip(inputs, needed, strict=False)]
-                for place, grad in _tile_gradients(tiling, tiles, output_grad[span]):
+                for place, grad in _tile_gradients(tiling, tiles, [*weights.values()], output_grad[span]):
                     total = totals[place]
                     if place >= len(inputs):
                         totals[place] = grad if total is None else total.add_(grad)
@@ -104,12 +106,12 @@ class _Recomputed(torch.autograd.Function):
 
 
 def _tile_gradients(
-    tiling: _Tiling, tiles: list[torch.Tensor], output_grad: torch.Tensor
+    tiling: _Tiling, tiles: list[torch.Tensor], weights: list[torch.Tensor], output_grad: torch.Tensor
 ) -> list[tuple[int, torch.Tensor]]:
     with torch.enable_grad():
         output = tiling.run(tiles)
     if not output.requires_grad:  # Only parameters that it does not use, such as a disabled adapter's, are trained.
         return []
-    sources = {place: tensor for place, tensor in enumerate([*tiles, *tiling.parameters]) if tensor.requires_grad}
+    sources = {place: tensor for place, tensor in enumerate([*tiles, *weights]) if tensor.requires_grad}
     grads = torch.autograd.grad(output, list(sources.values()), output_grad, allow_unused=True)
     return [(place, grad) for place, grad in zip(sources, grads, strict=True) if grad is not None]

@@ -57,7 +57,7 @@ class PipelineStep(TrainingStep):
         return self.scaler.scale(loss / self.recipe.copies)
 
     def _backward(self, stage: int, micro_batch: int) -> None:
-        with pinned_kernel(self.recipe.attention):
+        with pinned_kernel(self.recipe):
             self.spread.backward(stage, micro_batch)
 
     def update(self) -> None:

@@ -23,7 +23,7 @@ PROMPT_INPUTS = "input_ids", "attention_mask", "global_attention_mask"
 @contextmanager
 def forward_context(job: Job, recipe: Recipe, device: torch.device) -> Iterator[None]:
     dtype = AUTOCAST_DTYPES.get(job.precision)
-    with pinned_kernel(recipe.attention), torch.autocast(device.type, dtype, enabled=dtype is not None):
+    with pinned_kernel(recipe), torch.autocast(device.type, dtype, enabled=dtype is not None):
         yield
 
 
@@ -60,6 +60,10 @@ class TrainingStep:
         if not self.spread.is_sharded:  # FSDP offloads by itself.
             apply_savers(job, recipe, optimizer=self.optimizer)
         self.scaler = torch.amp.GradScaler(device.type, enabled=job.precision == "amp-fp16")
+        if self.spread.is_sharded and "optimizer" in recipe.offload:
+            # The scale stays where it is first used. From the card, GradScaler would copy it and its overflow flag
+            # to these gradients on the host without waiting, and read them at once (`_MultiDeviceReplicator`, 2.13).
+            self.scaler.scale(torch.zeros((), device="cpu"))
         self._kept_output: Any = None
         self.widens_logits = job.precision in AUTOCAST_DTYPES and not job.keep_outputs and recipe.loss != "chunked"
         """As Accelerate does for Trainer, whose step is the one that flags describe. `train` has no need to."""
@@ -78,7 +82,7 @@ class TrainingStep:
                 on_phase("forward")
                 loss = self.spread.train(functools.partial(self._forward, batch)) * share
                 on_phase("backward")
-                with pinned_kernel(self.recipe.attention):  # Checkpointing runs attention again.
+                with pinned_kernel(self.recipe):  # Checkpointing runs attention again.
                     self.scaler.scale(loss).backward()
             total_loss += loss.detach()
         on_phase("optimizer")

@@ -25,10 +25,9 @@ def attend_to_all(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float, *, causal: bool = False
 ) -> Tensor:
     """`bias` broadcasts to [batch, heads, queries, keys], and is None if `causal`."""
-    is_learned = bias is not None and bias.requires_grad  # Tiles give a bias no gradient.
-    if not is_learned and ((dropout and is_cpu(query.device)) or _blinds_a_query(bias)):
-        tiling = functools.partial(full_tiling, query.shape, key.shape[1], bias, causal, query.device)
-        return attend_in_tiles(query, key, value, tiling, dropout)
+    if (dropout and is_cpu(query.device)) or _blinds_a_query(bias):
+        tiling = functools.partial(full_tiling, query.shape, key.shape[1], causal, query.device)
+        return attend_in_tiles(query, key, value, tiling, dropout, bias)
     query, key, value = (states.transpose(1, 2) for states in (query, key, value))
     bias = None if bias is None else bias.to(query.dtype)
     return scaled_dot_product_attention(query, key, value, bias, dropout, causal).transpose(1, 2)

@@ -33,23 +33,32 @@ class Row:
     """The places of keys that every tile sees besides its own."""
 
 
-Tiling = Callable[[torch.dtype], Iterator[Row]]
+Tiling = Callable[..., Iterator[Row]]
 """Lists the same tiles each time, with biases of the dtype given."""
 
 
-def attend_in_tiles(query: Tensor, key: Tensor, value: Tensor, tiling: Tiling, dropout: float) -> Tensor:
-    return _TiledAttention.apply(query, key, value, tiling, dropout)
+def attend_in_tiles(
+    query: Tensor, key: Tensor, value: Tensor, tiling: Tiling, dropout: float, bias: Tensor | None = None
+) -> Tensor:
+    """A `bias` goes to the tiling, whose tiles then span all keys. It may be learned, as T5's is."""
+    return _TiledAttention.apply(query, key, value, bias, tiling, dropout)
+
+
+def _rows(tiling: Tiling, dtype: torch.dtype, bias: Tensor | None) -> Iterator[Row]:
+    return tiling(dtype) if bias is None else tiling(dtype, bias=bias)
 
 
 class _TiledAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiling: Tiling, dropout: float) -> Tensor:
-        ctx.save_for_backward(query, key, value)
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, tiling: Tiling, dropout: float
+    ) -> Tensor:
+        ctx.save_for_backward(query, key, value, bias)
         ctx.tiling, ctx.dropout = tiling, dropout
         ctx.random_state = RandomState(query.device) if dropout else None
         dtype = torch.promote_types(query.dtype, torch.float32)
         output = query.new_zeros(query.shape)
-        for row in tiling(dtype):
+        for row in _rows(tiling, dtype, bias):
             queries, outputs = _Reader(query, row.index, dtype), output[row.index].transpose(0, 1)
             keys, values = (_Reader(states, row.index, dtype, row.shared_keys) for states in (key, value))
             for tile in row.tiles:
@@ -62,13 +71,14 @@ class _TiledAttention(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value = ctx.saved_tensors
+        query, key, value, bias = ctx.saved_tensors
         dtype = torch.promote_types(query.dtype, torch.float32)
         rescale = rescale_kept(ctx.dropout)
         scale = rescale * query.shape[-1] ** -0.5
         totals = [states.new_zeros(states.shape, dtype=dtype) for states in (query, key, value)]
+        to_bias = bias.new_zeros(bias.shape, dtype=dtype) if ctx.needs_input_grad[3] else None
         with ctx.random_state.replayed() if ctx.dropout else contextlib.nullcontext():
-            for row in ctx.tiling(dtype):
+            for row in _rows(ctx.tiling, dtype, bias):
                 queries, gradients = (_Reader(states, row.index, dtype) for states in (query, gradient))
                 keys, values = (_Reader(states, row.index, dtype, row.shared_keys) for states in (key, value))
                 to_queries = totals[0][row.index].transpose(0, 1)
@@ -83,9 +93,12 @@ class _TiledAttention(torch.autograd.Function):
                     to_scores.addcmul_(weights, to_scores.sum(-1, keepdim=True), value=-1)
                     to_queries[:, tile.queries] = _product(to_scores, tile_keys, scale)
                     to_keys.add(tile.keys, _product(to_scores.mT, tile_queries, scale))
+                    if to_bias is not None:  # It may be broadcast along any dimension.
+                        part = to_bias[row.index % len(to_bias), :, tile.queries if bias.shape[2] > 1 else slice(1)]
+                        part.add_(to_scores.sum_to_size(part.shape), alpha=rescale)
                 to_keys.finish()
                 to_values.finish()
-        return *totals, None, None
+        return *totals, to_bias, None, None
 
 
 class _Reader:

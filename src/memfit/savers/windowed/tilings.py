@@ -43,11 +43,11 @@ def window_tiling(window: Window, dtype: torch.dtype) -> Iterator[Row]:
 def full_tiling(
     query: torch.Size,
     keys: int,
-    bias: Tensor | None,
     causal: bool,
     device: torch.device,
     dtype: torch.dtype,
     queries: int = QUERIES,
+    bias: Tensor | None = None,
 ) -> Iterator[Row]:
     batch, length = query[:2]
 
