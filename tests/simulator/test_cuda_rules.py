@@ -12,6 +12,7 @@ from memfit import InputError
 from memfit.core.catalogue import find_device
 from memfit.core.units import MIB
 from memfit.simulator import internals
+from memfit.simulator.rules import attention_choice
 from memfit.simulator.rules.platforms import platform_of
 
 pytestmark = pytest.mark.simulates
@@ -39,7 +40,7 @@ def attend(dtype, masked=False, key_heads=8, dropout=0.0, head_dim=64):
         ("a100-80gb", {"dtype": FP32, "key_heads": 2}, "efficient" if torch.__version__ >= "2.14" else "math"),
         ("rtx-4090", {"dtype": BF16, "head_dim": 256, "dropout": 0.1}, "efficient"),
         ("h100-80gb", {"dtype": BF16, "masked": True}, "cudnn"),
-        ("h100-80gb", {"dtype": BF16, "dropout": 0.1}, "flash"),
+        ("h100-80gb", {"dtype": BF16, "dropout": 0.1}, "flash" if torch.__version__ >= "2.12" else "cudnn"),
         ("mi300x", {"dtype": BF16}, "flash"),
         ("t4", {"dtype": FP16}, "efficient"),
         ("t4", {"dtype": BF16}, "math"),
@@ -57,6 +58,59 @@ def test_attention_runs_the_kernel_that_the_card_would(card, problem, kernel):
 def test_a_pinned_kernel_that_cannot_run_says_why():
     with on("t4"), sdpa_kernel(SDPBackend.FLASH_ATTENTION), pytest.raises(InputError, match=r"capability 8.0"):
         attend(FP16)
+
+
+@pytest.mark.parametrize("card", ["a100-80gb", "rtx-4090"])
+def test_cudnn_runs_on_older_cards_only_if_it_is_pinned(card):
+    with on(card) as simulation, sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        attend(BF16)
+    assert list(simulation.attention_kernels) == ["cudnn"]
+
+
+@pytest.mark.parametrize("card", ["t4", "mi300x"])
+def test_cudnn_cannot_be_pinned_where_pytorch_has_none(card):
+    with on(card), sdpa_kernel(SDPBackend.CUDNN_ATTENTION), pytest.raises(InputError, match="needs an NVIDIA card"):
+        attend(FP16)
+
+
+@pytest.mark.parametrize(
+    ("card", "problem", "releases"),
+    [
+        ("h100-80gb", {"dropout": 0.1}, [11]),
+        ("h100-80gb", {"dropout": 0.125}, [11, 12, 13, 14]),
+        ("h100-80gb", {"head_dim": 256}, [11, 12, 13, 14]),
+        ("h100-80gb", {"head_dim": 160}, [11, 12, 13]),
+        ("b200", {"head_dim": 256}, [14]),
+        ("b200", {"head_dim": 160}, []),
+    ],
+)
+def test_each_release_has_its_own_rules_for_cudnn(card, problem, releases, monkeypatch):
+    def kernel(minor):
+        monkeypatch.setattr(attention_choice, "_RELEASE", (2, minor))
+        with on(card) as simulation:
+            attend(BF16, **problem)
+        return next(iter(simulation.attention_kernels))
+
+    assert [minor for minor in range(11, 15) if kernel(minor) == "cudnn"] == releases
+
+
+def test_a_script_can_turn_cudnn_down_as_in_pytorch(monkeypatch, request):
+    with monkeypatch.context() as patch, on("h100-80gb") as by_variable:
+        patch.setenv("TORCH_CUDNN_SDPA_DEPRIORITIZED", "1")
+        attend(BF16)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    with on("h100-80gb") as deterministic:
+        attend(BF16)
+    assert [*by_variable.attention_kernels, *deterministic.attention_kernels] == ["flash", "flash"]
+
+
+def test_the_largest_call_of_cudnn_widens_the_margin():
+    with on("h100-80gb") as simulation:
+        for head_dim in (32, 128, 64):
+            attend(BF16, head_dim=head_dim)
+    finding = simulation.findings["cudnn-attention"]
+    assert (finding.effect, finding.margin_bytes) == ("wider-margin", 2 * 8 * 256 * (128 + 1) * 4)
 
 
 def changes_of(card, op, *operands):

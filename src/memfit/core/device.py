@@ -36,13 +36,16 @@ class Device:
     margin_bytes: int | None = None
     """The headroom that `fits` takes, where the user sets it."""
 
-    def in_layout(self, recipe: Recipe) -> "Device":
+    def in_layout(self, recipe: Recipe, communicators: int | None = None) -> "Device":
+        """`communicators` are a pipeline rank's own, once its weights are known."""
         if recipe.devices > 1 and self.sources.get("memory") == MACHINE_RAM:
             sources = self.sources | {"memory": f"a process's share of {MACHINE_RAM}"}
             return replace(self, memory_bytes=self.memory_bytes // recipe.devices, sources=sources)
         if recipe.devices == 1 or self.backend == "cpu":
             return replace(self, collective_bytes=0)
         groups = 2 if 1 < recipe.shards < recipe.devices else 1
+        if recipe.parallel == "pipeline":  # All ranks; those with the same stage; and those that share a tied weight.
+            groups = communicators or 1 + (recipe.copies > 1) + (recipe.devices > 2 * recipe.copies)
         may_use_nvlink = self.nvlink_bytes_per_second is not None and self.links.link != "pcie"
         return replace(self, collective_bytes=collective_bytes(may_use_nvlink, groups))
 
@@ -63,6 +66,11 @@ class Device:
     @property
     def emulates_bf16(self) -> bool:
         return self.backend == "cuda" and self.capability < (8, 0)
+
+    @property
+    def prefers_cudnn_attention(self) -> bool:
+        """`check_prefer_cudnn_attention`, in PyTorch's sdp_utils.cpp: Hopper, and the data centre's Blackwell."""
+        return self.backend == "cuda" and self.capability[0] in (9, 10)
 
     @property
     def estimated_figures(self) -> dict[str, str]:

@@ -16,6 +16,8 @@ class Spread:
     """Every rank must then call the model as often as the others, even to evaluate."""
     ranks_per_copy = 1
     """So many neighbouring ranks work on the same micro-batches."""
+    communicators: int | None = None
+    """The process groups in which this rank uses NCCL, where they depend on the model."""
 
     def holds(self, weight: torch.nn.Parameter) -> bool:
         return True

@@ -35,7 +35,9 @@ class Pipelined(Spread):
             for weight, ranks in holders(model, recipe.partition).items()
         }
         self._shared = [weight for weight, ranks in self._holders.items() if weight.requires_grad and len(ranks) > 1]
-        post.open_groups(sorted({self._everyone, *(self._holders[weight] for weight in self._shared)}))
+        groups = sorted({self._everyone, *(self._holders[weight] for weight in self._shared)})
+        post.open_groups(groups)
+        self.communicators = sum(post.rank in group for group in groups)
         stand_ins = StandIns(device)
         for weight in self._holders:
             if not self.holds(weight):

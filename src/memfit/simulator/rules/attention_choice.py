@@ -1,21 +1,31 @@
 """Which kernel `scaled_dot_product_attention` runs.
 
-From aten/src/ATen/native/transformers/cuda/sdp_utils.cpp and ../sdp_utils_cpp.{h,cpp}, 2.13 and 2.14.
+From aten/src/ATen/native/transformers/cuda/sdp_utils.cpp and ../sdp_utils_cpp.{h,cpp}, 2.11 to 2.14, each with the
+cuDNN that its wheel on PyPI asks for.
 Each `_why_not_*` gives the first reason that rules its kernel out, or None.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from memfit.core.device import Device
 from memfit.core.errors import InputError
 from memfit.simulator import internals
 from memfit.simulator.layout import HALF_DTYPES
 
-_EFFICIENT_TAKES_GROUPED_HEADS = torch.__version__ >= "2.14"
+_RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 _SWITCHES = {"flash": "flash", "efficient": "mem_efficient", "cudnn": "cudnn", "math": "math"}
+_DEFAULT_ORDER = {  # aten/src/ATen/Context.h, `sdp_priority_order`
+    int(SDPBackend.FLASH_ATTENTION): "flash",
+    int(SDPBackend.EFFICIENT_ATTENTION): "efficient",
+    int(SDPBackend.MATH): "math",
+    int(SDPBackend.CUDNN_ATTENTION): "cudnn",
+}
+_CUDNN_MOST_ROWS = 65535
 
 
 @dataclass(frozen=True)
@@ -59,9 +69,12 @@ def choose_kernel(problem: Problem, device: Device) -> str:
 def _priority(device: Device) -> list[tuple[str, Callable[[Problem, Device], str | None] | None]]:
     if device.backend == "cpu":
         return [("flash", _why_not_cpu_flash), ("math", None)]
-    prefers_cudnn = device.backend == "cuda" and device.capability[0] in (9, 10)
-    first = [("cudnn", _why_not_cudnn)] if prefers_cudnn else []
-    return [*first, ("flash", _why_not_flash), ("efficient", _why_not_efficient), ("math", None)]
+    order = list(_DEFAULT_ORDER.values())
+    is_preferred = device.prefers_cudnn_attention and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
+    if is_preferred and order == list(_DEFAULT_ORDER.values()):
+        order = ["cudnn", *order[:-1]]
+    checks = {"flash": _why_not_flash, "efficient": _why_not_efficient, "cudnn": _why_not_cudnn}
+    return [(name, checks.get(name)) for name in order]
 
 
 def _why_not_fused(problem: Problem) -> str | None:
@@ -111,7 +124,7 @@ def _why_not_efficient(problem: Problem, device: Device) -> str | None:
     dtype = problem.query.dtype
     if dtype == torch.float64 or (dtype == torch.bfloat16 and device.capability < (8, 0)):
         return "has no such dtype on this card (bf16 needs compute capability 8.0)"
-    if problem.grouped and not (_EFFICIENT_TAKES_GROUPED_HEADS and device.backend == "cuda"):
+    if problem.grouped and not (_RELEASE >= (2, 14) and device.backend == "cuda"):
         return "needs as many key heads as query heads"
     if problem.mask is not None and problem.mask.stride(-1) != 1:
         return "needs a mask with a last stride of 1"
@@ -122,16 +135,34 @@ def _why_not_efficient(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def _why_not_cudnn(problem: Problem, _: Device) -> str | None:
+def _why_not_cudnn(problem: Problem, device: Device) -> str | None:
     mask = problem.mask
+    if device.backend != "cuda" or not (8, 0) <= device.capability <= (12, 1):
+        return "needs an NVIDIA card of compute capability 8.0"
+    if torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled():
+        return "is not deterministic"
     if problem.query.dtype not in HALF_DTYPES:
         return "needs fp16 or bf16"
     if mask is not None and (mask.requires_grad or mask.dim() not in (2, 4) or mask.stride(-1) != 1):
         return "takes no learned bias"
-    if (problem.dropout * 16) % 1:
+    if _RELEASE >= (2, 12) and (problem.dropout * 16) % 1:
         return "needs a dropout that is a multiple of 1/16"
-    if problem.key.shape[2] == 1 or (problem.query.shape[2] == 1 and problem.dropout):
+    cannot_decode = problem.dropout or (_RELEASE >= (2, 14) and device.capability[0] in (10, 11))
+    if problem.key.shape[2] == 1 or (problem.query.shape[2] == 1 and cannot_decode):
         return "needs more than one token"
-    if problem.head_dims != (192, 128) and any(size % 8 or size > 128 for size in problem.head_dims):
-        return "needs a head size that is a multiple of 8, up to 128"
+    if _RELEASE >= (2, 13) and max(problem.query.shape[:2]) > _CUDNN_MOST_ROWS:
+        return f"takes a batch of at most {_CUDNN_MOST_ROWS:,}"
+    if any(size % 8 for size in problem.head_dims) or not _cudnn_takes_heads(problem, device):
+        return f"cannot take heads of size {problem.head_dims[0]} on this card"
     return None
+
+
+def _cudnn_takes_heads(problem: Problem, device: Device) -> bool:
+    """`check_cudnn_tensor_shapes`, and from 2.14 `check_cudnn_d256_bprop_head_dim`."""
+    sizes, is_hopper, is_blackwell = problem.head_dims, device.capability == (9, 0), device.capability[0] == 10
+    if max(sizes) <= 128:
+        return True
+    if _RELEASE < (2, 14):
+        return max(sizes) <= 256 if is_hopper else is_blackwell and sizes == (192, 128)
+    has_backward = sizes in ((192, 128), (256, 256))
+    return (is_hopper or is_blackwell) and max(sizes) <= 256 and (has_backward or not problem.needs_gradient)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from memfit.core.device import Device
+from memfit.core.finding import Finding
 from memfit.core.units import ceil_div, round_up
 from memfit.simulator.call import Call
 from memfit.simulator.rules.book import RuleBook
@@ -18,6 +19,11 @@ from memfit.simulator.storage import empty
 
 RULES = RuleBook()
 FP32_BYTES = 4
+_CUDNN = "cudnn-attention"
+_CUDNN_TEXT = (
+    "Attention runs on cuDNN, whose workspace is not published in full. It is taken as an fp32 query gradient, plus "
+    "key and value gradients for every head when heads are grouped, and the margin has room for as much again."
+)
 
 
 @RULES.add("_scaled_dot_product_flash_attention")
@@ -86,6 +92,9 @@ def efficient_backward(call: Call, *args: Any, **_: Any) -> Any:
 @RULES.add("_scaled_dot_product_cudnn_attention")
 def cudnn(call: Call, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
     """cudnn/MHA.cpp, `run_cudnn_SDP_fprop`."""
+    earlier, doubt_bytes = call.simulation.findings.get(_CUDNN), _cudnn_workspace_bytes(query, key, value)
+    if earlier is None or earlier.margin_bytes < doubt_bytes:  # The largest call decides.
+        call.simulation.findings[_CUDNN] = Finding(_CUDNN, _CUDNN_TEXT, "wider-margin", doubt_bytes)
     batch, heads, length, head_dim = query.shape
     seed, offset = empty((), torch.int64), empty((), torch.int64)
     shape = batch, heads, length, value.shape[3]
@@ -96,16 +105,16 @@ def cudnn(call: Call, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: 
 
 @RULES.add("_scaled_dot_product_cudnn_attention_backward")
 def cudnn_backward(call: Call, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
-    """cudnn/MHA.cpp, `run_cudnn_SDP_bprop`; the workspace is from cudnn-frontend's `CompositeSDPABackwardNode`."""
-    call.simulation.assume(
-        "Attention runs on cuDNN, whose workspace is not published in full. It is taken as an fp32 query gradient, "
-        "plus key and value gradients for every head when heads are grouped."
-    )
+    """cudnn/MHA.cpp, `run_cudnn_SDP_bprop`."""
     gradients = torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
-    rows = math.prod(query.shape[:3])
     call.hold(gradient.nbytes if gradient.stride(-1) != 1 else 0)
-    call.hold((query.numel() + rows) * FP32_BYTES + sum(_ungrouped_bytes(query, key, value)))
+    call.hold(_cudnn_workspace_bytes(query, key, value))
     return gradients
+
+
+def _cudnn_workspace_bytes(query: Tensor, key: Tensor, value: Tensor) -> int:
+    """For backward, from cudnn-frontend's `CompositeSDPABackwardNode`."""
+    return (query.numel() + math.prod(query.shape[:3])) * FP32_BYTES + sum(_ungrouped_bytes(query, key, value))
 
 
 def _note_rocm(call: Call) -> None:
