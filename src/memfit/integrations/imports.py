@@ -1,14 +1,18 @@
 """Act when the script imports a module. Importing each library up front would be slow, and it may be absent."""
 
+import functools
 import importlib.abc
 import importlib.machinery
+import pkgutil
 import sys
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
+from memfit.simulator.face.patching import full_name, is_at_least, stop_at_moved
 from memfit.simulator.sites import is_users_own
 
 _Hook = TypeVar("_Hook", bound=Callable[[Any], None])
@@ -42,7 +46,7 @@ class _Finder(importlib.abc.MetaPathFinder):
                     stack.enter_context(self.during.pop(name)())
                 execute(module)
             for hook in self.after.pop(name, ()):
-                hook(module)
+                _run(hook, module)
 
         loader.exec_module = exec_module
 
@@ -64,18 +68,48 @@ def _finder() -> _Finder:
     return next(finder for finder in sys.meta_path if isinstance(finder, _Finder))
 
 
-def when_imported(*names: str) -> Callable[[_Hook], _Hook]:
-    """The decorated function gets each module as soon as its code has run, before anything imports names from it."""
+def when_imported(*names: str, since: tuple[int, ...] = ()) -> Callable[[_Hook], _Hook]:
+    """The decorated function gets each module as soon as its code has run, before anything imports names from it.
+
+    A module that has moved would never be imported, so it is looked for when its package is. Releases of that
+    package before `since` need not have it.
+    """
 
     def register(hook: _Hook) -> _Hook:
         for name in names:
             if name in sys.modules:
-                hook(sys.modules[name])
-            else:
-                _finder().after[name].append(hook)
+                _run(hook, sys.modules[name])
+                continue
+            _finder().after[name].append(hook)
+            if "." in name:
+                when_imported(name.partition(".")[0])(functools.partial(_require_module, name, since))
         return hook
 
     return register
+
+
+def awaited_modules() -> list[str]:
+    """Those whose patches wait for their import."""
+    return sorted(_finder().after)
+
+
+def _run(hook: Callable[[Any], None], module: ModuleType) -> None:
+    is_users_own_package = "." not in module.__name__ and is_users_own(vars(module).get("__file__") or "")
+    if is_users_own_package and "__version__" not in vars(module):  # Their kernels.py is not the library.
+        return
+    try:
+        hook(module)
+    except AttributeError as error:
+        if error.obj is None:
+            raise
+        stop_at_moved(f"{full_name(error.obj)}.{error.name}")
+
+
+def _require_module(name: str, since: tuple[int, ...], package: ModuleType) -> None:
+    _, *parents, last = name.split(".")
+    folders = [str(Path(root, *parents)) for root in vars(package).get("__path__", ())]
+    if is_at_least(package.__name__, *since) and all(each.name != last for each in pkgutil.iter_modules(folders)):
+        stop_at_moved(name)
 
 
 def while_importing(name: str, context: Callable[[], AbstractContextManager[Any]]) -> None:

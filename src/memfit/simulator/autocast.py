@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 
 from memfit.simulator import internals, state, storage
+from memfit.simulator.face.patching import replacing
 from memfit.simulator.internals import Op
 from memfit.simulator.values import tensors_in
 
@@ -50,7 +50,7 @@ def installed(policies: Mapping[str, Policy], library: torch.library.Library) ->
         state.current().cast_weights.clear()
         clear_pytorchs_cache()
 
-    with mock.patch.object(torch, "clear_autocast_cache", clear_both_caches):
+    with replacing(torch, clear_autocast_cache=clear_both_caches):
         yield
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from memfit.core.errors import SimulationError
+from memfit.core.finding import Finding
 from memfit.simulator import state, storage
 from memfit.simulator.internals import Op, tree_map_only
 from memfit.simulator.layout import Layout
@@ -21,6 +22,7 @@ ANY_ELEMENTWISE = "(elementwise)"
 """In place of an op's name: the rule for elementwise ops that have none of their own."""
 
 _PENDING: Any = object()
+_KEEP_THE_MOST = {"max", "min", "amax.out", "amin.out", "max.dim_max", "min.dim_min", "any.out", "any.all_out"}
 
 
 def run_op(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -82,6 +84,16 @@ class Call:
     def cannot_size(self, reason: str) -> SimulationError:
         return SimulationError(f"memfit cannot size {self.op}, called at {self.simulation.where()}: {reason}")
 
+    def guessed_size(self) -> None:
+        self.simulation.find(
+            Finding(
+                "guessed-size",
+                f"A number read at {self.simulation.where()} depends on the weights and sizes what follows, so the job "
+                "may need more. Put the largest that it can be in its place, and estimate again.",
+                "no-verdict",
+            )
+        )
+
     def _make_results(self) -> Any:
         signature = self.signature
         written = tensors_in([self._argument(place) for place in signature.written])
@@ -91,6 +103,7 @@ class Call:
             for tensor, meta in zip(written, tensors_in([self._meta_results()]), strict=False):
                 storage.restride(tensor, meta.shape, meta.stride())
         computation = self._computation()
+        most = self._most(written) if computation is None and self.simulation.runs_script else None
         if signature.returned is None:
             results = _map_results(self._meta_results(), _allocate_like)
             written += tensors_in([results])
@@ -99,7 +112,22 @@ class Call:
             results = returned[0] if len(returned) == 1 else returned or None
         for slot, tensor in enumerate(written):
             _write(tensor, computation, slot)
+        if most is not None and Layout.of(written[0]).covers((first := storage.storage_of(written[0])).size_bytes):
+            first.most = most
         return results
+
+    def _most(self, written: list[torch.Tensor]) -> float | None:
+        """Follow the count of an unknown mask through the ops that keep its order."""
+        name = self.signature.name
+        if name == "copy_":
+            return storage.most(self.args[1]) if self.args[0].dtype != torch.bool else None
+        if name in _KEEP_THE_MOST:
+            return storage.most(self.args[0])
+        if name == "sum.IntList_out" and (most := storage.most(self.args[0])) is not None:
+            return most * (self.args[0].numel() // max(written[0].numel(), 1))
+        if name == "add.out" and isinstance(self.args[1], int) and (most := storage.most(self.args[0])) is not None:
+            return most + self.args[1] * self.kwargs.get("alpha", 1)
+        return None
 
     def _argument(self, place: int | str) -> Any:
         if isinstance(place, str):
@@ -124,7 +152,10 @@ class Call:
                 raise self.cannot_size("it is a custom kernel with no shape function.") from error
             raise self.cannot_size("PyTorch has no shape function for it.") from error
         if is_custom and self.simulation.runs_script:
-            self.simulation.assume(f"The custom kernel {self.op} allocates its results and no scratch space.")
+            operand_bytes = sum(tensor.nbytes for tensor in (*self._read(), *tensors_in([results])))
+            text = f"The scratch space of custom kernels, such as {self.op}, is unknown. The margin has room for"
+            text += " a copy of one call's operands and results."
+            self.simulation.find(Finding("custom-kernel", text, "wider-margin", operand_bytes))
         return results
 
     def _computation(self) -> Computation | None:
@@ -182,9 +213,18 @@ class Call:
             return storage.empty(
                 (places, tensor.dim()) if is_listing else (places,), torch.int64 if is_listing else tensor.dtype
             )
-        self.simulation.guess(f"The values that size {name} at {where} depend on the weights, and are taken as zeros.")
-        zeros = tree_map_only(torch.Tensor, lambda each: torch.zeros_like(each, device="cpu"), self.args)
-        returned = self.op(*zeros, **self.kwargs)
+        stand_ins = tree_map_only(torch.Tensor, lambda each: torch.zeros_like(each, device="cpu"), self.args)
+        taken_as = "zeros"
+        if "unique" in name and tensor.numel():  # Their largest result.
+            taken_as, distinct = "all different", torch.arange(tensor.numel(), device="cpu").view(tensor.shape)
+            most = storage.most(tensor)
+            stand_ins = ((distinct if most is None else distinct.clamp(max=most)).to(tensor.dtype), *stand_ins[1:])
+        elif name.startswith("repeat_interleave"):
+            if (most := storage.most(tensor)) is None:
+                self.guessed_size()
+            taken_as, stand_ins = f"{most or 1}", (stand_ins[0].fill_(most or 1), *stand_ins[1:])
+        self.simulation.guess(f"The values that size {name} at {where} are unknown, and are taken as {taken_as}.")
+        returned = self.op(*stand_ins, **self.kwargs)
         return tree_map_only(torch.Tensor, _from_host, returned)
 
 
@@ -218,7 +258,7 @@ def _fill(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 def _write(tensor: torch.Tensor, computation: Computation | None, slot: int) -> None:
     target = storage.storage_of(tensor)
     beneath, was_blank = target.content, target.blank
-    target.content, target.blank = None, False
+    target.content, target.most, target.blank = None, None, False
     if computation is None:
         return
     layout = Layout.of(tensor)

@@ -1,18 +1,25 @@
 """Host tensors whose values are unknown, such as weights not yet moved. They count as RAM and take none."""
 
+import functools
+import itertools
 import mmap
 import sys
 import weakref
+from pathlib import Path
 
 import torch
 
-from memfit.core.units import KIB
+from memfit.core.address_space import limit_bytes
+from memfit.core.units import KIB, MIB
 from memfit.simulator import internals
 from memfit.simulator.layout import span
 
 MIN_HOLLOW_BYTES = 64 * KIB
-# Pages of a private mapping read as zeros, and take RAM only when they are written.
-_PRIVATE = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE, which Python names from 3.13.
+_NOWHERE = 2**54  # Above all that a process maps.
+_STAGGER_BYTES = 64 * MIB
+# Libraries tell tied weights apart by address, so no two storages start at the same one.
+_offsets = itertools.count(0, 64)
 
 
 class HostMemory:
@@ -34,7 +41,7 @@ class HostMemory:
     def hollow_like(self, model: torch.Tensor) -> torch.Tensor:
         """A new tensor with the shape, strides and dtype of one on any device. Its values read as zeros."""
         size_bytes = span(model.shape, model.stride()) * model.element_size()
-        pages = torch.frombuffer(mmap.mmap(-1, max(size_bytes, 1), **_PRIVATE), dtype=torch.uint8).untyped_storage()
+        pages = _pages(max(size_bytes, 1))
         tensor = torch.empty(0, dtype=model.dtype, device="cpu")
         return self.mark_hollow(tensor.set_(pages, 0, model.shape, model.stride()))
 
@@ -75,6 +82,33 @@ class HostMemory:
         self.current_bytes -= self._counted.pop(key)
         self._hollow.discard(key)
         self._pinned.discard(key)
+
+
+def _pages(size_bytes: int) -> torch.UntypedStorage:
+    """They take RAM only when they are written. Under `ulimit -v` even untouched pages count, so there all large
+    storages lie over one mapping. One that is larger still gets no pages: it can be moved and cast, but not read.
+    """
+    if size_bytes < MIN_HOLLOW_BYTES or not (limit := limit_bytes("-v")):
+        pages, offset = _mapping(size_bytes), 0
+    else:
+        pages, offset = _common_mapping(limit), next(_offsets) % _STAGGER_BYTES
+        if offset + size_bytes > len(pages):
+            return internals.host_storage_at(_NOWHERE + offset, size_bytes)
+    return torch.frombuffer(pages, dtype=torch.uint8, count=size_bytes, offset=offset).untyped_storage()
+
+
+@functools.cache
+def _common_mapping(limit: int) -> mmap.mmap:
+    """A third of what is left, since libraries and threads have yet to take theirs."""
+    mapped_bytes = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+    return _mapping((limit - mapped_bytes) // 3)
+
+
+def _mapping(size_bytes: int) -> mmap.mmap:
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size_bytes)
+    # Private pages take no RAM even when they are read, but `ulimit -d` counts them.
+    return mmap.mmap(-1, size_bytes, (mmap.MAP_SHARED if limit_bytes("-d") else mmap.MAP_PRIVATE) | _NO_RESERVE)
 
 
 def _key(tensor: torch.Tensor) -> int | None:

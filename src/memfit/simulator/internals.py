@@ -11,6 +11,7 @@ from torch.utils import backend_registration
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 from memfit.core.errors import SimulationError
+from memfit.simulator.face.patching import around, replacing, stop_at_moved
 
 _C: Any = torch._C
 Op = torch._ops.OpOverload
@@ -45,16 +46,14 @@ def register_backend(name: str, module: object) -> None:
         _C._acc.register_python_privateuseone_device_guard(guard)
     else:
         backend_registration._setup_privateuseone_for_python_backend(name, backend_module=module, device_guard=guard)
-    run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
-    def run_backward_and_reraise(*args: Any, **kwargs: Any) -> Any:
+    @around(torch.autograd, "_engine_run_backward")
+    def run_backward_and_reraise(run_backward: Any, *args: Any, **kwargs: Any) -> Any:
         guard.errors.clear()
         try:
             return run_backward(*args, **kwargs)
         except Exception as symptom:
             raise (guard.errors.pop() if guard.errors else symptom) from None
-
-    torch.autograd._engine_run_backward = run_backward_and_reraise  # type: ignore[attr-defined]
 
 
 class _ErrorSafeGuard(_DeviceGuard):  # type: ignore[misc]
@@ -75,7 +74,8 @@ class _ErrorSafeGuard(_DeviceGuard):  # type: ignore[misc]
 def find_op(name: str) -> Op:
     """`mm.out`, or `dropout` for the default overload."""
     packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+    op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+    return op or stop_at_moved(f"torch.ops.aten.{name}")
 
 
 def schema(op: Op) -> Any:
@@ -112,6 +112,10 @@ def tensor_without_data(
     return _C._from_dlpack(_C._to_dlpack(tensor)), keeper
 
 
+def host_storage_at(address: int, size_bytes: int) -> torch.UntypedStorage:
+    return _C._construct_storage_from_data_pointer(address, torch.device("cpu"), size_bytes)
+
+
 def set_storage(tensor: torch.Tensor, storage: torch.UntypedStorage, *offset_shape_stride: Any) -> torch.Tensor:
     return _SET_STORAGE.redispatch(_CPU_KEYS, tensor, storage, *offset_shape_stride)
 
@@ -140,6 +144,11 @@ def sdpa_backend_enabled(name: str) -> bool:
     return getattr(_C, f"_get_{name}_sdp_enabled")()
 
 
+def sdpa_priority() -> list[int]:
+    """The values of `SDPBackend`, in the order that `sdpa_kernel(set_priority=True)` last set."""
+    return list(_C._get_sdp_priority_order())
+
+
 def memory_changes(profiler: Any) -> list[tuple[int, int]]:
     """The CPU allocator's own events in a finished profile, in order: nanoseconds, and bytes taken or released."""
     events = profiler.profiler.kineto_results.events()
@@ -160,10 +169,16 @@ def finished_work(result: list[torch.Tensor]) -> Any:
     return _C._distributed_c10d._create_work_from_future(future)
 
 
-def fsdp_helpers() -> tuple[str, ...]:
+@contextmanager
+def replacing_fsdp_helpers(allocate: Any, release: Any, chunk: Any) -> Iterator[None]:
     """The functions with which FSDP2 gives a tensor its storage, takes it away, and cuts a weight into shards."""
-    module = "torch.distributed.fsdp._fully_shard._fsdp_param"
-    return tuple(f"{module}.{name}" for name in ("alloc_storage", "free_storage", "_chunk_with_empty"))
+    from torch.distributed.fsdp._fully_shard import _fsdp_param, _fsdp_param_group
+
+    with (
+        replacing(_fsdp_param, alloc_storage=allocate, free_storage=release, _chunk_with_empty=chunk),
+        replacing(_fsdp_param_group, alloc_storage=allocate),  # It imports the name, for a group of one rank.
+    ):
+        yield
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

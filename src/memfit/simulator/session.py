@@ -4,14 +4,14 @@ import functools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest import mock
 
 import torch
 
 from memfit.core.device import Device
 from memfit.core.trace import Kind
 from memfit.simulator import autocast, backend, internals, state, storage, streams
-from memfit.simulator.call import run_op
+from memfit.simulator.call import ANY_ELEMENTWISE, run_op
+from memfit.simulator.face.patching import replacing
 from memfit.simulator.rules.platforms import platform_of
 from memfit.simulator.state import Simulation
 
@@ -26,13 +26,15 @@ def simulate(device: Device, name: str = state.DEVICE_TYPE) -> Iterator[Simulati
     backend.register(name)
     sys.setrecursionlimit(max(sys.getrecursionlimit(), 100_000))  # Reading a value recurses through its history.
     platform = platform_of(device)
+    for op_name in platform.rules.keys() - {ANY_ELEMENTWISE}:  # The rule of a renamed op would never run.
+        internals.find_op(op_name)
     state.running.append(Simulation(device, platform.rules))
     try:
         with (
             internals.temporary_kernels() as library,
             autocast.installed(platform.autocast, library),
             platform.context(),
-            mock.patch.object(torch.Tensor, "record_stream", streams.record_stream),
+            replacing(torch.Tensor, record_stream=streams.record_stream),
             torch.autograd.set_multithreading_enabled(False),  # One thread makes the order of events repeatable.
         ):
             for name in platform.own_kernels:

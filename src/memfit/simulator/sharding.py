@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.distributed.fsdp import CPUOffloadPolicy
@@ -11,20 +10,18 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from memfit.core.errors import SimulationError
 from memfit.core.units import ceil_div
 from memfit.simulator import internals, state, storage
+from memfit.simulator.face.patching import replacing
 from memfit.simulator.session import label
 
 
 @contextmanager
 def simulated() -> Iterator[None]:
-    allocate, release, chunk = internals.fsdp_helpers()
     list_ops: dict[str, Any] = {name: _on_own_rows(getattr(torch, name)) for name in _list_ops()}
-    refusing_offload = mock.patch.object(CPUOffloadPolicy, "__init__", _offload_in_a_script)
+    refusing_offload = replacing(CPUOffloadPolicy, __init__=_offload_in_a_script)
     with (
-        mock.patch(allocate, _gather_into),
-        mock.patch(release, storage.release_data),
-        mock.patch(chunk, _Chunks),
+        internals.replacing_fsdp_helpers(_gather_into, storage.release_data, _Chunks),
         refusing_offload if state.current().runs_script else nullcontext(),
-        mock.patch.multiple(torch, **list_ops),
+        replacing(torch, **list_ops),
     ):
         yield
 

@@ -70,6 +70,14 @@ def _is_worth_naming(file_name: str) -> bool:
     return not any(folder in parents for folder in _PLUMBING) or any(folder in parents for folder in _WORTH_NAMING)
 
 
+def reading_frame() -> FrameType:
+    """The innermost that is neither PyTorch's nor memfit's."""
+    frame = sys._getframe(1)
+    while frame.f_back and not {_TORCH, _MEMFIT}.isdisjoint(Path(frame.f_code.co_filename).parents):
+        frame = frame.f_back
+    return frame
+
+
 def _innermost_line(is_wanted: Callable[[str], bool]) -> str:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:

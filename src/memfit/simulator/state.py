@@ -43,8 +43,9 @@ class Simulation:
         self.assumptions[assumption] = None
 
     def find(self, finding: Finding) -> None:
-        """An assumption that bears on the verdict. The first of each code is kept."""
-        self.findings.setdefault(finding.code, finding)
+        """An assumption that bears on the verdict. Of each code, the first with the widest margin is kept."""
+        if finding.code not in self.findings or finding.margin_bytes > self.findings[finding.code].margin_bytes:
+            self.findings[finding.code] = finding
 
     def guess(self, assumption: str) -> None:
         """An assumption that may be to blame if the code fails afterwards."""

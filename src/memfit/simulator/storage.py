@@ -20,7 +20,7 @@ _addresses = itertools.count(2**32, 512)
 class Storage(weakref.ref[torch.UntypedStorage]):
     """What is known of one storage, for as long as it lives."""
 
-    __slots__ = ("blank", "content", "index", "key", "recorder", "size_bytes")
+    __slots__ = ("blank", "content", "index", "key", "most", "recorder", "size_bytes")
 
     key: int
     size_bytes: int
@@ -29,6 +29,8 @@ class Storage(weakref.ref[torch.UntypedStorage]):
     """Its place in the trace, unless it is empty or was made off the record."""
     content: Content | None
     """None when the values are unknown."""
+    most: float | None
+    """Unknown values that count a mask's elements are at most this."""
     blank: bool
     """Nothing has been written to it yet."""
 
@@ -56,6 +58,11 @@ def is_known(tensor: torch.Tensor) -> bool:
         is_readable = tensor.is_cpu and tensor.nbytes <= MAX_COMPUTED_BYTES  # C++ may wrap one of our addresses anew.
         return is_readable and not state.current().host.is_hollow(tensor)
     return storage.content is not None or not tensor.numel()
+
+
+def most(tensor: torch.Tensor) -> float | None:
+    """What an unknown tensor holds if it is a mask, or counts one, and that mask is all true."""
+    return 1 if tensor.dtype == torch.bool else storage_of(tensor).most if is_simulated(tensor) else None
 
 
 def operand(tensor: torch.Tensor) -> Operand:
@@ -96,7 +103,7 @@ def empty_strided(
     tensor, keeper = internals.tensor_without_data(next(_addresses), size_bytes, device, dtype, shape, stride)
     storage = Storage(keeper, _released)
     storage.key, storage.size_bytes, storage.recorder = internals.storage_key(tensor), size_bytes, simulation.recorder
-    storage.index, storage.content, storage.blank = None, None, True
+    storage.index, storage.content, storage.most, storage.blank = None, None, None, True
     _storages[storage.key] = storage
     if size_bytes and simulation.recording:
         storage.index = simulation.recorder.allocate(size_bytes, tuple(shape), dtype_name(dtype))

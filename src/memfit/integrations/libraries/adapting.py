@@ -2,6 +2,7 @@
 
 from memfit.integrations.libraries import (
     bitsandbytes,
+    diffusers,
     flash_attn,
     generation,
     hub,
@@ -12,6 +13,7 @@ from memfit.integrations.libraries import (
     trainer,
     trl,
     unsupported,
+    weight_files,
 )
 from memfit.integrations.protection.files import FileGuard
 from memfit.integrations.watching.watcher import Watcher
@@ -21,6 +23,8 @@ def install(watcher: Watcher, guard: FileGuard) -> None:
     unsupported.install()
     hub.install(watcher.simulation, guard)
     pretrained.install(watcher.simulation)
+    diffusers.install(watcher.simulation)
+    weight_files.install(watcher.simulation, guard)
     saved.install(watcher.simulation, guard)
     peft.install(watcher.simulation)
     flash_attn.install(watcher.simulation)

@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 from memfit.integrations.imports import when_imported, while_importing
+from memfit.simulator.face.patching import replace, replacing
 from memfit.simulator.rules import bitsandbytes as rules
 from memfit.simulator.state import Simulation
 
@@ -26,8 +27,7 @@ def install(simulation: Simulation) -> None:
     @when_imported("bitsandbytes")
     def register(module: Any) -> None:
         rules.register()
-        module.functional.get_paged = make_paged
-        module.functional.fill = lambda tensor, value, **_: tensor.fill_(value)
+        replace(module.functional, get_paged=make_paged, fill=lambda tensor, value, **_: tensor.fill_(value))
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def _without_compiled_kernels() -> Iterator[None]:
     real = sys.modules.get("kernels")
     sys.modules["kernels"] = mock.Mock(["get_kernel"])
     try:
-        with mock.patch.object(torch.cuda, "is_available", lambda: False):
+        with replacing(torch.cuda, is_available=lambda: False):
             yield
     finally:
         del sys.modules["kernels"]

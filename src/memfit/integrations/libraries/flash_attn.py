@@ -10,7 +10,7 @@ from torch import Tensor
 from memfit.core.errors import SimulationError
 from memfit.integrations.imports import import_instead, user_is_importing, when_imported
 from memfit.integrations.libraries import internals
-from memfit.simulator.face.patching import answering, around, refusing
+from memfit.simulator.face.patching import answering, around, is_at_least, refusing, replace
 from memfit.simulator.rules.flash_attn import attention, has_kernels_for
 from memfit.simulator.state import Simulation
 
@@ -101,11 +101,10 @@ def install(simulation: Simulation) -> None:
 
 
 def _provide_functions(module: Any) -> None:
-    module.is_flash_attn_available = answering(True)  # Older models import transformers' helpers only if it is.
-    # transformers 5.0 asks for no function that decodes from a paged cache.
-    paged = [_refusing("flash_attn_with_kvcache")] if hasattr(module, internals.PAGED_FLASH_FUNCTION) else []
+    replace(module, is_flash_attn_available=answering(True))  # Older models import its helpers only if it is.
+    paged = [_refusing("flash_attn_with_kvcache")] if is_at_least("transformers", 5, 4) else []
     functions = flash_attn_func, flash_attn_varlen_func, *paged, pad_input, unpad_input
-    setattr(module, internals.IMPORT_FLASH_FUNCTIONS, answering(functions))
+    around(module, internals.IMPORT_FLASH_FUNCTIONS)(answering(functions))
 
 
 def _accept_the_choice(module: Any) -> None:

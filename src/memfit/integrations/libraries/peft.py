@@ -1,12 +1,11 @@
 """peft loads an adapter of the right shapes in place of the saved one."""
 
 from typing import Any
-from unittest import mock
 
 import torch
 
 from memfit.integrations.imports import when_imported
-from memfit.simulator.face.patching import around
+from memfit.simulator.face.patching import around, replacing
 from memfit.simulator.state import Simulation
 
 
@@ -19,5 +18,5 @@ def install(simulation: Simulation) -> None:
                 saved = module.get_peft_model_state_dict(model, adapter_name=adapter_name, save_embedding_layers=False)
                 return {name: simulation.host.hollow_like(tensor).to(device) for name, tensor in saved.items()}
 
-            with mock.patch.object(module, "load_peft_weights", read):
+            with replacing(module, load_peft_weights=read):
                 return original(model, model_id, adapter_name, *args, **kwargs)

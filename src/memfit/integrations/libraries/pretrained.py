@@ -30,7 +30,7 @@ def install(simulation: Simulation) -> None:
     def adapt(module: Any) -> None:
         _load_no_weights(module, simulation)
         _choose_without_checkpoint(module, simulation)
-        _keep_on_the_card(module, simulation)
+        keep_on_the_card(module, internals.CHOOSE_DEVICE_MAP, simulation)
 
     @when_imported("transformers.configuration_utils")
     def note_untied_heads(module: Any) -> None:
@@ -47,7 +47,7 @@ def install(simulation: Simulation) -> None:
 
 
 def _load_no_weights(module: Any, simulation: Simulation) -> None:
-    setattr(module, internals.FIND_CHECKPOINT_FILES, answering(([], None)))
+    around(module, internals.FIND_CHECKPOINT_FILES)(answering(([], None)))
 
     @around(module.PreTrainedModel, internals.LOAD_WEIGHTS)
     def load(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -57,14 +57,14 @@ def _load_no_weights(module: Any, simulation: Simulation) -> None:
         if given["state_dict"] is not None:
             return original(*args, **kwargs)
         model, settings = given["model"], given["load_config"]
-        if settings.device_map and any(getattr(each, "operations", None) for each in settings.weight_mapping or ()):
-            _note_fusing(model, simulation)
         checkpoint = _checkpoint(model, settings.dtype, simulation)
         if internals.has_loaded_adapters(model):  # The base is loaded already.
             names = tuple(f".{name}." for name in model.peft_config)
             checkpoint = {key: value for key, value in checkpoint.items() if any(name in key for name in names)}
         given |= {"state_dict": checkpoint, "load_config": dataclasses.replace(settings, weight_mapping=[])}
         loaded = original(*owner, **given)
+        if any(getattr(each, "operations", None) for each in settings.weight_mapping or ()):
+            _fuse_experts(model, simulation)
         internals.forget_conversions(model)
         return loaded
 
@@ -83,11 +83,12 @@ def _stored_dtype(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtyp
     return dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
 
 
-def _note_fusing(model: Any, simulation: Simulation) -> None:
-    if any(weight.dim() == 3 and "expert" in name for name, weight in model.named_parameters()):
-        simulation.assume(
-            "Experts load already fused. A real load stacks them on the card, and briefly holds a layer's twice."
-        )
+def _fuse_experts(model: Any, simulation: Simulation) -> None:
+    """A real load stacks each layer's experts on the card, and so briefly holds them twice."""
+    fused = [each for name, each in model.named_parameters() if each.is_cuda and each.dim() == 3 and "expert" in name]
+    if fused:
+        simulation.assume("Experts load already fused. The second copy that fusing holds is counted once, at the end.")
+        torch.empty_like(max(fused, key=lambda weight: weight.nbytes))
 
 
 def _choose_without_checkpoint(module: Any, simulation: Simulation) -> None:
@@ -100,24 +101,27 @@ def _choose_without_checkpoint(module: Any, simulation: Simulation) -> None:
 
     @around(module, "get_hf_quantizer")
     def choose_quantizer(original: Any, config: Any, quantization: Any, *args: Any, **kwargs: Any) -> Any:
-        stated = getattr(config, "quantization_config", None) or quantization or {}
-        method = stated.get("quant_method") if isinstance(stated, dict) else stated.quant_method
-        if method not in (None, "bitsandbytes"):
-            name = getattr(method, "value", method)
-            raise SimulationError(f"memfit cannot size the kernels of {name} quantization, only bitsandbytes'.")
+        require_sized_quantization(getattr(config, "quantization_config", None) or quantization or {})
         quantizer, *rest = original(config, quantization, *args, **kwargs)
         if quantizer is not None:
             quantizer.pre_quantized = False  # Hollow weights are quantized as they load, to the same sizes.
         return quantizer, *rest
 
 
-def _keep_on_the_card(module: Any, simulation: Simulation) -> None:
+def require_sized_quantization(stated: Any) -> None:
+    method = stated.get("quant_method") if isinstance(stated, dict) else stated.quant_method
+    if method not in (None, "bitsandbytes"):
+        name = getattr(method, "value", method)
+        raise SimulationError(f"memfit cannot size the kernels of {name} quantization, only bitsandbytes'.")
+
+
+def keep_on_the_card(module: Any, chooser: str, simulation: Simulation) -> None:
     """Or a model that is too large would seem to fit, with the rest of it in this machine's RAM and on its disk."""
 
-    @around(module, internals.CHOOSE_DEVICE_MAP)
+    @around(module, chooser)
     def place(original: Any, model: Any, device_map: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(device_map, str):
-            if "disk" in device_map.values():
+            if device_map and "disk" in device_map.values():
                 raise SimulationError("memfit cannot simulate a device_map that offloads weights to the disk.")
             return original(model, device_map, *args, **kwargs)
         with suppress(ValueError):  # That is how a quantizer refuses to leave the card.

@@ -57,7 +57,9 @@ def install(simulation: Simulation, guard: FileGuard) -> None:
 
     @when_imported("transformers.utils.hub")
     def guard_pushing(module: Any) -> None:
-        module.PushToHubMixin.push_to_hub = lambda _, repo_id="", *__, **___: guard.withhold("push_to_hub", repo_id)
+        @around(module.PushToHubMixin, "push_to_hub")
+        def push(_: Any, _owner: Any, repo_id: str = "", *__: Any, **___: Any) -> None:
+            guard.withhold("push_to_hub", repo_id)
 
 
 def _save_to_scratch(guard: FileGuard) -> None:

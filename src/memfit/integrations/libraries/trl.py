@@ -12,7 +12,7 @@ from memfit.core.units import ceil_div
 from memfit.integrations.imports import when_imported
 from memfit.integrations.libraries import internals
 from memfit.integrations.watching.longest import find_longest
-from memfit.simulator.face.patching import around
+from memfit.simulator.face.patching import around, is_at_least, replace
 from memfit.simulator.session import forget_values
 from memfit.simulator.state import Simulation
 
@@ -36,20 +36,28 @@ class _Kernel:
 def install(simulation: Simulation) -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Each of its trainers reports itself to the hub.
 
-    @when_imported("trl.kernels.chunked_logprob", "trl.kernels.logprob_entropy")
+    @when_imported("trl.kernels.chunked_logprob", since=(1, 15))
+    @when_imported("trl.kernels.logprob_entropy", since=(1, 14))
     def size_kernels(module: Any) -> None:
-        """A laptop has no Triton, and the path that TRL takes without it needs other memory than the card will."""
         internals.replace_trl_kernels(module, _Kernel(simulation))
-        module.triton = types.SimpleNamespace(cdiv=ceil_div)
+
+    @when_imported("trl.kernels.chunked_logprob", since=(1, 15))
+    def take_tritons_path(module: Any) -> None:
+        """A laptop has no Triton, and the path that TRL takes without it needs other memory than the card will."""
+        if is_at_least("trl", 1, 16):
+            internals.make_trl_use_triton(module)
+            vars(module).setdefault("triton", types.SimpleNamespace(cdiv=ceil_div))
 
     @when_imported("trl.trainer.utils")
     def skip_hashing(module: Any) -> None:
         """The hash of the weights names a cache file, which no other run may find."""
-        module.hash_module = lambda _: uuid.uuid4().hex
+        if is_at_least("trl", 1):
+            replace(module, hash_module=lambda _: uuid.uuid4().hex)
 
     @when_imported("trl.trainer.dpo_trainer")
     def shorten_reference_pass(module: Any) -> None:
-        around(module.DPOTrainer, internals.PRECOMPUTE_REFERENCE)(_precompute_on_longest)
+        if is_at_least("trl", 1):
+            around(module.DPOTrainer, internals.PRECOMPUTE_REFERENCE)(_precompute_on_longest)
 
 
 def _precompute_on_longest(original: Any, trainer: Any, dataset: Any, name: str, batch_size: int) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from memfit.core.errors import SimulationError
 from memfit.integrations.imports import import_instead, user_is_importing, when_imported
-from memfit.simulator.face.patching import around, refusing
+from memfit.simulator.face.patching import around, refusing, replace
 
 REASONS = {
     "unsloth": "memfit cannot simulate Unsloth, which replaces the model with Triton kernels. Size the plain model.",
@@ -27,12 +27,10 @@ def install() -> None:
 
     @when_imported("deepspeed")
     def refuse_engine(module: Any) -> None:
-        module.initialize = refusing(REASONS["deepspeed"])
+        replace(module, initialize=refusing(REASONS["deepspeed"]))
 
-    @when_imported("triton.runtime.jit", "triton.runtime.autotuner")
-    def refuse_launches(module: Any) -> None:
-        for kernel_class in filter(None, (vars(module).get(name) for name in ("JITFunction", "Autotuner"))):
-            kernel_class.run = _refuse_triton
+    when_imported("triton.runtime.jit")(lambda module: replace(module.JITFunction, run=_refuse_triton))
+    when_imported("triton.runtime.autotuner")(lambda module: replace(module.Autotuner, run=_refuse_triton))
 
     @when_imported("torch.utils.cpp_extension")
     def refuse_building(module: Any) -> None:

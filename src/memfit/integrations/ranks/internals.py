@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from memfit.simulator.collectives import BACKEND
-from memfit.simulator.face.patching import around
+from memfit.simulator.face.patching import around, replace
 
 _C10D: Any = dist.distributed_c10d
 
@@ -25,8 +25,8 @@ def meet_nobody(world_size: Callable[[str, int, int], int]) -> None:
     def rendezvous(url: str, rank: int = -1, size: int = -1, **_: Any) -> Iterator[tuple[Any, int, int]]:
         yield dist.HashStore(), 0, world_size(url, rank, size)
 
-    _C10D.rendezvous = rendezvous
-    _C10D.default_pg_nccl_timeout = datetime.timedelta(minutes=10)  # A build without NCCL has none.
+    replace(_C10D, rendezvous=rendezvous)
+    replace(_C10D, default_pg_nccl_timeout=datetime.timedelta(minutes=10))  # It is None in a build without NCCL.
 
 
 def simulate_every_group(before: Callable[[], None], after: Callable[[Any, str], None]) -> None:

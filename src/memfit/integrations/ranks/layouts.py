@@ -7,14 +7,14 @@ import torch
 from memfit.core.errors import SimulationError
 from memfit.integrations.imports import when_imported
 from memfit.integrations.ranks import internals
-from memfit.simulator.face.patching import around, refusing
+from memfit.simulator.face.patching import around, refusing, replace
 
 FSDP1 = (
     "memfit cannot simulate FSDP1 (FullyShardedDataParallel). Use FSDP2: `fully_shard`, or version 2 in the FSDP "
     "config of Accelerate or Trainer (--fsdp_version 2)."
 )
 _INSTEAD = "It follows DDP, and FSDP2 with or without copies."
-_TENSOR_PARALLEL = f"memfit cannot simulate tensor parallelism. {_INSTEAD}"
+TENSOR_PARALLEL = f"memfit cannot simulate tensor parallelism. {_INSTEAD}"
 _ZERO = "memfit cannot simulate ZeroRedundancyOptimizer, whose ranks hold unequal shares. Use FSDP2, or its plain one."
 
 
@@ -26,11 +26,11 @@ def install() -> None:
 
     @when_imported("torch.distributed.tensor.parallel.api")
     def refuse_tensor_parallelism(module: Any) -> None:
-        module.parallelize_module = refusing(_TENSOR_PARALLEL)
+        replace(module, parallelize_module=refusing(TENSOR_PARALLEL))
 
     @when_imported("torch.distributed.rpc")
     def refuse_calls(module: Any) -> None:
-        module.init_rpc = refusing(f"memfit cannot simulate torch.distributed.rpc. {_INSTEAD}")
+        replace(module, init_rpc=refusing(f"memfit cannot simulate torch.distributed.rpc. {_INSTEAD}"))
 
     @when_imported("accelerate.parallelism_config")
     def check_accelerate(module: Any) -> None:
@@ -49,8 +49,7 @@ def install() -> None:
                 raise SimulationError(
                     f"memfit cannot simulate from_pretrained({name}=...), which splits a model as it loads. {_INSTEAD}"
                 )
-            if isinstance(spread := kwargs.get("device_map"), str) and spread.startswith(("auto", "bal", "seq")):
-                _refuse_device_map(spread)
+            refuse_spreading(kwargs.get("device_map"))
             return original(*args, **kwargs)
 
 
@@ -60,11 +59,12 @@ def _refuse(module_name: str, class_name: str, reason: str) -> None:
         around(getattr(module, class_name), "__init__")(refusing(reason))
 
 
-def _refuse_device_map(name: str) -> None:
-    if (cards := torch.cuda.device_count()) > 1:
+def refuse_spreading(device_map: Any) -> None:
+    spreads = isinstance(device_map, str) and device_map.startswith(("auto", "bal", "seq"))
+    if spreads and (cards := torch.cuda.device_count()) > 1:
         raise SimulationError(
-            f'device_map="{name}" spreads the model over {cards} cards in one process, which memfit cannot simulate. '
-            'Shard it with FSDP2, or keep it on its process\'s own card with device_map={"": local_rank}.'
+            f'device_map="{device_map}" spreads the model over {cards} cards in one process, which memfit cannot '
+            'simulate. Shard it with FSDP2, or keep it on its process\'s own card with device_map={"": local_rank}.'
         )
 
 

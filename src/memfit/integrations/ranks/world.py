@@ -19,7 +19,7 @@ from memfit.core.links import collective_bytes
 from memfit.integrations.imports import when_imported
 from memfit.integrations.ranks import internals
 from memfit.simulator import collectives
-from memfit.simulator.face.patching import answering, around, refusing
+from memfit.simulator.face.patching import answering, around, refusing, replace
 from memfit.simulator.internals import never_pinning
 from memfit.simulator.state import Simulation
 
@@ -61,9 +61,9 @@ class World:
             return
         internals.meet_nobody(_world_size)
         internals.simulate_every_group(self._before_group, self._after_group)
-        dist.is_nccl_available = answering(True)
-        vars(dist).update(TCPStore=type("TCPStore", (), {"__init__": refusing(_NO_STORE)}))
-        vars(importlib.import_module("torch.cuda.nccl")).update(version=answering(_NCCL_VERSION))
+        replace(dist, is_nccl_available=answering(True))
+        replace(dist, TCPStore=type("TCPStore", (), {"__init__": refusing(_NO_STORE)}))
+        replace(importlib.import_module("torch.cuda.nccl"), version=answering(_NCCL_VERSION))
         around(importlib.import_module("torch.multiprocessing.spawn"), "start_processes")(self._spawn)
         around(torch.multiprocessing, "start_processes")(self._spawn)
 

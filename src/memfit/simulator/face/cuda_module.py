@@ -13,7 +13,7 @@ from memfit.core.errors import SimulationError
 from memfit.simulator import streams
 from memfit.simulator.card import LiveCard
 from memfit.simulator.face import internals
-from memfit.simulator.face.patching import answering, around, refusing
+from memfit.simulator.face.patching import answering, around, is_at_least, refusing, replace
 from memfit.simulator.state import Simulation
 
 _TOOLKIT_VERSIONS = {"cuda": ("cuda", "12.8"), "rocm": ("hip", "7.0.0")}
@@ -43,27 +43,20 @@ class Generator(torch.Generator, metaclass=_GeneratorType):
 
 def install(simulation: Simulation, card: LiveCard, cards: int) -> None:
     answers = _device_answers(simulation, cards) | _memory_answers(simulation, card) | _stream_answers()
-    for name, answer in answers.items():
-        setattr(torch.cuda, name, answer)
-        for module in (torch.cuda.memory, torch.cuda.random, torch.cuda.streams):
-            if hasattr(module, name):
-                setattr(module, name, answer)
-    for name, answer in _accelerator_answers(answers).items():
-        for module in (torch.accelerator, torch.accelerator.memory):
-            if hasattr(module, name):
-                setattr(module, name, answer)
+    replace(torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams, **answers)
+    replace(torch.accelerator, torch.accelerator.memory, **_accelerator_answers(answers))
+    # Autocast asks this of a backend written in Python. The real module has no such name.
+    vars(torch.cuda).update(get_amp_supported_dtype=answering([torch.float16, torch.bfloat16]))
     internals.mark_cuda_initialized(simulation.assume)
-    torch.Generator, torch.Stream, torch.Event = Generator, streams.Stream, streams.Event  # type: ignore[assignment,misc]
-    torch.cuda.default_generators = (Generator("cuda"),) * cards
-    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
-        setattr(torch.cuda.nvtx, name, answering(0))
-    torch.cuda.profiler.start = torch.cuda.profiler.stop = answering(None)
-    torch.cuda.nvtx.range = lambda *_, **__: nullcontext()  # type: ignore[assignment]
+    replace(torch, Generator=Generator, Stream=streams.Stream, Event=streams.Event)
+    replace(torch.cuda, default_generators=(Generator("cuda"),) * cards)
+    marks = dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), answering(0))
+    replace(torch.cuda.nvtx, range=lambda *_, **__: nullcontext(), **marks)
+    replace(torch.cuda.profiler, start=answering(None), stop=answering(None))
     toolkit, version = _TOOLKIT_VERSIONS.get(simulation.device.backend, _TOOLKIT_VERSIONS["cuda"])
-    setattr(torch.version, toolkit, getattr(torch.version, toolkit) or version)  # torchvision checks a real one.
-    torch.backends.cuda.is_built = answering(True)
+    replace(torch.version, **{toolkit: getattr(torch.version, toolkit) or version})  # torchvision checks a real one.
+    replace(torch.backends.cuda, is_built=answering(True))
     internals.answer_for_cudnn(_CUDNN_VERSION)
-    torch.backends.cudnn.is_available = answering(True)
 
     @around(torch.autograd.profiler.profile, "__init__")
     def profile_the_host(original: Any, *args: Any, **kwargs: Any) -> None:
@@ -100,7 +93,6 @@ def _device_answers(simulation: Simulation, cards: int) -> dict[str, Any]:
         "set_device": set_device,
         "get_device_properties": answering(_properties(device)),
         "get_arch_list": answering(["sm_{}{}".format(*device.capability)]),
-        "get_amp_supported_dtype": answering([torch.float16, torch.bfloat16]),
         "is_current_stream_capturing": answering(False),
         "ipc_collect": answering(None),
         "set_sync_debug_mode": answering(None),
@@ -171,5 +163,5 @@ def _accelerator_answers(cuda: dict[str, Any]) -> dict[str, Any]:
         "memory_stats": torch.cuda.memory_stats,
         "get_memory_info": cuda["mem_get_info"],
         "set_device_index": cuda["set_device"],
-        "empty_host_cache": answering(None),
+        **({"empty_host_cache": answering(None)} if is_at_least("torch", 2, 12) else {}),
     }

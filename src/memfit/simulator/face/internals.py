@@ -6,10 +6,9 @@ from typing import Any
 import torch
 import torch.utils._device
 
-from memfit.simulator.face.patching import answering, around
+from memfit.simulator.face.patching import answering, around, replace
 
 _C: Any = torch._C
-_CUDA: Any = torch.cuda
 
 SNAPSHOT_FUNCTIONS = "_record_memory_history", "_snapshot", "_dump_snapshot"
 
@@ -20,20 +19,19 @@ def mark_cuda_initialized(assume: Callable[[str], None]) -> None:
             assume(f"What the script does under torch.cuda.device({index}) is counted on the first card.")
         return 0
 
-    _CUDA._initialized = True
-    _CUDA._exchange_device = _CUDA._maybe_exchange_device = exchange_device
-    # On one card, `DataParallel` only moves its input there. Any other card is refused.
+    replace(torch.cuda, _initialized=True, _exchange_device=exchange_device, _maybe_exchange_device=exchange_device)
+    # On one card, `DataParallel` only moves its input there. Any other card is refused. A CPU build has no such name.
     _C._scatter = lambda tensor, devices, *_: [tensor.to(f"cuda:{index}") for index in devices]
 
 
 def settings_answers(configure: Callable[[str], None]) -> dict[str, Any]:
-    _C._accelerator_setAllocatorSettings = configure
+    replace(_C, _accelerator_setAllocatorSettings=configure)
     return {"_set_allocator_settings": configure}
 
 
 def answer_for_cudnn(version: int) -> None:
-    torch.backends.cudnn.version = answering(version)
-    torch.backends.cudnn.is_acceptable = answering(False)  # Or recurrent layers ask it to pack their weights.
+    replace(torch.backends.cudnn, version=answering(version), is_available=answering(True))
+    replace(torch.backends.cudnn, is_acceptable=answering(False))  # Or recurrent layers ask it to pack their weights.
 
 
 def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, Any]:

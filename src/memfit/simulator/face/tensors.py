@@ -9,7 +9,7 @@ import torch
 from memfit.simulator import storage
 from memfit.simulator.call import Call
 from memfit.simulator.face import internals
-from memfit.simulator.face.patching import around
+from memfit.simulator.face.patching import around, replace
 from memfit.simulator.guesses import read_or_guess
 from memfit.simulator.internals import has_storage, local
 from memfit.simulator.state import Simulation
@@ -33,9 +33,7 @@ def on_card(tensor: torch.Tensor) -> bool:
 
 
 def install(simulation: Simulation) -> None:
-    tensor_class: Any = torch.Tensor
-    tensor_class.is_cuda = property(on_card)
-    tensor_class.cuda = _cuda
+    replace(torch.Tensor, is_cuda=property(on_card), cuda=_cuda)
     _answer_for_pinned_memory(simulation)
     _answer_for_legacy_types()
     _answer_for_default_autocast()
@@ -68,15 +66,13 @@ def _cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, 
 
 def _answer_for_pinned_memory(simulation: Simulation) -> None:
     host = simulation.host
-    tensor_class: Any = torch.Tensor
-    tensor_class.is_pinned = lambda tensor, device=None: host.is_pinned(tensor)
 
     def pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
         if not tensor.is_cpu:
             raise RuntimeError(f"cannot pin '{tensor.type()}' only dense CPU tensors can be pinned")
         return tensor if host.is_pinned(tensor) else host.mark_pinned(tensor.clone())
 
-    tensor_class.pin_memory = pin_memory
+    replace(torch.Tensor, pin_memory=pin_memory, is_pinned=lambda tensor, device=None: host.is_pinned(tensor))
     internals.fix_factory_list()
 
     @around(torch, *_FACTORIES.split())
@@ -90,7 +86,8 @@ def _answer_for_legacy_types() -> None:
     """`torch.cuda.FloatTensor` and `Tensor.type` name the real CUDA backend in C++."""
     for name, dtype in _LEGACY_TYPES.items():
         fields = {"dtype": dtype, "is_cuda": True, "host_type": getattr(torch, f"{name}Tensor")}
-        setattr(torch.cuda, f"{name}Tensor", _LegacyType(f"{name}Tensor", (), fields | {"__module__": "torch.cuda"}))
+        legacy_type = _LegacyType(f"{name}Tensor", (), fields | {"__module__": "torch.cuda"})
+        replace(torch.cuda, **{legacy_type.__name__: legacy_type})
 
     @around(torch.Tensor, "type")
     def convert(original: Any, tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -123,5 +120,5 @@ def _answer_for_default_autocast() -> None:
     def set_enabled(original: Any, *args: Any, **kwargs: Any) -> None:
         original(*(("cuda", *args) if len(args) == 1 and not kwargs else args), **kwargs)
 
-    torch.get_autocast_gpu_dtype = functools.partial(torch.get_autocast_dtype, "cuda")
-    torch.set_autocast_gpu_dtype = functools.partial(torch.set_autocast_dtype, "cuda")
+    replace(torch, get_autocast_gpu_dtype=functools.partial(torch.get_autocast_dtype, "cuda"))
+    replace(torch, set_autocast_gpu_dtype=functools.partial(torch.set_autocast_dtype, "cuda"))

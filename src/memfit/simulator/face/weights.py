@@ -53,17 +53,17 @@ def _make_hollow(host: HostMemory) -> None:
             forget_values(data)
         return original(cls, data, requires_grad)
 
-    @around(torch, "rand", "randn")
-    def draw(original: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if _in_a_constructor() and kwargs.keys() <= {"dtype"} and torch.get_default_device().type == "cpu":
-            shape = original(*args, **kwargs, device="meta")
-            if _is_bulk(shape):
+    @around(torch, "empty", "rand", "randn")
+    def make(original: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if _in_a_constructor() and kwargs.keys() <= {"dtype", "device"}:
+            device = torch.get_default_device() if kwargs.get("device") is None else torch.device(kwargs["device"])
+            if device.type == "cpu" and _is_bulk(shape := original(*args, **kwargs | {"device": "meta"})):
                 return host.hollow_like(shape)
         return original(*args, **kwargs)
 
 
 def _in_a_constructor() -> bool:
-    """Random numbers drawn elsewhere are data, which the script may look at."""
+    """Tensors made elsewhere are data, which the script may look at."""
     caller = sys._getframe(3)
     return caller.f_code.co_name == "__init__" and isinstance(caller.f_locals.get("self"), torch.nn.Module)
 

@@ -4,13 +4,13 @@ import functools
 import weakref
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from memfit.simulator import state
 from memfit.simulator.call import ANY_ELEMENTWISE, Call
+from memfit.simulator.face.patching import replacing
 from memfit.simulator.layout import HALF_DTYPES
 from memfit.simulator.rules.book import RuleBook
 from memfit.simulator.rules.cpu_probe import hold_probed_scratch
@@ -140,7 +140,7 @@ def counting_rng_states() -> AbstractContextManager[Any]:
         weakref.finalize(rng_state, recorder.release, recorder.allocate(rng_state.nbytes))
         return rng_state
 
-    return mock.patch.object(torch, "get_rng_state", get_and_count)
+    return replacing(torch, get_rng_state=get_and_count)
 
 
 def _flash_block(query: Tensor, key: Tensor) -> tuple[int, int]:

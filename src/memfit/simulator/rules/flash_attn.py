@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from memfit.core.device import Device
+from memfit.core.finding import Finding
 from memfit.core.units import ceil_div, round_up
 from memfit.simulator import state
 from memfit.simulator.rules.cuda_attention import flash_head_dim, flash_splits
@@ -28,10 +29,12 @@ def attention(
     """`boundaries` are the cumulative lengths of the queries and of the keys, if sequences lie end to end."""
     simulation = state.current()
     _check(query, key, value, simulation.device)
-    simulation.assume(
-        "flash-attn is taken to be installed where the job runs, and is sized from the source of its CUDA release "
-        "2.8.3. No measured run has checked that."
+    simulation.assume("flash-attn is taken to be installed where the job runs.")
+    text = (
+        "flash-attn is sized from the source of its CUDA release 2.8.3, and no measured run has checked that. "
+        "The margin has room for its largest scratch space once more."
     )
+    simulation.find(Finding("unmeasured-flash-attn", text, "wider-margin", 4 * query.numel()))  # `dq_accum`, in fp32.
     return _Attention.apply(query, key, value, dropout, deterministic, *boundaries)
 
 

@@ -1,0 +1,112 @@
+"""What a script does with an unknown value that it reads, told from its source. A plain number cannot be traced."""
+
+import ast
+import functools
+import linecache
+from collections.abc import Iterator
+from typing import Any
+
+from memfit.simulator.sites import reading_frame
+
+_SIZED_BY_ALL = "arange empty expand narrow new_empty new_ones new_zeros ones rand randn range repeat reshape"
+_SIZED_BY_ALL += " split topk view zeros"
+_SIZED_BY_FIRST = "full new_full"
+_ARITHMETIC = "abs ceil floor int max min round sum"
+
+
+def sizes_something() -> bool:
+    """The value, or a number computed from it in the same function, bounds a slice or gives a size."""
+    frame = reading_frame()
+    return _sizes_something(frame.f_code.co_filename, frame.f_lineno)
+
+
+def flag_to_go_on(otherwise: bool) -> bool:
+    """The answer with which an `assert` or an `if` neither fails nor skips the step, nor a loop ends early or never."""
+    frame = reading_frame()
+    *outer, statement = _enclosing(frame.f_code.co_filename, frame.f_lineno)
+    if isinstance(statement, ast.Assert):
+        return not any(isinstance(node, ast.Not) for node in ast.walk(statement.test))
+    if not isinstance(statement, ast.If):
+        return otherwise and not isinstance(statement, ast.While)
+    is_negated = isinstance(statement.test, ast.UnaryOp)
+    if_true, if_false = (statement.orelse, statement.body) if is_negated else (statement.body, statement.orelse)
+    if isinstance(outer[-1], ast.While) or _has(if_true, ast.Raise, ast.Break, ast.Continue):
+        return False
+    return _has(if_false, ast.Raise, ast.Continue) or (otherwise and not _has(if_false, ast.Break))
+
+
+def _has(statements: list[ast.stmt], *kinds: type) -> bool:
+    return any(isinstance(each, kinds) for each in statements)
+
+
+@functools.cache
+def _sizes_something(file: str, line: int) -> bool:
+    nodes = _enclosing(file, line)
+    statement = nodes[-1]
+    if not isinstance(statement, (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return, ast.For)):
+        return False
+    header = statement.iter if isinstance(statement, ast.For) else statement
+    if any(map(_reads_a_tensor, _sizes_in(header))):
+        return True
+    scope = next(each for each in reversed(nodes) if isinstance(each, (ast.Module, ast.FunctionDef)))
+    names = _assigned(statement) if _reads_a_tensor(header) else set()
+    later = [each for each in ast.walk(scope) if isinstance(each, ast.Assign) and each.lineno > line]
+    for assignment in sorted(later, key=lambda each: each.lineno):
+        if names & _operands(assignment.value):
+            names |= _assigned(assignment)
+    # A tensor stands for a number in a size too, as in `x[:, :count]`.
+    bare = (name for size in _sizes_in(header) for name in _operands(size) if not _reads_a_tensor(header))
+    return any(bare) or any(names & _operands(size) for size in _sizes_in(scope))
+
+
+def _sizes_in(tree: ast.AST) -> Iterator[ast.AST]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Slice):
+            yield from filter(None, (node.lower, node.upper))
+        elif isinstance(node, ast.Call) and _called(node) in _SIZED_BY_ALL.split():
+            yield from node.args
+        elif isinstance(node, ast.Call) and _called(node) in _SIZED_BY_FIRST.split():
+            yield from node.args[:1]
+
+
+def _reads_a_tensor(tree: ast.AST) -> bool:
+    calls = (_called(node) for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return not {"item", "tolist", "int", "float", "cpu"}.isdisjoint(calls)
+
+
+def _operands(node: ast.AST) -> set[str]:
+    """The names that a number is computed from. `len(x)` and `x.shape` say nothing of the values of `x`."""
+    if isinstance(node, ast.Name):
+        return {node.id}
+    if isinstance(node, ast.Call):
+        parts: list[Any] = node.args if _called(node) in _ARITHMETIC.split() else []
+    else:
+        parts = [] if isinstance(node, ast.Attribute) else list(ast.iter_child_nodes(node))
+    return {name for part in parts for name in _operands(part)}
+
+
+def _assigned(statement: Any) -> set[str]:
+    targets = statement.targets if isinstance(statement, ast.Assign) else [getattr(statement, "target", ast.Pass())]
+    return {name for target in targets if not isinstance(target, ast.Subscript) for name in _operands(target)}
+
+
+def _called(call: ast.Call) -> str:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
+@functools.cache
+def _enclosing(file: str, line: int) -> list[ast.AST]:
+    """From the module to the innermost statement that holds the line."""
+    nodes = ast.walk(tree := _parsed(file))
+    return [
+        tree,
+        *(each for each in nodes if isinstance(each, ast.stmt) and each.lineno <= line <= (each.end_lineno or 0)),
+    ]
+
+
+@functools.cache
+def _parsed(file: str) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:  # A notebook's cell, or a file that has changed since.
+        return ast.parse("")
