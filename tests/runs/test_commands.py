@@ -45,7 +45,7 @@ def test_real_data_is_judged_by_the_worse_of_padded_and_full_batches(here, model
     job = {"model": model_folder(), "device": "t4", "batch": 1, "seq": 1024}
     real = memfit.estimate(**job, data="lines.txt", line_by_line=True, tokenizer="bytes")
     assert (real.job.padding, real.attention_kernels) == ("none", ("math",))
-    assert real.peak_allocated_bytes > memfit.estimate(**job).peak_allocated_bytes
+    assert real.peak_allocated_bytes > memfit.estimate(**job, padding="padded").peak_allocated_bytes
 
 
 @pytest.mark.parametrize(

@@ -213,7 +213,7 @@ def test_resume_takes_the_same_held_out_examples_only(train, here):
 def test_rows_that_were_trained_on_are_never_scored_as_held_out(train, here):
     rows = [json.dumps({"prompt": f"q{number * 37 % 50}", "completion": "a"}) + "\n" for number in range(50)]
     (here / "rows.jsonl").write_text("".join(rows))
-    run = train(data="rows.jsonl", eval_share=0.2, steps=1, seq=64)
+    run = train(data="rows.jsonl", text_column="prompt", label_column="completion", eval_share=0.2, steps=1, seq=64)
     assert evaluate(seq=60, eval_batch=3) == pytest.approx(run.metrics)
     with pytest.raises(InputError, match=r"Give --eval-share 0\.2 or less"):
         evaluate(eval_share=0.5)

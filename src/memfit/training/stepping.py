@@ -119,7 +119,8 @@ class Stepper:
         in_job = "a shorter --seq" if job.seq else "a smaller model"
         if self._phase == "optimizer":
             reason = "in the optimizer, whose needs no smaller batch changes"
-            in_recipe = ["--offload optimizer"] * ("optimizer" not in recipe.offload and device not in ("cpu", "xla"))
+            can_offload = "optimizer" not in recipe.offload and device not in ("cpu", "xla")
+            in_recipe = [f"--offload {','.join((*recipe.offload, 'optimizer'))}"] * can_offload
             in_job = "a lower --lora" if job.lora else "--lora 16"
         elif self._phase == "execution":
             reason, in_recipe = "in XLA's graph, which may have used up the weights", halved or savers

@@ -60,8 +60,8 @@ class Record:
         for holder, name in _paths(fields):
             if Path(path := holder[name] or "").is_absolute():
                 holder[name], fields["paths"][name] = last_name(path), remember(path)
-        if "model_location" in fields["paths"]:
-            fields["job"]["model"] = fields["model_location"]
+        if "model_location" in fields["paths"] or Path(self.job["model"]).is_absolute():
+            fields["job"]["model"] = last_name(self.model_location or self.job["model"])
         return json.dumps(fields | {"checksum": _checksum_of(fields)}, indent=2)
 
     @classmethod
