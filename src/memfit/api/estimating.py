@@ -56,12 +56,14 @@ def estimate(
     device: Devices = None,
     *,
     memory: str | int | None = None,
+    margin: str | int | None = None,
     **options: Any,
 ) -> Forecast | Results[Forecast]:
     """Predict a training job's memory on a device, with no GPU and no weights.
 
     `model` is a hub id, a folder or a preset. `options` are the fields of `Job`, `Recipe`, `Data` and `Links`,
-    which are the command's flags with underscores, and `host_memory`.
+    which are the command's flags with underscores, and `host_memory`. `margin` is the headroom that `fits` takes,
+    as "1GiB" or "5%".
     Lists for `device`, `batch`, `seq` or `attention` give a list of forecasts.
     A `Plan`, or `plan=` with its path, stands for the model, the options and the device.
 
@@ -70,14 +72,16 @@ def estimate(
     """
     host_memory, links = options.pop("host_memory", None), {name: options.pop(name, None) for name in LINK_OPTIONS}
     sweep = Sweep.read(model, options)
-    cards = cards_for(sweep, device, memory, host_memory, links)
+    cards = cards_for(sweep, device, memory, host_memory, links, margin)
     results = Results(forecasts(sweep, cards))
     return results if sweep.is_list or len(cards) > 1 or isinstance(device, (list, tuple)) else results[0]
 
 
-def cards_for(sweep: Sweep, names: Devices, memory: Size, host_memory: Size, links: dict[str, Any]) -> list[Device]:
+def cards_for(
+    sweep: Sweep, names: Devices, memory: Size, host_memory: Size, links: dict[str, Any], margin: Size
+) -> list[Device]:
     plan = sweep.requests[0].plan
-    cards = read_devices(plan.devices[0] if plan and names is None else names, memory, host_memory, links)
+    cards = read_devices(plan.devices[0] if plan and names is None else names, memory, host_memory, links, margin)
     check_at_most("The number of jobs in the sweep", len(cards) * sweep.size, MAX_SIZES)
     return cards
 
@@ -85,11 +89,11 @@ def cards_for(sweep: Sweep, names: Devices, memory: Size, host_memory: Size, lin
 def forecasts(sweep: Sweep, cards: list[Device]) -> Iterator[Forecast]:
     for card, request in product(cards, map(Request.sized_by_data, sweep.requests)):
         for recipe in request.recipes:
-            yield forecast(request, recipe, card)
+            yield forecast(request, recipe, card, sweep.any_padding)
 
 
-def forecast(request: Request, recipe: Recipe, device: Device) -> Forecast:
-    arguments = request.source, request.job, recipe, device, request.data.data is not None
+def forecast(request: Request, recipe: Recipe, device: Device, any_padding: bool = False) -> Forecast:
+    arguments = request.source, request.job, recipe, device, any_padding
     result = call_simulator(forecaster(recipe), *arguments)
     assumptions, warnings = (*request.findings, *result.assumptions), (*request.warnings, *result.warnings)
     return dataclasses.replace(result, assumptions=assumptions, warnings=warnings)

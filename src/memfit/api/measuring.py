@@ -37,6 +37,7 @@ def measure(
     device: str | None = None,
     *,
     memory: str | int | None = None,
+    margin: str | int | None = None,
     snapshot: File | None = None,
     save_run: File | None = None,
     **options: Any,
@@ -48,7 +49,7 @@ def measure(
     A size that runs out of memory is a result with a `failure`, not an error.
     """
     sweep = Sweep.read(model, options)
-    results = Results(measurements(sweep, device, memory, snapshot, save_run))
+    results = Results(measurements(sweep, device, memory, snapshot, save_run, margin))
     return results if sweep.is_list else results[0]
 
 
@@ -58,6 +59,7 @@ def measurements(
     memory: str | int | None = None,
     snapshot: File | None = None,
     save_run: File | None = None,
+    margin: str | int | None = None,
 ) -> Iterator[Measurement]:
     """Each run is saved as it ends, so an interruption loses only the one under way."""
     first = sweep.requests[0]
@@ -78,7 +80,8 @@ def measurements(
         raise InputError(f"--snapshot: PyTorch takes snapshots on cuda and xpu, not on {hardware.kind}. Leave it out.")
     trials = [(request, recipe) for request in map(Request.sized_by_data, requests) for recipe in request.recipes]
     for (request, recipe), snapshot_file in zip(trials, snapshots, strict=True):
-        result = run_trial(request.source, plan_trial(request, recipe, hardware, memory_bytes), snapshot_file)
+        trial = plan_trial(request, recipe, hardware, memory_bytes, margin, sweep.any_padding)
+        result = run_trial(request.source, trial, snapshot_file)
         yield explained(result if run_file is None else _saved(result, request, run_file))
 
 
@@ -122,21 +125,28 @@ def read_device(device: object, verb: str = "measure") -> str | None:
     )
 
 
-def plan_trial(request: Request, recipe: Recipe, hardware: Hardware, memory_bytes: int | None = None) -> Measurement:
+def plan_trial(
+    request: Request,
+    recipe: Recipe,
+    hardware: Hardware,
+    memory_bytes: int | None = None,
+    margin: str | int | None = None,
+    any_padding: bool = False,
+) -> Measurement:
     """A pending measurement with its forecast, or with the reason why it has none."""
     predicted, warnings = None, []
     if hardware.modelled_as is None:
         warnings.append(why_unpredicted(hardware))
     else:
-        device = find_device(hardware.modelled_as, memory_bytes and f"{memory_bytes}B")
+        device = find_device(hardware.modelled_as, memory_bytes and f"{memory_bytes}B", margin=margin)
         try:
-            predicted = forecast(request, recipe, device)
+            predicted = forecast(request, recipe, device, any_padding)
         except SimulationError as error:
             if recipe.parallel == "pipeline":  # Only a simulation can cut it.
                 raise
             warnings.append(f"Nothing is predicted, since the job cannot be simulated. {error}")
     own_bytes = hardware.memory_bytes // (recipe.devices if hardware.kind == "cpu" else 1)
-    trial = pending(request.job, recipe, hardware, memory_bytes or own_bytes, predicted)
+    trial = pending(request.job, recipe, hardware, memory_bytes or own_bytes, predicted, margin)
     return dataclasses.replace(trial, warnings=tuple(warnings))
 
 

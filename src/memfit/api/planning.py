@@ -56,6 +56,7 @@ def plan(
     *,
     memory: Size = None,
     host_memory: Size = None,
+    margin: Size = None,
     quiet: bool = False,
     **options: Any,
 ) -> Plan:
@@ -75,9 +76,11 @@ def plan(
             choose_device = pkgutil.resolve_name("memfit.integrations.checking.cards:choose_device")
             device = choose_device(model.args.device, None, memory, None)
         rehearse = functools.partial(pkgutil.resolve_name("memfit.integrations.checking.trainer:rehearse_plan"), model)
-        question = Question.about_trainer(found, rehearse, read_devices(device, memory, host_memory, links), options)
+        question = Question.about_trainer(
+            found, rehearse, read_devices(device, memory, host_memory, links, margin), options
+        )
     else:
-        question = Question.about_model(model, read_devices(device, memory, host_memory, links), options)
+        question = Question.about_model(model, read_devices(device, memory, host_memory, links, margin), options)
     return question.plan(quiet)
 
 
@@ -87,12 +90,13 @@ def plan_script(
     *,
     memory: Size = None,
     host_memory: Size = None,
+    margin: Size = None,
     quiet: bool = False,
     **options: Any,
 ) -> Plan:
     """`plan`, for the `Trainer` that a script makes. The script is stopped as it calls `train`."""
     links = {name: options.pop(name, None) for name in LINK_OPTIONS}
-    return Question.about_script(command, read_devices(device, memory, host_memory, links), options).plan(quiet)
+    return Question.about_script(command, read_devices(device, memory, host_memory, links, margin), options).plan(quiet)
 
 
 def calibrate(device: str | None = None) -> Calibration:

@@ -20,6 +20,8 @@ class Sweep:
     requests: tuple[Request, ...]
     """One for each kind of attention and length, with all the batches."""
     is_list: bool
+    any_padding: bool
+    """Batches may come with padding or without, so the worse of the two counts."""
 
     @classmethod
     def read(cls, model: Model | Plan | None, options: dict[str, Any]) -> "Sweep":
@@ -30,7 +32,8 @@ class Sweep:
         choices = ({"attention": kind, "seq": length} for kind, length in product(attentions, lengths))
         requests = tuple(Request.read(model, options | choice) for choice in choices)
         is_list = any(isinstance(value, (list, tuple, range)) for value in (attention, seq))
-        return cls(requests, is_list or len(requests) > 1 or requests[0].is_sweep)
+        any_padding = options.get("padding") is None or options.get("data") is not None
+        return cls(requests, is_list or len(requests) > 1 or requests[0].is_sweep, any_padding)
 
     @property
     def size(self) -> int:

@@ -26,6 +26,7 @@ from memfit.api.request import (
 )
 from memfit.core.allocator_settings import SETTINGS_VARIABLES
 from memfit.core.catalogue import find_device
+from memfit.core.device import Device
 from memfit.core.errors import DoesNotFitError, InputError, MemfitError, SimulationError, WorkerError
 from memfit.core.forecast import Forecast
 from memfit.core.job import LAYOUT_OPTIONS, Job, Recipe
@@ -35,11 +36,12 @@ from memfit.core.plan import Goal, Plan
 from memfit.core.run import Observer, RunSummary, Score
 from memfit.core.schedule import Schedule
 from memfit.core.seat import Seat
-from memfit.core.units import parse_bytes
+from memfit.core.units import parse_bytes, parse_margin
 from memfit.core.xla import XLA, require_xla
 from memfit.diagnosis.own_failures import explaining_failures
 from memfit.models.sources import ModelSource
 from memfit.profiling.client import NO_GPU, call_simulator, close_simulator
+from memfit.profiling.hardware import free_ram_bytes
 from memfit.profiling.launching import run_on_ranks
 from memfit.profiling.trials import find_hardware
 from memfit.reports.estimate import headline
@@ -50,8 +52,23 @@ File = str | os.PathLike[str]
 _SCHEDULE_OPTIONS = option_names(Schedule)
 _WAYS_OUT = (
     "Give --global-batch in place of --batch and --grad-accum, and train finds the fastest recipe that fits; "
-    "`memfit plan` says what else would help. --try-anyway starts regardless."
+    "`memfit plan` says what else would help."
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Budget:
+    memory: str | int | None
+    margin: str | int | None
+
+    def on(self, device: Device, recipe: Recipe) -> Device:
+        """The real device, with the RAM that is free now. A card's own figures already count other processes."""
+        free_bytes = free_ram_bytes()
+        if device.backend != "cpu":
+            return find_device(device, self.memory, f"{free_bytes}B", margin=self.margin)
+        if self.memory is not None and parse_bytes(self.memory) * recipe.devices <= free_bytes:
+            return find_device(device, self.memory, margin=self.margin)
+        return find_device(dataclasses.replace(device, memory_bytes=free_bytes), margin=self.margin)
 
 
 def train(
@@ -61,6 +78,7 @@ def train(
     device: str | None = None,
     *,
     memory: str | int | None = None,
+    margin: str | int | None = None,
     global_batch: int | str | None = None,
     quiet: bool = False,
     **options: Any,
@@ -69,7 +87,8 @@ def train(
 
     `options` are the fields of `Job`, `Recipe`, `Data` and `Schedule`: the command's flags, with underscores.
     A `Plan`, or `plan=` with its path, stands for the model and the job. With `global_batch`, it plans by itself.
-    A job that is predicted not to fit raises `DoesNotFitError`. Progress goes to stderr unless `quiet`.
+    A job whose verdict is `does-not-fit` or `unknown` raises `DoesNotFitError`, and a `tight` one starts.
+    Progress goes to stderr unless `quiet`.
 
         >>> memfit.train("distilgpt2", "notes.txt", "out", steps=100).loss  # doctest: +SKIP
     """
@@ -86,13 +105,15 @@ def train(
         raise InputError("train takes one --batch. `memfit estimate` compares several.")
     name, memory = real_device_for(request, read_device(device, "train"), memory)
     request = fitted_to(name, request)
-    if memory is not None:
-        with naming_flag("memory"):
-            parse_bytes(memory)  # Only to refuse a mistyped size before any work.
+    with naming_flag("memory"):  # Only to refuse a mistyped size before any work.
+        most_bytes = sys.maxsize if memory is None else parse_bytes(memory)
+    with naming_flag("margin"):
+        parse_margin(margin or 0, most_bytes)
+    budget = _Budget(memory, margin)
     if global_batch is not None:
-        request = _planned(request, Goal(global_batch=global_batch), options, name, memory, quiet)  # type: ignore[arg-type]
+        request = _planned(request, Goal(global_batch=global_batch), options, name, budget, quiet)  # type: ignore[arg-type]
     recipe = _with_allocator_settings(request.recipes[0])
-    arguments = dataclasses.replace(request, recipes=(recipe,)), schedule, _folder(output), name, memory
+    arguments = dataclasses.replace(request, recipes=(recipe,)), schedule, _folder(output), name, budget
     with observing.observer(quiet) as observer:
         for warning in request.warnings:
             observer.note(warning)
@@ -127,7 +148,7 @@ def _train_here(
     schedule: Schedule,
     output: Path,
     name: str | None,
-    memory: str | int | None,
+    budget: _Budget,
     observer: Observer,
 ) -> RunSummary:
     recipe = request.recipes[0]
@@ -135,7 +156,7 @@ def _train_here(
         threading.Thread(target=_warm_up_simulator, daemon=True).start()
 
     def foresee(source: ModelSource, job: Job, hardware: Hardware) -> Forecast | None:
-        return _foresee(source, job, recipe, hardware, memory, schedule, observer)
+        return _foresee(source, job, recipe, hardware, budget, schedule, observer)
 
     arguments = request.source, request.job, recipe, request.data, schedule, output, name, observer, foresee, seat
     with explaining_failures():
@@ -180,7 +201,7 @@ def _folder(output: File) -> Path:
 
 
 def _planned(
-    request: Request, goal: Goal, options: dict[str, Any], name: str | None, memory: str | int | None, quiet: bool
+    request: Request, goal: Goal, options: dict[str, Any], name: str | None, budget: _Budget, quiet: bool
 ) -> Request:
     """With the fastest recipe for the device that is here, and for the data's real lengths."""
     if request.plan is not None:
@@ -188,16 +209,10 @@ def _planned(
     hardware = find_hardware(name)
     if hardware.modelled_as is None:
         raise InputError(f"{why_unpredicted(hardware)} So it cannot plan. Give --batch and --grad-accum.")
-    import psutil  # Not at the top: a script's own environment imports memfit, and may not have it.
-
-    free_bytes = psutil.virtual_memory().available
-    budgets = (
-        (memory or free_bytes // request.recipes[0].devices, None) if hardware.kind == "cpu" else (memory, free_bytes)
-    )
     inherited = {"alloc_conf": _inherited_settings()} if _inherited_settings() else {}
     pinned = inherited | given(options, RECIPE_OPTIONS)
     question = Question.about_request(
-        request.sized_by_data(), [find_device(hardware.modelled_as, *budgets)], goal, pinned
+        request.sized_by_data(), [budget.on(hardware.modelled_as, request.recipes[0])], goal, pinned
     )
     question.planner.explains = False
     recipe = question.advise(quiet).results[0].recipe  # If even that does not fit, the forecast before the run says so.
@@ -233,7 +248,7 @@ def _foresee(
     job: Job,
     recipe: Recipe,
     hardware: Hardware,
-    memory: str | int | None,
+    budget: _Budget,
     schedule: Schedule,
     observer: Observer,
 ) -> Forecast | None:
@@ -242,7 +257,7 @@ def _foresee(
         return None
     observer.progress("Checking that it fits", 0, None)
     try:
-        card = find_device(hardware.modelled_as, memory)
+        card = budget.on(hardware.modelled_as, recipe)
         forecast: Forecast = call_simulator(forecaster(recipe), source, job, recipe, card, True)
     except SimulationError as error:
         observer.note(f"The job cannot be simulated, so the run starts without a forecast. {error}")
@@ -251,7 +266,10 @@ def _foresee(
         close_simulator()  # The run may want its RAM.
     verdict = headline(forecast)
     if not (forecast.is_worth_trying or schedule.try_anyway):
-        raise DoesNotFitError(" ".join([verdict.text, *verdict.details, _WAYS_OUT]), forecast)
+        ways = [_WAYS_OUT] * (forecast.verdict == "does-not-fit")
+        raise DoesNotFitError(
+            " ".join([verdict.text, *verdict.details, *ways, "--try-anyway starts regardless."]), forecast
+        )
     tensors_only = " That counts tensors only; Python and its libraries come on top." * (hardware.kind == "cpu")
     for text in (f"Predicted: {verdict.text}{tensors_only}", *forecast.warnings):
         observer.note(text)

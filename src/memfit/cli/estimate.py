@@ -46,11 +46,12 @@ class Estimate:
     device: DevicesFlag = None
     memory: MemoryFlag = None
     host_memory: HostMemoryFlag = None
+    margin: MarginFlag = None
     json: JsonFlag = False
     html: HtmlFlag = None
 
     def run(self) -> int:
         outlet = output.Outlet.checked(self.json, self.html, self.plan, self.files.data)
         sweep = Sweep.read(self.model, options_of(self.job, self.recipe, self.files) | {"plan": self.plan})
-        cards = cards_for(sweep, self.device, self.memory, self.host_memory, options_of(self.links))
+        cards = cards_for(sweep, self.device, self.memory, self.host_memory, options_of(self.links), self.margin)
         return outlet.send_sweep("Simulating", len(cards) * sweep.size, forecasts(sweep, cards))

@@ -58,10 +58,10 @@ class Explain:
         outlet = output.Outlet.checked(self.json, self.html, self.file, self.compare, self.output)
         options = options_of(self.job, self.recipe) | {"compare": self.compare, "device_index": self.device_index}
         diagnosis = explain(Path(self.file), self.model, self.device, memory=self.memory, **options)
-        fits = any(fix.fits for fix in diagnosis.results)
+        fits = any(fix.is_worth_trying for fix in diagnosis.results)
         if self.output and fits:
             save_plan(Plan.of(Advice(Goal(), diagnosis.results)), self.output)
         elif self.output:
             output.complain(f"No fix fits, so {self.output} was not written.")
         outlet.send(diagnosis, self.output)
-        return output.NOTHING_FITS if (diagnosis.results or self.output) and not fits else output.DONE
+        return output.exit_status(diagnosis.results) if diagnosis.results or self.output else output.DONE

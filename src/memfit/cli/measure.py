@@ -6,6 +6,7 @@ from typing import Any
 from memfit.api.measuring import measurements
 from memfit.api.sweeps import Sweep
 from memfit.cli import output
+from memfit.cli.estimate import MarginFlag
 from memfit.cli.flags import (
     DataFlags,
     HtmlFlag,
@@ -38,6 +39,7 @@ class Measure:
     plan: PlanFlag = None
     device: DeviceFlag = None
     memory: MemoryFlag = None
+    margin: MarginFlag = None
     snapshot: SnapshotFlag = None
     save_run: SaveRunFlag = None
     json: JsonFlag = False
@@ -46,5 +48,5 @@ class Measure:
     def run(self) -> int:
         outlet = output.Outlet.checked(self.json, self.html, self.plan, self.files.data, self.snapshot, self.save_run)
         sweep = Sweep.read(self.model, options_of(self.job, self.recipe, self.files) | {"plan": self.plan})
-        sizes = measurements(sweep, self.device, self.memory, self.snapshot, self.save_run)
+        sizes = measurements(sweep, self.device, self.memory, self.snapshot, self.save_run, self.margin)
         return outlet.send_sweep("Measuring", sweep.size, sizes)

@@ -7,7 +7,7 @@ from typing import Any
 from memfit.api.cards import read_devices
 from memfit.api.planning import Question
 from memfit.cli import output
-from memfit.cli.estimate import HostMemoryFlag, MemoryFlag
+from memfit.cli.estimate import HostMemoryFlag, MarginFlag, MemoryFlag
 from memfit.cli.flags import (
     DataFlags,
     GoalFlags,
@@ -41,6 +41,7 @@ class _Planning:
     device: DevicesFlag = None
     memory: MemoryFlag = None
     host_memory: HostMemoryFlag = None
+    margin: MarginFlag = None
     output: OutputFlag = None
     json: JsonFlag = False
     html: HtmlFlag = None
@@ -52,16 +53,17 @@ class _Planning:
         outlet = Outlet.checked(self.json, self.html, self.output)
         typed = options_of(self.goal, self.job, self.recipe, *more_flags)
         options = {name: value for name, value in typed.items() if value is not False and value != ()}
-        question = ask(read_devices(self.device, self.memory, self.host_memory, options_of(self.links)), options)
+        question = ask(
+            read_devices(self.device, self.memory, self.host_memory, options_of(self.links), self.margin), options
+        )
         try:
             advice = question.advise(quiet=False)
         except KeyboardInterrupt:
             return self._interrupted(question, outlet)
-        fits = advice.results[0].is_worth_trying
-        if fits and self.output:
+        if advice.results[0].is_worth_trying and self.output:
             save_plan(Plan.of(advice, question.config, question.data), self.output)
         outlet.send(advice, self.output)
-        return output.DONE if fits else output.NOTHING_FITS
+        return output.exit_status(advice.results[:1])
 
     def _interrupted(self, question: Question, outlet: Outlet) -> int:
         found = question.planner.so_far()

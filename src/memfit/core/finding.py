@@ -14,6 +14,14 @@ class Finding:
     """One with no verdict ends by saying what would settle it."""
     effect: Effect = "none"
     margin_bytes: int = 0
-    """What a `wider-margin` adds."""
+    """What a `wider-margin` adds. Left at zero, it becomes as much again as a checked job's margin."""
     overstates: bool = False
     """The figures may be too high rather than too low, so it is running out that proves nothing."""
+
+
+QUANTIZED_LOADING = Finding(
+    "quantized-loading",
+    "Quantizing leaves this much in the cache, and real runs have made less use of it than predicted.",
+    "wider-margin",
+)
+"""Its margin comes from the replay."""

@@ -31,7 +31,7 @@ def on_fewest_devices(
     if enough := next(filter(may_fit, _falling(counts)), None):
         for count in counts[bisect_left(counts, True, hi=counts.index(enough), key=may_fit) :]:
             advice = fastest(*among(count))
-            if advice.results[0].verdict == "fits":
+            if advice.results[0].fits:
                 return dataclasses.replace(advice, notes=(*_why_so_many(count, on_one), *advice.notes))
     tried = f"Nor does it fit on up to {counts[-1]} devices. " if counts else ""
     return _with_note(on_one, f"{tried}More devices need a larger --global-batch.")

@@ -52,7 +52,7 @@ def _largest(search_at: Callable[[int], Search], low: int, high: int, rounded: C
         if size == low and attempt > 1:
             break
         forecast = sizes.fastest(size)
-        if forecast.verdict == "fits" or size == low:
+        if forecast.verdict in ("fits", "unknown") or size == low:
             return forecast
         high = size - 1
         if forecast.peak_site.phase == "evaluation":
@@ -80,7 +80,7 @@ class _Sizes:
         forecast = search.confirm(search.leanest())
         load = 1 + (forecast.margin_bytes - forecast.headroom_bytes) / forecast.device.memory_bytes
         # A retry, or the host's memory, can fail a size that leaves the margin.
-        return load if forecast.verdict == "fits" else max(load, 1 + _EXTRA_CUT_SHARE)
+        return load if forecast.fits else max(load, 1 + _EXTRA_CUT_SHARE)
 
     def allow_for_fragmentation(self, size: int) -> None:
         search = self.search_at(size)

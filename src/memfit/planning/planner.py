@@ -34,7 +34,7 @@ class _Outcome(NamedTuple):
 
     @property
     def has_margin(self) -> bool:
-        return self.results[0].verdict == "fits"
+        return self.results[0].fits
 
 
 @dataclass
@@ -119,7 +119,7 @@ class Planner:
         if self._may_pipe and problem.bounds.may_choose_layout and not advice.taken:
             advice = self._beside_a_pipeline(problem, splits, advice)
         may_add = explains and self.adds_devices and "devices" not in problem.pinned and problem.device.backend != "cpu"
-        if may_add and not advice.results[0].is_worth_trying:
+        if may_add and advice.results[0].verdict == "does-not-fit":
             self._finished.append(advice)  # For an interruption.
             advice = on_fewest_devices(problem, splits, advice, functools.partial(self._fastest, explains=False))
             self._finished.pop()
@@ -131,12 +131,12 @@ class Planner:
             return advice
         every = [(batch, grad_accum * self._ranks) for batch, grad_accum in splits]
         try:
-            piped = fastest_pipeline(problem, every, (best.verdict == "fits" and best.step_seconds) or math.inf)
+            piped = fastest_pipeline(problem, every, (best.fits and best.step_seconds) or math.inf)
         except InputError as refusal:
             return dataclasses.replace(advice, notes=(*advice.notes, f"No pipeline was weighed. {refusal}"))
-        if piped is None or piped.verdict != "fits" or _merit(piped) >= _merit(best):
+        if piped is None or not piped.fits or _merit(piped) >= _merit(best):
             return advice
-        others = [each for each in advice.results if each.verdict == "fits"]
+        others = [each for each in advice.results if each.fits]
         return dataclasses.replace(advice, results=(piped, *others[:RUNNERS_UP]), trade_offs=())
 
     def _search_layouts(self, problem: Problem, splits: list[Split], runners_up: int) -> _Outcome:
@@ -160,13 +160,15 @@ class Planner:
     def _fastest(self, problem: Problem, splits: list[Split], explains: bool) -> Advice:
         goal = self.goal
         results, search, taken = self._search_layouts(problem, splits, RUNNERS_UP if explains else 0)
+        if results[0].verdict == "unknown":
+            return Advice(goal, (results[0],), taken=taken)
         if not results[0].is_worth_trying and "seq" in goal.allow and results[0].seq:
             shorter = longest(search.problem, splits, at_most=results[0].seq)
             if shorter.is_worth_trying:
                 return Advice(goal, (shorter,), taken=taken | {"seq": shorter.seq}, notes=tuple(_remarks(search)))
         offers: Iterator[TradeOff] = iter(())
         if explains and (results[0].is_worth_trying or results[0].peak_site.phase != "evaluation"):
-            fits = results[0].verdict == "fits"
+            fits = results[0].fits
             offers = trade_offs.beside_a_winner(search, results[0].recipe) if fits else trade_offs.ways_out(search)
         return Advice(goal, tuple(results), tuple(offers), taken, tuple(_remarks(search)), sketches=search.sketches)
 
@@ -184,7 +186,7 @@ class Planner:
 
 
 def _merit(forecast: Forecast) -> tuple[float, ...]:
-    is_safe = forecast.verdict == "fits"
+    is_safe = forecast.fits
     return (
         not is_safe,
         not forecast.is_worth_trying,

@@ -37,7 +37,7 @@ def confirm(source: ModelSource, job: Job, recipe: Recipe, device: Device, tunes
     """Allocator settings are tried on the one trace, and are taken only if the default ones leave too little room."""
     run = simulate_job(source, job, recipe, device)
     if tunes_allocator:
-        settings = roomiest_settings(run.trace, run.device, AllocatorSettings.parse(recipe.alloc_conf))
+        settings = roomiest_settings(run.trace, run.device, AllocatorSettings.parse(recipe.alloc_conf), run.findings)
         run = dataclasses.replace(run, recipe=dataclasses.replace(run.recipe, alloc_conf=str(settings)))
     return forecast_job(source, job, run.recipe, device, any_padding=True) if run.mask_may_help else make_forecast(run)
 

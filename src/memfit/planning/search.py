@@ -40,7 +40,7 @@ class Search:
     @property
     def confirmed(self) -> list[Forecast]:
         """Those that a full simulation has shown to leave the margin, fastest first."""
-        fitting = (each for each in self._forecasts.values() if each.verdict == "fits")
+        fitting = (each for each in self._forecasts.values() if each.fits)
         return sorted(fitting, key=lambda each: each.step_seconds or 0)
 
     @property
@@ -86,9 +86,11 @@ class Search:
             if not ranked:
                 break
             forecast = self.confirm(ranked[0])
-            if forecast.verdict == "fits":
+            if forecast.fits:
                 self._add_runners_up(ranked, runners_up)
                 return self.confirmed
+            if forecast.verdict == "unknown":  # No other recipe would settle it.
+                return [forecast]
             self._learn(ranked[0], forecast)
             if forecast.peak_site.phase != "evaluation":
                 least_tried_bytes = min(least_tried_bytes, ranked[0].peak_bytes + self._unseen_bytes[ranked[0].recipe])
@@ -162,4 +164,4 @@ def _kind(recipe: Recipe) -> set[str]:
 def _need(forecast: Forecast) -> tuple[int, ...]:
     host_budget_bytes = forecast.device.host_memory_bytes or math.inf
     strains_host = forecast.peak_host_bytes > host_budget_bytes
-    return forecast.verdict != "fits", not forecast.is_worth_trying, strains_host, forecast.peak_device_bytes
+    return not forecast.fits, not forecast.is_worth_trying, strains_host, forecast.peak_device_bytes

@@ -93,7 +93,7 @@ def ways_out(search: Search) -> Iterator[TradeOff]:
         if (changed := _search_with(search, options)) is None:
             return None
         after = changed.leanest()
-        fits = changed.candidates.load(after) <= 1 and changed.confirm(after).verdict == "fits"
+        fits = changed.candidates.load(after) <= 1 and changed.confirm(after).fits
         return _trade_off(changes, options, before, after, fits)
 
     found = list(filter(None, (tried((change,), options) for change, options in changes_to(job, search.problem))))
@@ -111,7 +111,7 @@ def ways_out(search: Search) -> Iterator[TradeOff]:
             break
     has_room = before.floor_bytes < search.candidates.budget_bytes
     shorter = longest(search.problem, search.splits[:1], at_most=job.seq) if job.seq and has_room else None
-    if shorter and shorter.verdict == "fits" and (changed := _search_with(search, {"seq": shorter.seq})):
+    if shorter and shorter.fits and (changed := _search_with(search, {"seq": shorter.seq})):
         yield _trade_off(("seq",), {"seq": shorter.seq}, before, changed.leanest(), makes_it_fit=True)
 
 

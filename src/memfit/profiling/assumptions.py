@@ -1,7 +1,5 @@
 """What a forecast takes for granted about the job and the device."""
 
-import inspect
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,8 +11,6 @@ from memfit.models.sources import ModelSource
 from memfit.profiling.communication import links_assumption
 from memfit.profiling.premises import device_assumptions, software_assumption
 from memfit.profiling.workload import Workload
-
-_ASKS_FOR_CUDA = re.compile(r"""\.is_cuda\b|\.type\s*(==|!=|in)\s*\(?["']cuda|is_autocast_enabled\(\)""")
 
 
 def job_assumptions(source: ModelSource, asked: Job, workload: Workload) -> Iterator[str]:
@@ -39,8 +35,6 @@ def job_assumptions(source: ModelSource, asked: Job, workload: Workload) -> Iter
         yield "Offloaded tensors are pinned, and PyTorch rounds each pinned buffer up to a power of two."
     if workload.drops_layers:
         yield "LayerDrop skips no layer, as in the step that needs the most."
-    if device.backend != "cpu" and _branches_on_cuda(workload):
-        yield "The model's code has branches for CUDA tensors. The simulation takes the other ones."
     yield from _layout_assumptions(workload)
     yield from device_assumptions(device)
 
@@ -78,10 +72,3 @@ def _default_global_attention(workload: Workload) -> str:
     if job.task == "question-answering":
         return f"the question is global, and is taken as {question_tokens(job.seq or 0)} tokens long."
     return "no token is global, as when the model gets no global mask."
-
-
-def _branches_on_cuda(workload: Workload) -> bool:
-    try:
-        return bool(_ASKS_FOR_CUDA.search(inspect.getsource(inspect.getmodule(workload.base_model) or inspect)))
-    except OSError:
-        return False

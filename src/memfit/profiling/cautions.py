@@ -1,23 +1,66 @@
-"""What deserves a warning: the forecast may not describe the job that the user has in mind, or the job is unwise."""
+"""Doubts about a job given by flags. Findings bear on its verdict, and warnings say that it is unwise."""
 
+import dataclasses
+import inspect
 import math
+import re
 import tomllib
 from collections.abc import Collection, Iterator
 from importlib import resources
+from typing import Any
 
 from memfit.core.allocator_settings import AllocatorSettings
+from memfit.core.finding import Finding
 from memfit.core.forecast import Forecast
-from memfit.core.job import Job
+from memfit.core.job import TOKEN_TASKS, Job
 from memfit.core.trace import Trace
 from memfit.core.units import format_bytes
 from memfit.models.sources import ModelSource
+from memfit.profiling.verdict import shortfall
 from memfit.profiling.workload import Workload
 from memfit.savers.attention_kernel import has_grouped_heads
 
+_ASKS_FOR_CUDA = re.compile(r"""\.is_cuda\b|\.type\s*(==|!=|in)\s*\(?["']cuda|is_autocast_enabled\(\)""")
+_OTHER_INPUTS = re.compile("vision|visual|image|video|audio|speech")
+_WIDEST_FLASH_HEAD = 192  # That every card with the flash kernel can train.
+_OWN_SCRIPT = "memfit estimate --device D -- python train.py"
 
-def job_warnings(
-    source: ModelSource, asked: Job, workload: Workload, trace: Trace, kernels: Collection[str]
-) -> Iterator[str]:
+
+def job_findings(asked: Job, workload: Workload, trace: Trace) -> Iterator[Finding]:
+    job, model = workload.job, workload.base_model
+    config, built = model.config, type(model).__name__
+    saved = built if built in config.architectures else next(iter(config.architectures), built)
+    is_multimodal = any(_OTHER_INPUTS.search(name) and getattr(config, name, None) for name in config.sub_configs)
+    # No head is wider than the vocabulary, but multiple choice multiplies the batch.
+    may_need_more = "MultipleChoice" in saved or ("For" in saved and job.task not in TOKEN_TASKS)
+    if is_multimodal and asked.task is None and (job.seq is not None or saved != built):
+        kind = "images" if job.seq is None else "text"
+        text = (
+            f"The model takes more than {kind}, and the simulated batch holds nothing else. If yours does not either, "
+            f"give --task {job.task}. Otherwise simulate your own script: {_OWN_SCRIPT}"
+        )
+        yield Finding("multimodal-inputs", text, "no-verdict")
+    elif asked.task is None and saved != built and not hasattr(config, "auto_map"):
+        text = (
+            f"The checkpoint is a {saved}, which is none of memfit's tasks, so it is sized as a {built}. "
+            f"Give --task to choose the head that you train, or simulate your own script: {_OWN_SCRIPT}"
+        )
+        yield Finding("stand-in-head", text, "no-verdict" if may_need_more else "none")
+    if unverified := unverified_architectures().get(config.model_type):
+        text = f"memfit's accuracy is not confirmed for this architecture: {unverified}. `memfit measure` can check it."
+        yield Finding("unchecked-architecture", text, "wider-margin")
+    if workload.card.backend != "cpu" and _branches_on_cuda(model):
+        text = "The model's code has branches for CUDA tensors, and the simulation takes the other ones."
+        yield Finding("cuda-branches", text, "wider-margin")
+    if (growth_bytes := trace.growth_bytes()) > 0:
+        text = (
+            f"Memory still grew by {format_bytes(growth_bytes)} in the last step simulated. "
+            f"Your own script is followed further: {_OWN_SCRIPT}"
+        )
+        yield Finding("still-growing", text, "no-verdict")
+
+
+def job_warnings(source: ModelSource, asked: Job, workload: Workload, kernels: Collection[str]) -> Iterator[str]:
     device = workload.card
     yield from _model_warnings(source, asked, workload)
     if device.emulates_bf16 and workload.job.precision.endswith("bf16"):
@@ -53,22 +96,34 @@ def job_warnings(
         yield "--schedule async updates the weights while micro-batches are under way, which changes what is learned."
     if asked.eval_generate and workload.recipe.parallel == "pipeline":
         yield "A pipeline does not generate, so its evaluation gives only the loss. `memfit evaluate` scores the text."
-    if trace.growth_bytes() > 0:
-        yield f"Memory still grew by {format_bytes(trace.growth_bytes())} in the last step simulated, and may go on."
 
 
 def mask_may_help(workload: Workload, kernels: Collection[str]) -> bool:
     """With no mask, transformers leaves heads grouped. Where flash cannot run, that may leave only the math kernel."""
     job, device = workload.job, workload.card
-    lacks_flash = job.precision == "fp32" or device.capability < (8, 0) or job.quantize is not None
+    is_wide = any(
+        (getattr(module, "head_dim", 0) or 0) > _WIDEST_FLASH_HEAD for module in workload.base_model.modules()
+    )
+    lacks_flash = job.precision == "fp32" or device.capability < (8, 0) or job.quantize is not None or is_wide
     is_fused = workload.recipe.attention == "sdpa" and "math" not in kernels and device.backend != "cpu"
     return job.padding == "padded" and lacks_flash and is_fused and has_grouped_heads(workload.base_model)
+
+
+def worse_padding(padded: Forecast, unpadded: Forecast) -> Forecast:
+    if shortfall(unpadded) <= shortfall(padded) or "math" not in unpadded.attention_kernels:
+        return max(padded, unpadded, key=shortfall)
+    text = (
+        "These figures are for a batch with no padding, which has no mask, so that its grouped heads take the unfused "
+        f"attention kernel. With a padding token in every batch (--padding padded) it needs "
+        f"{format_bytes(padded.peak_device_bytes)}. --attention efficient avoids that kernel too."
+    )
+    return dataclasses.replace(unpadded, findings=(*unpadded.findings, Finding("unpadded-batch", text)))
 
 
 def unpadded_warnings(padded: Forecast, unpadded: Forecast) -> Iterator[str]:
     matters = padded.batch == 1 or unpadded.verdict != padded.verdict
     if matters and "math" in unpadded.attention_kernels and unpadded.peak_device_bytes > padded.peak_device_bytes:
-        consequence = "still fits" if unpadded.is_worth_trying else "does not fit"
+        consequence = {"fits": "still fits", "does-not-fit": "does not fit"}.get(unpadded.verdict, "may not fit")
         which = "Every batch of 1 that is not padded to a fixed length" if padded.batch == 1 else "A batch of full rows"
         yield (
             f"{which} has no mask, and its grouped heads then take the unfused attention kernel. At batch "
@@ -97,15 +152,15 @@ def _layout_warnings(workload: Workload) -> Iterator[str]:
 
 
 def _model_warnings(source: ModelSource, asked: Job, workload: Workload) -> Iterator[str]:
-    config, built = workload.base_model.config, type(workload.base_model).__name__
     if source.warning:
         yield source.warning
     if "auto_map" in source.fields and not asked.trust_remote_code:
+        built = type(workload.base_model).__name__
         yield f"The model has code of its own, and {built} stands in for it. --trust-remote-code runs its own."
-    elif asked.task is None and config.architectures and built not in config.architectures:
-        yield (
-            f"The checkpoint is a {config.architectures[0]}, which is none of memfit's tasks, so it is sized as a "
-            f"{built}. Give --task to choose the head nearest to yours."
-        )
-    if unverified := unverified_architectures().get(config.model_type):
-        yield f"memfit's accuracy is not confirmed for this architecture: {unverified}. `memfit measure` can check it."
+
+
+def _branches_on_cuda(model: Any) -> bool:
+    try:
+        return bool(_ASKS_FOR_CUDA.search(inspect.getsource(inspect.getmodule(model) or inspect)))
+    except OSError:
+        return False

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from memfit.core.address_space import limit_advice
 from memfit.core.errors import WorkerError
 
 _START = "import sys; sys.path.append(sys.argv[1]); from memfit.profiling.worker import serve; serve()"
@@ -97,7 +98,7 @@ class Worker:
         )
         if status == -9:  # It had no warning, so its last lines are not about its end.
             return WorkerKilled(f"The worker process {how}. That usually means that this machine ran out of RAM.")
-        return WorkerError("\n".join([f"The worker process {how}.", *last_lines]))
+        return WorkerError("\n".join([f"The worker process {how}.{limit_advice()}", *last_lines]))
 
 
 _lock = threading.Lock()

@@ -14,7 +14,7 @@ from memfit.core.job import Job, Recipe
 from memfit.core.trace import Kind, Trace
 from memfit.profiling.accounting import grouped, last_of_each_phase, module_group, timeline
 from memfit.profiling.timing import step_seconds
-from memfit.profiling.verdict import better_settings, judge, margin_bytes, with_findings, worst
+from memfit.profiling.verdict import better_settings, judge
 
 LARGEST_TENSORS = 10
 LINES = 50
@@ -43,11 +43,10 @@ class SimulatedRun:
 def make_forecast(run: SimulatedRun) -> Forecast:
     device, trace = run.device, run.trace
     settings = AllocatorSettings.parse(run.recipe.alloc_conf)
-    margined = dataclasses.replace(device, margin_bytes=margin_bytes(device, run.findings))
-    judgement = judge(trace, margined, settings)
+    judgement = judge(trace, device, settings, run.findings, run.known_verdict)
     on_card, shown = judgement.on_card, judgement.whole_run
     host_is_full = max(run.host_bytes_by_stage.values(), default=0) > (device.host_memory_bytes or math.inf)
-    verdict = worst(judgement.verdict, run.known_verdict)
+    cache_decides = not host_is_full and run.known_verdict == "fits"
 
     step = max(shown.steps, key=lambda step: max(step.allocated_bytes, default=0))
     peak = step.allocated_bytes.index(shown.peak_allocated_bytes)
@@ -68,14 +67,14 @@ def make_forecast(run: SimulatedRun) -> Forecast:
         recipe=run.recipe,
         device=device,
         model=run.model,
-        verdict="does-not-fit" if host_is_full else with_findings(verdict, run.findings),
+        verdict="does-not-fit" if host_is_full else judgement.verdict,
         peak_allocated_bytes=shown.peak_allocated_bytes,
         peak_reserved_bytes=shown.peak_reserved_bytes,
         headroom_bytes=judgement.headroom_bytes,
-        margin_bytes=margin_bytes(margined),
+        margin_bytes=judgement.margin_bytes,
         allocator_retries=on_card.retries,
         out_of_memory=on_card.out_of_memory,
-        better_alloc_conf=None if host_is_full else better_settings(trace, margined, settings, judgement),
+        better_alloc_conf=better_settings(trace, device, settings, run.findings, judgement) if cache_decides else None,
         host_bytes_by_stage=run.host_bytes_by_stage,
         peak_site=trace.allocations[step.events[peak]].site._replace(step=step.step),
         bytes_by_kind=by_kind,
@@ -87,7 +86,7 @@ def make_forecast(run: SimulatedRun) -> Forecast:
         attention_kernels=run.attention_kernels,
         assumptions=run.assumptions,
         warnings=run.warnings,
-        findings=run.findings,
+        findings=judgement.findings,
         bytes_by_line=dict(by_line.most_common(LINES)),
         step_seconds=_seconds(run, shown.steps[-1].retries),
         world_size=run.recipe.devices,

@@ -2,6 +2,9 @@
 
 import dataclasses
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 from memfit.core.calibration import calibrated
 from memfit.core.catalogue import devices, find_device
@@ -10,11 +13,36 @@ from memfit.core.measurement import Hardware
 from memfit.core.units import format_bytes
 
 _SAME_MEMORY = 0.15  # ECC and the driver move one model's total by less than this.
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_CGROUP_NAMES = {  # By controller: cgroup v2 names none.
+    "": ("memory.max", "memory.current", "{}_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_{}_file"),
+}
 
 
 def this_cpu() -> Hardware:
     device = find_device("cpu")
     return Hardware("cpu", device.title, device.memory_bytes, 0, "", device)
+
+
+def free_ram_bytes() -> int:
+    """Of the machine, or of the container or Slurm job if that has less."""
+    import psutil  # Not at the top: a script's own environment imports memfit, and may not have it.
+
+    return min([psutil.virtual_memory().available, *_cgroup_room_bytes()])
+
+
+def _cgroup_room_bytes() -> Iterator[int]:
+    """Each limit above this process, less what is charged to it and is not page cache, which can be reclaimed."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        limit, used, cache = _CGROUP_NAMES.get(controllers, (None, "", ""))
+        for level in (Path(path), *Path(path).parents) if limit else ():
+            folder = Path(f"{_CGROUPS / controllers}{level}")
+            with suppress(OSError, ValueError):  # No such level is mounted here, or its limit is "max".
+                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                cached_bytes = sum(int(stats.get(cache.format(age), 0)) for age in ("active", "inactive"))
+                yield int((folder / str(limit)).read_text()) - int((folder / used).read_text()) + cached_bytes
 
 
 def stand_in(hardware: Hardware) -> Device:

@@ -34,7 +34,8 @@ def host_bytes_by_stage(
         largest_bytes = max(parameter.nbytes for parameter in model.parameters())
         stages = {"load": stages["load"] + 2 * ranks * largest_bytes, "save": max(largest_bytes, ranks * sum(state))}
     if job.resume:
-        stages["resume"] = ranks * max(shard_bytes, sum(state))
+        copies = 1 + (job.optimizer == "adamw-8bit" and "optimizer" not in workload.recipe.offload)  # It deep-copies.
+        stages["resume"] = ranks * max(shard_bytes, copies * sum(state))
     if evaluation_pile:
         # NumPy has no bf16, so that is copied once more, as fp32.
         stages["evaluation"] = sum(t.nbytes * (3 if t.dtype == torch.bfloat16 else 1) for t in evaluation_pile)

@@ -16,6 +16,7 @@ from memfit.core.units import GIB
 from memfit.models.lora import add_lora
 from memfit.models.precision import compute_dtype
 from memfit.models.quantization import is_fused_experts, quantization_state, swap_in_4bit_layers
+from memfit.simulator.face.patching import is_at_least
 from memfit.simulator.session import label, off_the_record
 from memfit.simulator.state import DEVICE_TYPE, current
 
@@ -31,7 +32,8 @@ def load_quantized(base_model: Any, job: Job, card: Device, device: torch.device
     _from_pretrained(base_model, job, card, device, move)
     if not job.no_upcast:
         peft.prepare_model_for_kbit_training(base_model, use_gradient_checkpointing=False)
-        if device.type == DEVICE_TYPE:  # peft empties the cache only of the devices that it knows.
+        # From 0.20 peft then empties the cache, but only of the devices that it knows.
+        if device.type == DEVICE_TYPE and is_at_least("peft", 0, 20):
             current().recorder.empty_cache()
     model, job = (_add_simulated_lora if device.type == DEVICE_TYPE else add_lora)(base_model, job)
     move(model)

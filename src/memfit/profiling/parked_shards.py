@@ -9,6 +9,7 @@ import torch
 from memfit.core.device import Device
 from memfit.core.job import Recipe
 from memfit.core.speed import Kernel
+from memfit.simulator.face.patching import replacing
 from memfit.simulator.internals import local
 from memfit.simulator.state import Simulation
 from memfit.training.optimizers import make_optimizer
@@ -38,5 +39,5 @@ def sizing_host_work(simulation: Simulation, step: TrainingStep) -> Iterator[Non
     def add(target: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
         return target if simulation.host.is_hollow(target) else target.add_(other)
 
-    with mock.patch.object(step, "update", update), mock.patch.object(torch.Tensor, "__iadd__", add):
+    with mock.patch.object(step, "update", update), replacing(torch.Tensor, __iadd__=add):
         yield

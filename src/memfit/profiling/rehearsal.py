@@ -4,10 +4,10 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 from transformers.initialization import no_init_weights
+from transformers.integrations import sdpa_attention
 
 from memfit.core.device import Device
 from memfit.core.errors import InputError, SimulationError, summarise
@@ -20,6 +20,8 @@ from memfit.profiling.launching import threads_per_rank
 from memfit.profiling.parked_shards import parks_shards, sizing_host_work
 from memfit.profiling.workload import Workload
 from memfit.simulator.collectives import among_ranks
+from memfit.simulator.face.patching import is_at_least, replacing
+from memfit.simulator.internals import local
 from memfit.simulator.session import label, move_to_device, off_the_record, put_on_the_record, simulate
 from memfit.simulator.state import Simulation
 from memfit.training.step import TrainingStep
@@ -95,20 +97,46 @@ def rehearsing(
         host_work = sizing_host_work(simulation, run.step) if is_parked else nullcontext()
         with _admitting_guesses(simulation), counting_pinned_buffers(simulation.host), host_work:
             if workload.job.resume and not is_parked:
-                _load_optimizer_state(run.step)
+                _load_optimizer_state(run.step, simulation)
             with run.recorder.following(run.names):
                 yield run
 
 
-def _load_optimizer_state(step: TrainingStep) -> None:
-    """Trainer reads a checkpoint on the host and moves its tensors over, before the first step."""
+def _load_optimizer_state(step: TrainingStep, simulation: Simulation) -> None:
+    """Through the optimizer's own `load_state_dict`, since that decides what reaches the card."""
+    host, plain_copy = simulation.host, torch.Tensor.copy_
+
+    def read(tensor: torch.Tensor) -> torch.Tensor:
+        if simulation.device.backend != "cpu" and local(tensor) is tensor and not tensor.is_cpu:
+            return host.hollow_like(tensor)
+        put_on_the_record(tensor)  # Shards are read in place, and the CPU's state has no other place to be.
+        return tensor
+
+    def copy_(target: torch.Tensor, source: torch.Tensor, **options: Any) -> torch.Tensor:
+        return target if host.is_hollow(target) else plain_copy(target, source, **options)
+
+    def deepcopy(tensor: torch.Tensor, _: Any) -> torch.Tensor:
+        return tensor if host.is_hollow(tensor) else tensor.clone()
+
     with off_the_record():
         for parameter in step.parameters:
             parameter.grad = torch.empty_like(parameter)
         step.optimizer.step()
         step.optimizer.zero_grad()
-    for _, tensor in _optimizer_state(step):
-        put_on_the_record(tensor)
+        checkpoint = step.optimizer.state_dict()
+    checkpoint["state"] = _mapped(read, checkpoint["state"])
+    step.optimizer.state.clear()
+    with replacing(torch.Tensor, copy_=copy_, __deepcopy__=deepcopy):  # Or the checkpoint would take real RAM.
+        step.optimizer.load_state_dict(checkpoint)
+    del checkpoint
+    gc.collect()
+    host.take_peak_bytes()  # The checkpoint is counted as a stage of its own.
+
+
+def _mapped(function: Callable[[torch.Tensor], torch.Tensor], state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _mapped(function, value) for key, value in state.items()}
+    return function(state) if isinstance(state, torch.Tensor) else state
 
 
 def _optimizer_state(step: TrainingStep) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -146,8 +174,8 @@ def _hiding_this_machine(device: Device) -> AbstractContextManager[object]:
     """transformers groups attention heads differently on a machine that has Apple's or Intel's GPU, as laptops do."""
     if device.backend == "cpu":
         return nullcontext()
-    module = "transformers.integrations.sdpa_attention"
-    return mock.patch.multiple(module, create=True, _is_torch_mps_available=False, _is_torch_xpu_available=False)
+    mps = {"_is_torch_mps_available": False} if is_at_least("transformers", 5, 18) else {}
+    return replacing(sdpa_attention, _is_torch_xpu_available=False, **mps)
 
 
 @contextmanager

@@ -13,11 +13,10 @@ from memfit.core.trace import Allocation, Trace
 from memfit.models.sources import ModelSource
 from memfit.parallel.pipeline.post import Post
 from memfit.profiling.assumptions import job_assumptions
-from memfit.profiling.cautions import job_warnings, mask_may_help, unpadded_warnings
+from memfit.profiling.cautions import job_findings, job_warnings, mask_may_help, unpadded_warnings, worse_padding
 from memfit.profiling.forecasting import SimulatedRun, make_forecast
 from memfit.profiling.host import host_bytes_by_stage
 from memfit.profiling.rehearsal import Rehearsal, rehearsing
-from memfit.profiling.verdict import shortfall
 from memfit.profiling.workload import MIN_STEPS, Workload
 
 MAX_STEPS = 5
@@ -36,7 +35,7 @@ def forecast_job(source: ModelSource, job: Job, recipe: Recipe, device: Device, 
         return forecast
     unpadded = make_forecast(simulate_job(source, dataclasses.replace(job, padding="none"), recipe, device))
     if any_padding:
-        return max(forecast, unpadded, key=shortfall)
+        return worse_padding(forecast, unpadded)
     return dataclasses.replace(forecast, warnings=(*forecast.warnings, *unpadded_warnings(forecast, unpadded)))
 
 
@@ -61,9 +60,9 @@ def simulate_job(
             mask_may_help=mask_may_help(workload, simulation.attention_kernels),
             attention_kernels=tuple(simulation.attention_kernels),
             assumptions=(*job_assumptions(source, job, workload), *simulation.assumptions),
-            warnings=tuple(job_warnings(source, job, workload, trace, simulation.attention_kernels)),
+            warnings=tuple(job_warnings(source, job, workload, simulation.attention_kernels)),
             phase_starts=run.phase_starts,
-            findings=tuple(simulation.findings.values()),
+            findings=(*job_findings(job, workload, trace), *simulation.findings.values()),
         )
 
 

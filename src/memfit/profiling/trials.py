@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 
 from memfit.core.allocator_settings import SETTINGS_VARIABLES
+from memfit.core.catalogue import find_device
 from memfit.core.forecast import Forecast
 from memfit.core.job import Job, Recipe
 from memfit.core.measurement import Failure, Hardware, Measurement
@@ -12,9 +13,9 @@ from memfit.core.seat import Seat
 from memfit.core.units import MIB, format_bytes
 from memfit.models.sources import ModelSource
 from memfit.profiling.client import NO_GPU, Worker, WorkerKilled
-from memfit.profiling.hardware import stand_in, this_cpu
+from memfit.profiling.hardware import free_ram_bytes, stand_in, this_cpu
 from memfit.profiling.launching import run_on_ranks
-from memfit.profiling.verdict import margin_bytes
+from memfit.profiling.verdict import checked_margin_bytes
 
 _ALLOCATOR_VARIABLES = (*SETTINGS_VARIABLES, "PYTORCH_NO_CUDA_MEMORY_CACHING")
 _LARGEST_CONTEXT_BYTES = 1024 * MIB
@@ -34,19 +35,25 @@ def worker_environment(alloc_conf: str = "", on_cpu: bool = False) -> dict[str, 
     return {**dict.fromkeys(_ALLOCATOR_VARIABLES), **settings, **(NO_GPU if on_cpu else {})}
 
 
-def pending(job: Job, recipe: Recipe, hardware: Hardware, memory_bytes: int, predicted: Forecast | None) -> Measurement:
+def pending(
+    job: Job,
+    recipe: Recipe,
+    hardware: Hardware,
+    memory_bytes: int,
+    predicted: Forecast | None,
+    margin: str | int | None = None,
+) -> Measurement:
     """A measurement that has no figures yet."""
     if predicted is not None:
         job, recipe = predicted.job, predicted.recipe
-    margin = margin_bytes(dataclasses.replace(stand_in(hardware), memory_bytes=memory_bytes))
-    return Measurement(job, recipe, hardware, memory_bytes, margin, predicted)
+    device = find_device(dataclasses.replace(stand_in(hardware), memory_bytes=memory_bytes), margin=margin)
+    margin_bytes = checked_margin_bytes(device) if device.margin_bytes is None else device.margin_bytes
+    return Measurement(job, recipe, hardware, memory_bytes, margin_bytes, predicted)
 
 
 def run_trial(source: ModelSource, trial: Measurement, snapshot: str | None = None) -> Measurement:
     trial = dataclasses.replace(trial, warnings=(*trial.warnings, *_warnings(trial)))
-    import psutil  # Not at the top: a script's own environment imports memfit, and may not have it.
-
-    on_cpu, free_bytes = trial.hardware.kind == "cpu", psutil.virtual_memory().available
+    on_cpu, free_bytes = trial.hardware.kind == "cpu", free_ram_bytes()
     need_bytes = trial.predicted.peak_allocated_bytes * trial.world_size if trial.predicted else 0
     if on_cpu and need_bytes > free_bytes:
         message = (

@@ -1,8 +1,8 @@
-"""Whether a trace fits a card: replayed against its memory, never summed."""
+"""Whether a trace fits a card: replayed against its memory, never summed, and judged together with the findings."""
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from memfit.allocator.caching import CachingAllocator
@@ -10,7 +10,7 @@ from memfit.allocator.host import HostAllocator
 from memfit.allocator.replay import Replay, replay
 from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.device import Device
-from memfit.core.finding import Finding
+from memfit.core.finding import QUANTIZED_LOADING, Finding
 from memfit.core.forecast import Forecast, Verdict
 from memfit.core.trace import Trace
 from memfit.core.units import GIB, MIB
@@ -21,6 +21,9 @@ MIN_GPU_MARGIN_BYTES = 256 * MIB
 # A bound on the CPU's tensors meets no fragmentation or context.
 # This covers the worst error in docs/benchmarks/architectures.md.
 _TENSORS_MARGIN_SHARE = 0.02
+# A real card's context also counts other processes, which are measured and in no doubt.
+_MOST_CONTEXT_DOUBT_BYTES = 512 * MIB
+_MEMORY_DOUBT_SHARE = 0.01  # An estimate is already the least total seen in logs, which differ by up to 3%.
 
 _WORST_FIRST: tuple[Verdict, ...] = ("does-not-fit", "unknown", "tight", "fits")
 
@@ -32,29 +35,48 @@ class Judgement:
     whole_run: Replay
     """The same replay if the job fits. If not, one on a card that is large enough."""
     headroom_bytes: int
+    margin_bytes: int
+    findings: tuple[Finding, ...]
+    """Those that were given and the device's own, each with its margin."""
 
 
-def margin_bytes(device: Device, findings: Iterable[Finding] = ()) -> int:
-    if device.margin_bytes is not None:
-        return device.margin_bytes
-    return _checked_margin_bytes(device) + sum(finding.margin_bytes for finding in findings)
+def judge(
+    trace: Trace, device: Device, settings: AllocatorSettings, findings: Sequence[Finding] = (), best: Verdict = "fits"
+) -> Judgement:
+    """`best` is what is known beyond the trace, such as that a leak fills the card later."""
+    on_card = _worst_replay(trace, device, settings)
+    whole_run = _on_a_larger_card(trace, device, settings) if on_card.out_of_memory else on_card
+    return _judged(trace, device, settings, findings, best, on_card, whole_run)
 
 
-def with_findings(verdict: Verdict, findings: Iterable[Finding]) -> Verdict:
-    """Needing more than the trace shows cannot save a job that runs out, nor needing less harm one that does not."""
-    runs_out = verdict == "does-not-fit"
-    is_in_doubt = any(each.effect == "no-verdict" and each.overstates == runs_out for each in findings)
-    return "unknown" if is_in_doubt else verdict
+def _verdict(trace: Trace, device: Device, settings: AllocatorSettings, findings: Sequence[Finding]) -> Verdict:
+    """Quicker than `judge` for a job that runs out."""
+    on_card = _worst_replay(trace, device, settings)
+    return _judged(trace, device, settings, findings, "fits", on_card, on_card).verdict
+
+
+def _judged(
+    trace: Trace,
+    device: Device,
+    settings: AllocatorSettings,
+    findings: Sequence[Finding],
+    best: Verdict,
+    on_card: Replay,
+    whole_run: Replay,
+) -> Judgement:
+    headroom_bytes = allowed_bytes(device, settings) - whole_run.peak_reserved_bytes
+    findings = tuple(_sized(finding, trace, whole_run, device) for finding in findings)
+    margin = margin_bytes(device, findings)
+    is_tight = on_card.retries or headroom_bytes < margin
+    verdict = worst("does-not-fit" if on_card.out_of_memory else "tight" if is_tight else "fits", best)
+    # Needing more than the trace shows cannot save a job that runs out, nor needing less harm one that does not.
+    if any(each.effect == "no-verdict" and each.overstates == (verdict == "does-not-fit") for each in findings):
+        verdict = "unknown"
+    return Judgement(verdict, on_card, whole_run, headroom_bytes, margin, (*findings, *_device_findings(device)))
 
 
 def worst(*verdicts: Verdict) -> Verdict:
     return min(verdicts, key=_WORST_FIRST.index)
-
-
-def _checked_margin_bytes(device: Device) -> int:
-    if device.backend == "cpu" and device.sources.get("memory") == "--memory":
-        return int(_TENSORS_MARGIN_SHARE * device.memory_bytes)
-    return max(int(MARGIN_SHARE * device.memory_bytes), 0 if device.backend == "cpu" else MIN_GPU_MARGIN_BYTES)
 
 
 def shortfall(forecast: Forecast) -> tuple[int, int]:
@@ -62,40 +84,80 @@ def shortfall(forecast: Forecast) -> tuple[int, int]:
     return -_WORST_FIRST.index(forecast.verdict), -forecast.headroom_bytes
 
 
-def judge(trace: Trace, device: Device, settings: AllocatorSettings) -> Judgement:
-    on_card = _worst_replay(trace, device, settings)
-    whole_run = _on_a_larger_card(trace, device, settings) if on_card.out_of_memory else on_card
-    headroom_bytes = allowed_bytes(device, settings) - whole_run.peak_reserved_bytes
-    return Judgement(_verdict(on_card, device, settings), on_card, whole_run, headroom_bytes)
+def margin_bytes(device: Device, findings: Iterable[Finding] = ()) -> int:
+    if device.margin_bytes is not None:
+        return device.margin_bytes
+    return checked_margin_bytes(device) + sum(each.margin_bytes for each in (*findings, *_device_findings(device)))
 
 
-def better_settings(trace: Trace, device: Device, settings: AllocatorSettings, judgement: Judgement) -> str | None:
+def checked_margin_bytes(device: Device) -> int:
+    """For a job that takes only paths which real runs have checked."""
+    if device.backend == "cpu" and device.sources.get("memory") == "--memory":
+        return int(_TENSORS_MARGIN_SHARE * device.memory_bytes)
+    return max(int(MARGIN_SHARE * device.memory_bytes), 0 if device.backend == "cpu" else MIN_GPU_MARGIN_BYTES)
+
+
+def _device_findings(device: Device) -> Iterator[Finding]:
+    """A size that nobody measured may be twice its estimate. Kernels that nobody checked get the margin twice."""
+    estimated, whole_margin = device.estimated_figures, checked_margin_bytes(device)
+    doubts = (
+        ("rocm", device.backend == "rocm", whole_margin, "No run on ROCm has checked its kernels or its allocator."),
+        ("estimated-kernels", "specs" in estimated, whole_margin, "The card's architecture is an estimate."),
+        (
+            "estimated-memory",
+            "memory" in estimated,
+            int(_MEMORY_DOUBT_SHARE * device.memory_bytes),
+            "The card's memory is an estimate. --memory gives the real one.",
+        ),
+        (
+            "estimated-context",
+            "context" in estimated,
+            min(device.context_bytes, _MOST_CONTEXT_DOUBT_BYTES),
+            "The memory outside PyTorch's allocator is an estimate.",
+        ),
+        ("nccl", device.collective_bytes, device.collective_bytes, "No run has checked what NCCL holds."),
+    )
+    return (Finding(code, text, "wider-margin", size_bytes) for code, holds, size_bytes, text in doubts if holds)
+
+
+def _sized(finding: Finding, trace: Trace, run: Replay, device: Device) -> Finding:
+    """Some margins depend on the card, or on the allocator's settings."""
+    if finding.code == QUANTIZED_LOADING.code:
+        load, cached_bytes = run.steps[0], 0
+        for event, reserved, allocated in zip(load.events, load.reserved_bytes, load.allocated_bytes, strict=False):
+            if event >= 0 and trace.allocations[event].site.phase != "load":  # A script may evaluate first.
+                break
+            cached_bytes = reserved - allocated
+        return dataclasses.replace(finding, margin_bytes=cached_bytes)
+    if finding.effect == "wider-margin" and not finding.margin_bytes:
+        return dataclasses.replace(finding, margin_bytes=checked_margin_bytes(device))
+    return finding
+
+
+def better_settings(
+    trace: Trace, device: Device, settings: AllocatorSettings, findings: Sequence[Finding], judgement: Judgement
+) -> str | None:
     """Settings that alone give a better verdict, where fragmentation and not need is the trouble."""
     too_large = judgement.whole_run.peak_allocated_bytes > 1.01 * allowed_bytes(device, settings)
-    if judgement.verdict == "fits" or device.backend == "cpu" or too_large:
+    if judgement.verdict in ("fits", "unknown") or device.backend == "cpu" or too_large:
         return None
     split_sizes_mb = [size_mb for size_mb in (512, 128) if size_mb >= settings.large_segment_size_mb]
     candidates = [dataclasses.replace(settings, expandable_segments=True)]
     candidates += [dataclasses.replace(settings, max_split_size_mb=size_mb) for size_mb in split_sizes_mb]
     for candidate in candidates:
-        verdict = _verdict(_worst_replay(trace, device, candidate), device, candidate)
-        if _WORST_FIRST.index(verdict) > _WORST_FIRST.index(judgement.verdict):
+        verdict = _verdict(trace, device, candidate, findings)
+        if verdict in ("fits", "tight") and worst(verdict, judgement.verdict) != verdict:
             return str(candidate)
     return None
 
 
-def roomiest_settings(trace: Trace, device: Device, settings: AllocatorSettings) -> AllocatorSettings:
+def roomiest_settings(
+    trace: Trace, device: Device, settings: AllocatorSettings, findings: Sequence[Finding]
+) -> AllocatorSettings:
     """The settings as they are if they leave the margin. If not, with expandable segments, which strand the least."""
-    if device.backend == "cpu" or _verdict(_worst_replay(trace, device, settings), device, settings) == "fits":
+    if device.backend == "cpu" or _verdict(trace, device, settings, findings) == "fits":
         return settings
     return dataclasses.replace(settings, expandable_segments=True)
-
-
-def _verdict(on_card: Replay, device: Device, settings: AllocatorSettings) -> Verdict:
-    if on_card.out_of_memory:
-        return "does-not-fit"
-    spare_bytes = allowed_bytes(device, settings) - on_card.peak_reserved_bytes
-    return "tight" if on_card.retries or spare_bytes < margin_bytes(device) else "fits"
 
 
 def allowed_bytes(device: Device, settings: AllocatorSettings) -> int:

@@ -18,6 +18,7 @@ import traceback
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from memfit.core.address_space import host_memory_error
 from memfit.core.errors import MemfitError, summarise
 from memfit.profiling.client import Event
 
@@ -72,7 +73,9 @@ def _answer(function_name: str, arguments: Any) -> tuple[Any, MemfitError | None
         return _load(function_name)(*arguments), None
     except Exception as error:
         known = isinstance(error, MemfitError)
-        reply = copy.copy(error) if known else MemfitError(f"memfit failed unexpectedly. {summarise(error)}")
+        reply = host_memory_error(error) or (
+            copy.copy(error) if known else MemfitError(f"memfit failed unexpectedly. {summarise(error)}")
+        )
         reply.add_note(f"In the worker process:\n{traceback.format_exc()}")
         return None, reply  # type: ignore[return-value]
 

@@ -48,6 +48,7 @@ def plan_command(forecast: Forecast) -> Code:
     words = [shlex.quote(forecast.job.model), *[f"--device {device.name}"] * (device.name != "custom")]
     words += [f"--memory {_exact_size(device.memory_bytes)}"] * (device.sources.get("memory") == "--memory")
     words += [f"--host-memory {_exact_size(device.host_memory_bytes)}"] if device.host_memory_bytes else []
+    words += [] if device.margin_bytes is None else [f"--margin {_exact_size(device.margin_bytes)}"]
     words += [*flags_of(forecast.job, only_changed=True), *["--attention dense"] * forecast.job.dense_attention]
     words += [f"--devices {forecast.world_size}", *flags_of(device.links, only_changed=True)] * (
         forecast.world_size > 1
@@ -95,7 +96,8 @@ def warning_notes(forecasts: Sequence[Forecast]) -> list[Notes]:
         finding.text
         for forecast in forecasts
         for finding in forecast.findings
-        if finding.effect == "none" or (finding.effect == "no-verdict" and forecast.verdict != "unknown")
+        if finding.effect == "none"
+        or (finding.effect == "no-verdict" and (forecast.verdict != "unknown" or len(forecasts) > 1))
     )
     return notes("Warnings", (*(warning for each in forecasts for warning in each.warnings), *found), urgent=True)
 
@@ -113,8 +115,12 @@ def job_notes(forecasts: Sequence[Forecast]) -> list[Notes]:
 
 
 def margin_notes(forecasts: Sequence[Forecast]) -> list[Notes]:
-    widening = (each for forecast in forecasts for each in forecast.findings if each.effect == "wider-margin")
-    return notes("What widens the margin", (f"{format_bytes(each.margin_bytes)}: {each.text}" for each in widening))
+    widening = (each for forecast in forecasts for each in forecast.findings if each.margin_bytes)
+    is_set = forecasts[0].device.margin_bytes is not None
+    return notes(
+        "What would widen the margin, but for --margin" if is_set else "What widens the margin",
+        (f"{format_bytes(each.margin_bytes)}: {each.text}" for each in widening),
+    )
 
 
 def _assumptions(forecasts: Sequence[Forecast]) -> tuple[str, ...]:
@@ -190,9 +196,9 @@ def reasons(forecast: Forecast) -> Iterator[str]:
             "The figures are those with the retries."
         )
     elif forecast.verdict == "tight":
-        yield f"That is inside the safety margin of {format_bytes(forecast.margin_bytes)}."
+        yield f"That is inside the safety margin of {format_bytes(forecast.margin_bytes)}, so it may or may not run."
     if forecast.better_alloc_conf:
-        gain = "gives it room" if forecast.is_worth_trying else "makes it fit"
+        gain = "gives it room" if forecast.is_worth_trying else "is predicted to avoid that"
         yield f"PYTORCH_ALLOC_CONF={forecast.better_alloc_conf} alone {gain}. --alloc-conf shows those figures."
 
 

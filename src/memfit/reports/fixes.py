@@ -34,6 +34,8 @@ def fixes_view(diagnosis: Diagnosis, reproduction: Reproduction, plan_file: str 
             command = f"memfit train --plan {shlex.quote(plan_file)} --data FILE --output DIR"
             yield Code(f"Fix 1 is saved in {plan_file}. Train with it", (command,))
         yield estimate.closer_look(fixes[0], "fix 1")
+    elif fixes and fixes[0].verdict == "unknown":
+        yield Headline("unknown", "No recipe is known to fit.", estimate.headline(fixes[0]).details)
     elif fixes:
         leanest = f"The leanest is {recipe_flags(fixes[0].recipe)}. {estimate.headline(fixes[0]).text}"
         yield Headline("does-not-fit", "No recipe fits and keeps the training the same.", (leanest,))

@@ -35,7 +35,8 @@ def measure_view(measurements: Sequence[Measurement]) -> list[Section]:
     named = [(name_of(item, swept(measurements)), item) for item in measurements]
     warnings = [text for name, item in named for text in (*_false_fit(name, item), *item.warnings)]
     warnings += [text for forecast in predictions for text in forecast.warnings]
-    name, shown = max(named, key=lambda pair: (pair[1].fits, pair[1].peak_allocated_bytes or 0))
+    warnings += [each.text for forecast in predictions for each in forecast.findings if each.effect != "wider-margin"]
+    name, shown = max(named, key=lambda pair: (pair[1].verdict != "does-not-fit", pair[1].peak_allocated_bytes or 0))
     return [
         OnPage((_headline(name, shown),)),
         _peaks(measurements),

@@ -44,7 +44,7 @@ def plan_view(advice: Advice, file: str | None) -> list[Section]:
     if len(advice.results) > 1:
         blocks.append(_devices(advice) if advice.results[1].device.name != best.device.name else _recipes(advice))
     blocks.append(OnPage(tuple(_candidates(advice))))
-    if not best.is_worth_trying:
+    if best.verdict == "does-not-fit":
         blocks += [estimate.peaks(best), estimate.by_kind(best), OnPage((estimate.timeline(best), drilldown(best)))]
     if advice.trade_offs:
         blocks.append(trade_off_table(advice))
@@ -97,18 +97,21 @@ def _headline(advice: Advice) -> Headline:
     best, goal = advice.results[0], advice.goal
     name, is_list = estimate.devices_of(best), any(each.device.name != best.device.name for each in advice.results)
     verdict = estimate.headline(best)
+    if best.verdict == "unknown":
+        return Headline("unknown", f"No recipe is known to fit on {name}.", verdict.details)
     if not best.is_worth_trying:
         leanest = f"The leanest recipe tried is {recipe_flags(best.recipe)}" + (
             f", at {best.seq:,} tokens." if goal.maximize == "seq" else "."
         )
         details = leanest, verdict.text, *_dead_ends(advice)
         return Headline(best.verdict, f"No recipe fits {'any of these devices' if is_list else f'on {name}'}.", details)
-    if goal.maximize == "seq":
+    if best.verdict == "tight":
+        size = f", at {best.seq:,} tokens," if goal.maximize == "seq" else ""
+        text = f"No recipe leaves the safety margin on {name}. This one{size} comes nearest, and is tight."
+    elif goal.maximize == "seq":
         text = f"The longest length that fits on {name} is {best.seq:,} tokens."
     elif goal.maximize == "batch":
         text = f"The largest micro-batch that fits on {name} is {best.batch:,}."
-    elif best.verdict == "tight":
-        text = f"No recipe leaves the safety margin on {name}. This one comes nearest, and is tight."
     else:
         text = f"The smallest of these devices that fits is {name}." if is_list else f"The fastest recipe on {name}:"
     needs = f"It needs {format_bytes(best.peak_device_bytes)} of {format_bytes(best.device.memory_bytes)}"

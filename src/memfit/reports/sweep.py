@@ -38,10 +38,10 @@ def sweep_view(forecasts: Sequence[Forecast]) -> list[Section]:
     forecasts = [each for place, each in enumerate(forecasts) if jobs.index(jobs[place]) == place]
     if len(forecasts) == 1:
         return estimate.estimate_view(forecasts[0])
-    names, fitting = swept(forecasts) or ["batch"], [each for each in forecasts if each.is_worth_trying]
-    refused = min((each for each in forecasts if not each.is_worth_trying), key=_tokens, default=None)
-    shown = max(fitting, key=lambda each: (_tokens(each), each.headroom_bytes), default=refused)
-    assert shown is not None
+    names, fitting = swept(forecasts) or ["batch"], [each for each in forecasts if each.fits]
+    refused = min((each for each in forecasts if each.verdict == "does-not-fit"), key=_tokens, default=None)
+    nearest = min(forecasts, key=lambda each: (not each.is_worth_trying, each.verdict != "unknown", _tokens(each)))
+    shown = max(fitting, key=lambda each: (_tokens(each), each.headroom_bytes), default=nearest)
     reaches = list(_reaches(forecasts, names))
     are_few = len(reaches) <= _MOST_LINES
     return [
@@ -78,7 +78,7 @@ def _tokens(result: Forecast | Measurement) -> int:
 
 
 def _headline(forecasts: Sequence[Forecast], names: Sequence[str], shown: Forecast, reaches: Sequence[str]) -> Headline:
-    """`shown` is the largest that fits, or else the smallest."""
+    """`shown` is the largest that fits, or else the smallest with the best verdict."""
     card = f"{estimate.devices_of(shown)} ({format_bytes(shown.device.memory_bytes)})"
     where = "their cards" if "device" in names else card
     axis = size_axis(names) if len(names) == 1 else None
@@ -87,36 +87,40 @@ def _headline(forecasts: Sequence[Forecast], names: Sequence[str], shown: Foreca
     def name(forecast: Forecast) -> str:
         return f"{_WORDS[axis][2]} {getattr(forecast, axis)}" if axis else flags_for(forecast, names)
 
-    if not shown.is_worth_trying:
+    if not shown.fits:
         alone = estimate.headline(shown)
-        text = f"None of these {plural} fits{f' on {where}' if shown.out_of_memory else ''}."
-        return Headline("does-not-fit", text, (f"{name(shown)}: {alone.text}", *alone.details))
+        outcome = f"fits{f' on {where}' if shown.out_of_memory else ''}"
+        text = f"None of these {plural} {outcome if shown.verdict == 'does-not-fit' else f'is sure to fit on {where}'}."
+        return Headline(shown.verdict, text, (f"{name(shown)}: {alone.text}", *alone.details))
+    tight = [f"{name(each)} is tight: it may or may not run." for each in forecasts if each.verdict == "tight"]
     rescued = (
-        f"{name(forecast)} fits too with PYTORCH_ALLOC_CONF={forecast.better_alloc_conf}."
+        f"{name(forecast)} has more room with PYTORCH_ALLOC_CONF={forecast.better_alloc_conf}."
         for forecast in forecasts
-        if forecast.better_alloc_conf and not forecast.is_worth_trying
+        if forecast.better_alloc_conf
     )
-    endings = *rescued, f"Give {flags_for(shown, names)} alone to see where its memory goes."
+    endings = (
+        *tight[:_MOST_LINES],
+        *list(rescued)[:_MOST_LINES],
+        f"Give {flags_for(shown, names)} alone to see where its memory goes.",
+    )
     if axis:
-        text = f"The {most} of these {plural} that fits on {where} is {getattr(shown, axis)}"
-        text += ", and it is tight." if shown.verdict == "tight" else "."
-        return Headline(shown.verdict, text, (*estimate.reasons(shown), *endings))
-    fitting = sum(each.is_worth_trying for each in forecasts)
+        text = f"The {most} of these {plural} that fits on {where} is {getattr(shown, axis)}."
+        return Headline("fits", text, endings)
+    fitting = sum(each.fits for each in forecasts)
     every = "Both" if fitting == 2 else f"All {fitting}"
     count = every if fitting == len(forecasts) else f"{fitting} of these {len(forecasts)}"
     text = f"{count} jobs {'fits' if fitting == 1 else 'fit'} on {where}."
-    has_room = any(each.verdict == "fits" for each in forecasts)
-    return Headline("fits" if has_room else "tight", text, (*reaches, *endings))
+    return Headline("fits", text, (*reaches, *endings))
 
 
 def _reaches(forecasts: Sequence[Forecast], names: Sequence[str]) -> Iterator[str]:
     axis = size_axis(names)
     for flags, line in lines_of(forecasts, names).items() if axis else ():
-        if largest := max((each for each in line if each.is_worth_trying), key=_tokens, default=None):
-            most, tight = _WORDS[str(axis)][0], ", and it is tight" * (largest.verdict == "tight")
-            yield f"With {flags}, the {most} that fits is {flags_for(largest, [str(axis)])}{tight}."
+        if largest := max((each for each in line if each.fits), key=_tokens, default=None):
+            yield f"With {flags}, the {_WORDS[str(axis)][0]} that fits is {flags_for(largest, [str(axis)])}."
         else:
-            yield f"With {flags}, none fits."
+            is_in_doubt = any(each.verdict != "does-not-fit" for each in line)
+            yield f"With {flags}, none {'is sure to fit' if is_in_doubt else 'fits'}."
 
 
 def _table(forecasts: Sequence[Forecast], names: Sequence[str]) -> Table:
@@ -145,12 +149,12 @@ def _plots(forecasts: Sequence[Forecast], names: Sequence[str], shared: Sequence
     def series(figure: Callable[[Forecast], float], spell: Callable[[Any], str]) -> tuple[Series, ...]:
         def point(each: Forecast) -> Point:
             hint = f"{flags_for(each, names)}: {spell(figure(each))}"
-            return Point(getattr(each, axis), figure(each), hint, is_hollow=not each.is_worth_trying)
+            return Point(getattr(each, axis), figure(each), hint, is_hollow=not each.fits)
 
         return tuple(Series(flags or "predicted", tuple(map(point, line))) for flags, line in lines.items())
 
     against = _WORDS[axis][2].lower() + f", with {' '.join(shared)}" * bool(shared)
-    caption = "A hollow mark does not fit." * any(not each.is_worth_trying for each in forecasts)
+    caption = "A hollow mark does not fit, or is not sure to." * any(not each.fits for each in forecasts)
     sizes = series(lambda each: each.peak_device_bytes, format_bytes)
     limits = tuple(dict.fromkeys(map(estimate.limit_of, forecasts)))
     yield Plot(f"Predicted memory against {against}", SIZE_AXES[axis], WHOLE_DEVICE, sizes, limits, caption)

@@ -10,6 +10,7 @@ _STATUSES = {
     output.DONE: "Done. Of a list of sizes, at least one fits.",
     output.NOTHING_FITS: "Nothing fits: no size, recipe or fix. `train` gives it for a job that it will not start.",
     output.FAILED: "Bad input, a failure, or output that nothing was left to read.",
+    output.NOT_SURE: "The best verdict is `tight` or `unknown`. `train` starts a tight job, but no unknown one.",
     output.INTERRUPTED: "Interrupted. `train` gives it whenever it stops before its last step.",
 }
 _VARIABLES = {

@@ -18,6 +18,7 @@ from memfit.parallel.pipeline.dataflow import Dataflow
 from memfit.planning.pipeline.graph import measure_graph, trace_dataflow
 from memfit.planning.pipeline.partitioners import Cutter, Placement
 from memfit.planning.pipeline.units import Graph
+from memfit.profiling.cautions import worse_padding
 from memfit.profiling.forecasting import make_forecast
 from memfit.profiling.pipeline_rank import RankRehearsal
 from memfit.profiling.timing import saver_overhead
@@ -38,8 +39,8 @@ def forecast_pipeline(
     if any_padding and pipeline.mask_may_help:
         assert forecast.recipe.partition is not None
         unpadded = Pipeline(source, dataclasses.replace(job, padding="none"), recipe, device)
-        forecast = max(forecast, unpadded.simulate(forecast.recipe.partition), key=shortfall)
-    if forecast.is_worth_trying or recipe.partition:
+        forecast = worse_padding(forecast, unpadded.simulate(forecast.recipe.partition))
+    if forecast.verdict != "does-not-fit" or recipe.partition:
         return forecast
     return dataclasses.replace(forecast, warnings=(*forecast.warnings, *pipeline.too_large()))
 
@@ -75,7 +76,7 @@ class Pipeline:
             if placement in forecasts:
                 break
             forecast = forecasts[placement] = self.simulate(self._partition(placement))
-            if forecast.verdict == "fits" or cutter.fullness(placement) > 1:
+            if forecast.verdict in ("fits", "unknown") or cutter.fullness(placement) > 1:
                 break
             for load, expected_bytes in zip(forecast.ranks, cutter.bytes_by_rank(placement), strict=True):
                 spare_bytes = load.memory_bytes - load.peak_device_bytes - margin_bytes(self._cards[load.rank])

@@ -40,10 +40,10 @@ def fastest_pipeline(problem: Problem, splits: list[Split], known_seconds: float
         return None
     forecast = _confirm(problem, best.recipe)
     # A card that turns out fuller than its outline forces a worse cut, which a smaller batch may not need.
-    if smaller and (forecast.verdict != "fits" or (forecast.step_seconds or 0) > _SLACK * smaller[-1].seconds):
+    if smaller and (not forecast.fits or (forecast.step_seconds or 0) > _SLACK * smaller[-1].seconds):
         both = forecast, _confirm(problem, smaller[-1].recipe)
-        forecast = min(both, key=lambda each: (each.verdict != "fits", each.step_seconds))
-    if forecast.verdict != "fits" and best.fullness <= 1:
+        forecast = min(both, key=lambda each: (not each.fits, each.step_seconds))
+    if not forecast.fits and best.fullness <= 1:
         *_, leanest = _outlines(problem, allowed[0])
         forecast = forecast if leanest.recipe == best.recipe else _confirm(problem, leanest.recipe)
     return forecast

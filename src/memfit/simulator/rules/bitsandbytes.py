@@ -5,14 +5,17 @@ Left alone, the device would get the kernels of default/ops.py, whose temporarie
 """
 
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from memfit.core.finding import QUANTIZED_LOADING, Finding
 from memfit.core.units import ceil_div
 from memfit.simulator import internals, state
+from memfit.simulator.face.patching import is_at_least
 from memfit.simulator.internals import Op
 from memfit.simulator.rules.book import RuleBook
 from memfit.simulator.storage import empty
@@ -40,6 +43,8 @@ def register() -> torch.library.Library:
 def quantize_4bit(weight: Tensor, block: int, _: str, packed_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """cuda/ops.py allocates only its results. The CPU runs default/ops.py, whose peak is its last line."""
     count = weight.numel()
+    if not _on_cpu():
+        _doubt_loading(weight)
     scales = empty((ceil_div(count, block),), torch.float32)
     # The weight in fp32, its scaled copy, their int32 and uint8 codes, and the shifted half of those.
     copies = (4 * count, 4 * count, 4 * count, count, count // 2) if _on_cpu() else ()
@@ -47,6 +52,19 @@ def quantize_4bit(weight: Tensor, block: int, _: str, packed_dtype: torch.dtype)
     packed = empty(((count + 1) // (2 * packed_dtype.itemsize), 1), packed_dtype)
     del scratch
     return packed, scales
+
+
+def _doubt_loading(weight: Tensor) -> None:
+    simulation = state.current()
+    simulation.find(QUANTIZED_LOADING)
+    if not is_at_least("transformers", 5, 4) and not os.environ.get("HF_DEACTIVATE_ASYNC_LOAD"):
+        text = (
+            "Before 5.4, transformers' threads load 16-bit weights faster than they are quantized, and any number may "
+            "pile up on the card. Upgrade it, or set HF_DEACTIVATE_ASYNC_LOAD=1."
+        )
+        earlier = simulation.findings.get("threaded-loading")
+        piled_bytes = weight.nbytes + (earlier.margin_bytes if earlier else 0)
+        simulation.find(Finding("threaded-loading", text, "wider-margin", piled_bytes))
 
 
 @_KERNELS.add("dequantize_4bit")
@@ -88,10 +106,13 @@ def gemm_4bit(
 @_KERNELS.add("int8_vectorwise_quant")
 def quantize_rows(rows: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor, Tensor | None]:
     """cuda/ops.py. The columns that hold an outlier are multiplied apart, in 16 bits."""
+    if state.current().recorder.sites.phase == "load":
+        _doubt_loading(rows)
     scales, codes = empty((rows.numel() // rows.shape[-1],), torch.float32), empty(rows.shape, torch.int8)
     if not threshold:
         return codes, scales, None
-    state.current().assume(f"One column in {_COLUMNS_PER_OUTLIER} of an 8-bit layer's input holds an outlier.")
+    text = f"One column in {_COLUMNS_PER_OUTLIER} of an 8-bit layer's input is taken to hold an outlier."
+    state.current().find(Finding("int8-outliers", text, "wider-margin"))
     outliers = rows.abs() >= threshold
     return codes, scales, torch.arange(0, outliers.shape[-1], _COLUMNS_PER_OUTLIER, device=rows.device)
 

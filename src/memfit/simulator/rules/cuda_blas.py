@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from memfit.core.device import Device
+from memfit.core.finding import Finding
 from memfit.core.units import KIB, MIB
 from memfit.simulator import internals
 from memfit.simulator.call import Call
@@ -72,7 +73,9 @@ def _hold_for_convolution(call: Call, image: Tensor, weight: Tensor, gradient: T
         call.hold_contiguous(gradient, image)
     results = call.results()
     if groups != image.shape[1]:
-        call.simulation.assume(
+        size_bytes = image.nbytes + weight.nbytes + (results if gradient is None else gradient).nbytes
+        text = (
             "cuDNN picks a convolution's workspace at run time. It is taken as a copy of the input, weight and output."
         )
-        call.hold(image.nbytes + weight.nbytes + (results if gradient is None else gradient).nbytes)
+        call.simulation.find(Finding("convolution-workspace", text, "wider-margin", size_bytes))
+        call.hold(size_bytes)
