@@ -8,6 +8,7 @@ from pathlib import Path
 
 import accuracy_checks
 import accuracy_page
+from accuracy_edges import edges_section
 from accuracy_peers import peers_section
 from page_markdown import save
 from reference_causes import predict_again
@@ -33,6 +34,7 @@ def main() -> None:
         accuracy_page.summary(runs, results),
         accuracy_page.every_run(results),
         accuracy_checks.verdicts(results, predict_led_log()),
+        edges_section(),
         accuracy_page.beyond_the_flags(runs),
         accuracy_page.causes(results, again),
         peers_section(results),

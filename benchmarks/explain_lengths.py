@@ -73,7 +73,7 @@ def _failure(chance: random.Random, model: str, is_round: bool) -> Forecast:
         options: dict[str, Any] = {"seq": seq - seq % 64 * is_round, "checkpointing": chance.random() < 0.2}
         options["precision"] = chance.choice(["fp32", f"amp-{half}", half])
         batch = 1 << max(chance.choice([2**14, 2**15, 2**16]) // seq, 1).bit_length()
-        while (forecast := memfit.estimate(model, card, batch=batch, **options)).fits:
+        while (forecast := memfit.estimate(model, card, batch=batch, **options)).is_worth_trying:
             batch *= 2
         if forecast.out_of_memory and forecast.out_of_memory.site.phase in ("forward", "backward"):
             return forecast

@@ -60,7 +60,7 @@ class Result:
 
     @property
     def verdict_is_wrong(self) -> bool:
-        return self.forecast.fits == self.run.ran_out_of_memory
+        return self.forecast.is_worth_trying == self.run.ran_out_of_memory
 
     @property
     def is_scored(self) -> bool:

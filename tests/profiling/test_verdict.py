@@ -4,7 +4,7 @@ import json
 import pickle
 
 import pytest
-from reference_runs import DATA
+from accuracy_edges import EDGES, load_edges
 
 import memfit
 from memfit.core.allocator_settings import AllocatorSettings
@@ -19,7 +19,6 @@ MORE = Finding("more", "It may need more.", "no-verdict")
 LESS = Finding("less", "It may need less.", "no-verdict", overstates=True)
 WIDER = Finding("wider", "It is unchecked.", "wider-margin", 2 * GIB)
 VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-EDGES = DATA / "measurements" / "edges.json"
 
 
 def verdict_of(size_gib, *findings, best="fits", margin=None):
@@ -197,25 +196,23 @@ def test_on_the_cpu_the_8_bit_optimizers_copy_of_its_checkpoint_counts(model_fol
 
 @pytest.mark.slow
 @pytest.mark.skipif(not EDGES.exists(), reason="the reference data is absent")
-@pytest.mark.parametrize("config", ["Qwen--Qwen2.5-7B", "Qwen--Qwen2.5-1.5B", "meta-llama--Llama-3.2-1B"])
-def test_qlora_on_each_side_of_a_real_t4s_limit(config):
-    rows = [row for row in json.loads(EDGES.read_text())["runs"] if row["id"].startswith("fitcheck")]
-    (row,) = (row for row in rows if row["model"].replace("-Coder", "").startswith(config.replace("--", "/")))
-    lora = {"lora": row["job"]["lora"]["r"], "lora_targets": row["job"]["lora"]["target_modules"], "quantize": "nf4"}
-    loop = {"precision": "fp16", "attention": "efficient", "padding": "none", "keep_outputs": True, "max_grad_norm": 0}
-    batches, seq = [row["ran"], row["failed"]], row["job"]["seq"]
-    ran, failed = memfit.estimate(
-        DATA / "configs" / config,
-        "t4",
-        batch=batches,
-        seq=seq,
-        checkpointing=True,
-        optimizer_impl="foreach",
-        **lora,
-        **loop,
+def test_qlora_on_each_side_of_a_real_t4s_limit():
+    edges = load_edges()
+    assert len(edges) >= 3
+    for edge in edges:
+        ran, failed = edge.forecasts()
+        assert ran.is_worth_trying and not failed.fits
+        assert edge.measured_bytes - ran.peak_device_bytes < codes(ran)["quantized-loading"].margin_bytes
+
+
+def test_expandable_segments_give_back_what_quantizing_leaves_in_the_cache(model_folder):
+    job = {"batch": 1, "seq": 16, "precision": "fp16", "lora": 4, "quantize": "nf4", "padding": "padded"}
+    model = model_folder(vocab_size=131072, hidden_size=1024, intermediate_size=8192, num_hidden_layers=4)
+    fixed, expandable = (
+        codes(memfit.estimate(model, "t4", alloc_conf=settings, **job))["quantized-loading"].margin_bytes
+        for settings in ("", "expandable_segments:True")
     )
-    assert ran.is_worth_trying and not failed.fits
-    assert row["measured"][0]["value"] * MIB - ran.peak_device_bytes < codes(ran)["quantized-loading"].margin_bytes
+    assert fixed >= 2 * 131072 * 1024 * 2 > 4 * expandable  # The embeddings and the head, in 16 bits.
 
 
 @pytest.mark.parametrize(

@@ -31,9 +31,10 @@ from memfit.core.device import Device
 from memfit.core.errors import DoesNotFitError, InputError, PlanWarning
 from memfit.core.forecast import Forecast
 from memfit.core.job import Recipe
+from memfit.core.options import flag_name
 from memfit.core.plan import Advice, FoundJob, Goal, Plan
 from memfit.core.plan_file import File, load_plan
-from memfit.core.trainer_options import CHECKPOINTING_SWITCHES, changes_to_learning, trainer_options
+from memfit.core.trainer_options import arguments_for, trainer_options
 from memfit.integrations.script.command import Command
 from memfit.integrations.script.launch import Order, run_script
 from memfit.models.sources import ModelSource
@@ -61,6 +62,8 @@ def plan(
     **options: Any,
 ) -> Plan:
     """Find the fastest recipe that fits, with no GPU and no weights, or raise `DoesNotFitError`.
+
+    If the best is only `tight`, it is returned with a `PlanWarning`.
 
     `model` is a hub id, a folder, a preset or a `Trainer`, whose job is then read from it. Several devices give the
     plan for the smallest that fits. `options` are the fields of `Goal`, `Job`, `Data` and `Links`; those of
@@ -119,18 +122,8 @@ def training_arguments(plan: Plan | File, arguments: Any = None, /, **others: An
     if "optim" not in options:
         wanted = f"{plan.recipe.optimizer_impl} {plan.job.optimizer} {plan.job.optimizer_arg or ''}".rstrip()
         warnings.warn(f"Trainer has no optim for {wanted}. Give it one, in optimizers=.", PlanWarning, stacklevel=2)
-    for name in options.keys() & others.keys():
-        if others[name] != options[name]:
-            raise InputError(f"The plan needs {name}={options[name]!r}, not {others[name]!r}. Leave it out.")
     arguments = arguments or pkgutil.resolve_name("transformers:TrainingArguments")
-    options |= {name: False for name in CHECKPOINTING_SWITCHES if getattr(arguments, name, None)}
-    if isinstance(arguments, type):
-        return _on_planned_devices(arguments(**options | others), plan)
-    defaults = {field.name: field.default for field in dataclasses.fields(arguments)}
-    chosen = {name: value for name, value in vars(arguments).items() if defaults.get(name) not in (None, value)}
-    if differences := "; ".join(changes_to_learning(plan, chosen)):
-        raise InputError(f"The arguments would train something else: {differences}. Plan from the trainer itself.")
-    return _on_planned_devices(dataclasses.replace(arguments, **options | others), plan)
+    return _on_planned_devices(arguments_for(plan, arguments, others), plan)
 
 
 def _on_planned_devices(arguments: Any, plan: Plan) -> Any:
@@ -179,6 +172,11 @@ class Question:
         cls, found: FoundJob, rehearse: Rehearse, devices: list[Device], options: dict[str, Any]
     ) -> "Question":
         check_names(options, [*JOB_OPTIONS, *RECIPE_OPTIONS, *GOAL_OPTIONS])
+        if missing := [flag_name(name) for name in found.unmeasured if not options.get(name)]:
+            raise InputError(
+                f"{' '.join(found.warnings)} So no plan could promise to fit. Give {' and '.join(missing)} (in Python, "
+                "the keyword), the most that the data can have; or cut its rows to max_length, or load it whole."
+            )
         goal = Goal(**given(options, GOAL_OPTIONS))
         if goal.global_batch is None and goal.maximize != "batch":
             goal = dataclasses.replace(goal, global_batch=found.global_batch)
@@ -229,12 +227,13 @@ class Question:
 
     def plan(self, quiet: bool) -> Plan:
         advice = self.advise(quiet)
-        if not advice.results[0].is_worth_trying:
-            raise DoesNotFitError(refusal(advice), advice.results[0])
+        best = advice.results[0]
+        if not best.is_worth_trying:
+            raise DoesNotFitError(refusal(advice), best)
         with observer(quiet) as display:
-            for text in (*advice.notes, *advice.results[0].warnings):
+            for text in (*advice.notes, *best.warnings):
                 display.note(f"memfit: {text}")
-        for text in advice.warnings:
+        for text in (*advice.warnings, *([] if best.fits else [refusal(advice)])):
             warnings.warn(text, PlanWarning, stacklevel=3)
         return Plan.of(advice, self.config, self.data)
 

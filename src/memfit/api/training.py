@@ -119,7 +119,7 @@ def train(
             observer.note(warning)
         if recipe.parallel and seat is None:
             environment = NO_GPU if name == "cpu" else {}
-            with _offering_to_resume(_folder(output)):
+            with _offering_to_resume(_folder(output), schedule.overwrite and not request.job.resume):
                 ranks = run_on_ranks(
                     recipe.devices, environment, f"{__name__}:train_rank", *arguments, listener=observer
                 )
@@ -128,11 +128,15 @@ def train(
 
 
 @contextlib.contextmanager
-def _offering_to_resume(output: Path) -> Iterator[None]:
+def _offering_to_resume(output: Path, is_replacing: bool) -> Iterator[None]:
+    def checkpoints() -> set[Path]:
+        return {*output.glob("checkpoint-*"), *output.glob("memfit-replacement/checkpoint-*")}
+
+    replaced = checkpoints() if is_replacing else set()
     try:
         yield
     except WorkerError as error:
-        if any(output.glob("checkpoint-*")):
+        if checkpoints() - replaced:
             error.args = (f"{error} The checkpoints in {output} are whole. The same command with --resume goes on.",)
         raise
 
@@ -151,7 +155,7 @@ def _train_here(
     budget: _Budget,
     observer: Observer,
 ) -> RunSummary:
-    recipe = request.recipes[0]
+    recipe = dataclasses.replace(request.recipes[0], no_cudnn_attention=True)
     if name != XLA and (seat is None or seat.rank == 0):
         threading.Thread(target=_warm_up_simulator, daemon=True).start()
 
@@ -177,7 +181,8 @@ def evaluate(
     A run's own settings and held-out data are used, unless others are given.
     """
     check_names(options, [*JOB_OPTIONS, *RECIPE_OPTIONS, *DATA_OPTIONS])
-    groups = tuple(given(options | {"data": data}, names) for names in (JOB_OPTIONS, RECIPE_OPTIONS, DATA_OPTIONS))
+    options |= {"data": data, "no_cudnn_attention": True}
+    groups = tuple(given(options, names) for names in (JOB_OPTIONS, RECIPE_OPTIONS, DATA_OPTIONS))
     if Recipe(**given(options, list(LAYOUT_OPTIONS))).parallel:
         raise InputError("evaluate runs on one device, whatever trained the model. Leave out --devices and --parallel.")
     if (name := read_device(device, "evaluate")) == XLA:
@@ -211,6 +216,7 @@ def _planned(
         raise InputError(f"{why_unpredicted(hardware)} So it cannot plan. Give --batch and --grad-accum.")
     inherited = {"alloc_conf": _inherited_settings()} if _inherited_settings() else {}
     pinned = inherited | given(options, RECIPE_OPTIONS)
+    pinned |= {"no_cudnn_attention": True} if hardware.modelled_as.prefers_cudnn_attention else {}
     question = Question.about_request(
         request.sized_by_data(), [budget.on(hardware.modelled_as, request.recipes[0])], goal, pinned
     )

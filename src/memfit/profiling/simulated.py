@@ -46,6 +46,9 @@ def simulate_job(
     device = device.in_layout(recipe)
     with rehearsing(source, job, recipe, device, post=post) as run:
         simulation, workload = run.simulation, run.workload
+        if post and device.backend != "cpu":
+            device = device.in_layout(recipe, workload.spread.communicators)
+            workload = dataclasses.replace(workload, card=device)
         evaluation_pile = _until_settled(run, PIPELINE_MICRO_BATCHES if post else None)
         trace, on_gpu = run.recorder.trace(), device.backend != "cpu"
         optimizer = run.step.optimizer
