@@ -8,6 +8,8 @@ from reference_results import predict
 from reference_runs import ABSENT, RUNS_FILE, load_runs
 
 import memfit
+from memfit.core.catalogue import find_device
+from memfit.core.links import collective_bytes
 from memfit.core.units import MIB
 
 WIDE = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8}
@@ -98,3 +100,18 @@ def test_layerdrop_is_refused_with_the_flag_that_ends_it(model_folder):
     folder = model_folder(model_type="opt", ffn_dim=64, word_embed_proj_dim=64, layerdrop=0.1)
     with pytest.raises(memfit.InputError, match="--set layerdrop=0"):
         memfit.estimate(folder, "t4", devices=2, parallel="fsdp")
+
+
+@pytest.mark.parametrize(("devices", "replicas", "communicators"), [(2, 1, 1), (4, 1, 2), (4, 2, 2), (8, 2, 3)])
+def test_a_pipeline_is_cut_with_room_for_each_communicator(devices, replicas, communicators):
+    card = find_device("t4").in_layout(memfit.Recipe(devices=devices, parallel="pipeline", replicas=replicas))
+    assert card.collective_bytes == collective_bytes(False, communicators)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tied", "communicators"), [(False, 1), (True, 2)])
+def test_a_pipelines_rank_counts_its_own_communicators(model_folder, tied, communicators):
+    folder = model_folder(num_hidden_layers=3, vocab_size=4096, tie_word_embeddings=tied)
+    forecast = memfit.estimate(folder, "t4", devices=3, parallel="pipeline", partitioner="contiguous", **JOB)
+    assert forecast.worst_rank != 1  # Only the ends share the embeddings.
+    assert forecast.device.collective_bytes == collective_bytes(False, communicators)

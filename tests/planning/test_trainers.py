@@ -1,5 +1,7 @@
+import itertools
 import json
 import sys
+import types
 
 import bitsandbytes
 import peft
@@ -9,6 +11,7 @@ from transformers import Adafactor, AutoConfig, AutoModelForCausalLM, Trainer, T
 
 import memfit
 from memfit.core.trainer_options import OPTIMIZERS
+from memfit.integrations import trainer_data
 from memfit.integrations.trainer_job import read_trainer
 
 SCRIPT = """
@@ -92,6 +95,80 @@ def test_a_scripts_own_loss_is_confirmed_by_running_the_script(run, llama, tmp_p
     winner = json.loads(out)["results"][0]
     assert winner["verdict"] == "fits" and winner["peak_allocated_bytes"] > winner["batch"] * 2**30 > 0
     assert winner["batch"] < 12
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, lengths):
+        self.lengths = lengths
+
+    def __iter__(self):
+        return ({"input_ids": [7] * length} for length in self.lengths)
+
+
+def streaming(llama, tmp_path, lengths, **arguments):
+    trainer = new_trainer(llama, tmp_path, max_steps=1000, per_device_train_batch_size=1, **arguments)
+    trainer.train_dataset = Stream(lengths)
+    return trainer
+
+
+@pytest.fixture
+def quick_scans(monkeypatch):
+    """Each batch takes a fiftieth of a second, by this clock."""
+    ticks = itertools.count()
+    monkeypatch.setattr(trainer_data, "time", types.SimpleNamespace(monotonic=lambda: next(ticks) / 50))
+
+
+@pytest.mark.usefixtures("quick_scans")
+@pytest.mark.parametrize(
+    ("lengths", "seq"),
+    [
+        ([*[16] * 700, 300, 16], 300),
+        (itertools.repeat(96), 96),
+        (itertools.cycle([*range(10, 64), *[64] * 9]), 64),
+    ],
+    ids=["late", "packed", "cut"],
+)
+def test_a_streams_true_length_is_read(llama, tmp_path, lengths, seq):
+    found = read_trainer(streaming(llama, tmp_path, lengths))
+    assert (found.job.seq, found.unmeasured) == (seq, ())
+
+
+@pytest.mark.usefixtures("quick_scans")
+def test_a_stream_whose_length_stays_open_is_refused_unless_it_is_given(llama, tmp_path):
+    trainer = streaming(llama, tmp_path, range(1, 10**9))
+    with pytest.raises(memfit.InputError, match=r"longer ones may follow.*--seq"):
+        memfit.plan(trainer, "t4")
+    with pytest.warns(memfit.PlanWarning):
+        assert memfit.plan(trainer, "t4", seq=32, quiet=True).job.seq == 32
+
+
+def test_a_stream_that_can_be_read_once_is_not_used_up(llama, tmp_path):
+    trainer = streaming(llama, tmp_path, (length for length in range(5, 105)))
+    assert read_trainer(trainer).unmeasured == ("seq",)
+    assert len(list(trainer.train_dataset)) == 98
+
+
+@pytest.mark.usefixtures("quick_scans")
+def test_streamed_evaluation_is_counted_for_its_metrics(llama, tmp_path):
+    trainer = new_trainer(llama, tmp_path)
+    trainer.args.eval_strategy, trainer.compute_metrics = "steps", lambda _: {}
+    trainer.eval_dataset = Stream([12] * 301)
+    assert read_trainer(trainer).job.eval_examples == 301
+    trainer.eval_dataset = Stream(itertools.repeat(12))
+    assert read_trainer(trainer).unmeasured == ("eval_examples",)
+
+
+def test_what_a_job_cannot_describe_is_confirmed_on_the_trainer(llama, tmp_path):
+    trainer = new_trainer(llama, tmp_path, lora=True)
+    assert read_trainer(trainer).peculiarity is None
+    trainer.model.get_input_embeddings().requires_grad_()
+    assert "beside the adapters" in read_trainer(trainer).peculiarity
+    trainer = new_trainer(llama, tmp_path)
+    trainer.model.bfloat16().lm_head.float()
+    assert "wider" in read_trainer(trainer).peculiarity
+    trainer = new_trainer(llama, tmp_path)
+    trainer.data_collator = lambda rows: pad(rows) | {"pixel_values": torch.zeros(len(rows), 3, 8, 8)}
+    assert "hold pixel_values" in read_trainer(trainer).peculiarity
 
 
 def test_a_trainers_own_optimizer_is_read(llama, tmp_path):

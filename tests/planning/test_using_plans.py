@@ -1,14 +1,17 @@
 """Plans are really run, on the CPU."""
 
+import contextlib
 import copy
 import dataclasses
 import json
 import shlex
 
+import peft
 import pytest
 import torch
+import trl
 from savers_ratio import peak_bytes
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Seq2SeqTrainingArguments
 
 import memfit
 from memfit import InputError, PlanWarning
@@ -46,20 +49,75 @@ def test_a_plain_loop_stays_in_budget_and_learns_the_same(llama, cramped_plan, p
         assert (planned - plain).norm() <= 1e-3 * (plain - first).norm()
 
 
+def with_job(plan, **changes):
+    return dataclasses.replace(plan, job=dataclasses.replace(plan.job, **changes))
+
+
 def test_apply_says_what_it_cannot_enforce(llama, cramped_plan):
-    plan = with_recipe(cramped_plan, offload="optimizer", alloc_conf="expandable_segments:True")
-    plan = dataclasses.replace(plan, job=dataclasses.replace(plan.job, precision="bf16", lora=4))
-    with pytest.warns(PlanWarning) as said:
-        memfit.apply(new_model(llama), plan)
-    for part in ("torch.bfloat16", "LoRA adapters of rank 4", "optimizer=", "PYTORCH_ALLOC_CONF"):
-        assert part in str(said[0].message)
+    with pytest.warns(PlanWarning, match="use adamw with .*PYTORCH_ALLOC_CONF"):
+        memfit.apply(new_model(llama), with_recipe(cramped_plan, alloc_conf="expandable_segments:True"))
 
 
-def test_apply_names_another_optimizer_and_frozen_weights(llama, cramped_plan):
+@pytest.fixture(scope="module")
+def lora_plan(llama):
+    return memfit.plan(llama, "t4", seq=64, global_batch=1, precision="bf16", lora=4, quiet=True)
+
+
+@pytest.mark.filterwarnings("ignore::memfit.PlanWarning")
+@pytest.mark.parametrize(
+    ("dtype", "adapters", "reason"),
+    [
+        (torch.bfloat16, {"r": 4}, None),
+        (torch.float32, {"r": 4}, "in torch.bfloat16, not torch.float32"),
+        (torch.bfloat16, None, "adapters of rank 4 to q_proj, v_proj first"),
+        (torch.bfloat16, {"r": 2}, "not of rank 2"),
+        (torch.bfloat16, {"r": 4, "target_modules": "all-linear"}, "which trains"),
+        (torch.bfloat16, {"r": 4, "modules_to_save": ["lm_head"]}, "which trains"),
+        (torch.bfloat16, {"r": 4, "lora_dropout": 0.1}, "no dropout"),
+        (torch.bfloat16, {"r": 4, "use_dora": True}, "one plain LoRA"),
+    ],
+)
+def test_apply_takes_only_the_plans_dtype_and_adapters(llama, lora_plan, dtype, adapters, reason):
+    bare = new_model(llama).to(dtype)
+    model = peft.get_peft_model(bare, peft.LoraConfig(**adapters)) if adapters else bare
+    with pytest.raises(InputError, match=reason) if reason else contextlib.nullcontext():
+        memfit.apply(model, lora_plan)
+    assert bare.config.use_cache == bool(reason)
+
+
+def test_apply_refuses_adapters_or_quantization_that_differ_the_other_way(llama, cramped_plan, lora_plan):
+    model = peft.get_peft_model(new_model(llama), peft.LoraConfig(r=4))
+    with pytest.raises(InputError, match="without adapters"):
+        memfit.apply(model, cramped_plan)
+    with pytest.raises(InputError, match="load the model in nf4"):
+        memfit.apply(model, with_job(lora_plan, quantize="nf4"))
+
+
+def test_apply_takes_only_the_plans_optimizer(llama, cramped_plan):
     model = new_model(llama)
-    model.lm_head.requires_grad_(False)
-    with pytest.warns(PlanWarning, match=r"train [\d,]+ parameters, not .*use adamw"):
-        memfit.apply(model, cramped_plan, optimizer=torch.optim.SGD(model.parameters(), fused=True))
+    with pytest.raises(InputError, match="use adamw, not SGD"):
+        memfit.apply(model, cramped_plan, optimizer=torch.optim.SGD(model.parameters()))
+    with pytest.raises(InputError, match="without amsgrad"):
+        memfit.apply(model, cramped_plan, optimizer=torch.optim.AdamW(model.parameters(), amsgrad=True))
+    with pytest.raises(InputError, match="as optimizer="):
+        memfit.apply(model, with_recipe(cramped_plan, offload="optimizer"))
+
+
+@pytest.mark.filterwarnings("ignore::memfit.PlanWarning")
+def test_apply_gives_the_optimizer_the_plans_implementation(llama, cramped_plan):
+    def run(plan):
+        model, ids = new_model(llama), torch.arange(16)[None]
+        optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3, foreach=True)
+        for _ in range(2):
+            model(input_ids=ids, labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if plan:
+                memfit.apply(model, plan, optimizer=optimizer)
+        assert bool(optimizer.param_groups[0]["fused"]) == bool(plan)
+        return list(model.parameters())
+
+    torch.testing.assert_close(run(with_recipe(cramped_plan, optimizer_impl="fused")), run(None))
 
 
 def test_a_plan_keeps_how_its_data_was_read(llama, tmp_path):
@@ -100,6 +158,39 @@ def test_training_arguments_match_the_plan(cramped_plan, tmp_path):
         memfit.training_arguments(cramped_plan, other)
     with pytest.raises(InputError, match="needs per_device_train_batch_size=1"):
         memfit.training_arguments(cramped_plan, per_device_train_batch_size=4)
+
+
+@pytest.mark.parametrize("made", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_plan_replaces_trls_defaults(cramped_plan, tmp_path, made, precision):
+    start = trl.SFTConfig(tmp_path, use_cpu=True) if made else trl.SFTConfig
+    arguments = memfit.training_arguments(with_job(cramped_plan, seq=8192, precision=precision), start)
+    assert (arguments.max_length, arguments.bf16, arguments.gradient_checkpointing) == (8192, False, False)
+    assert not getattr(arguments, "activation_checkpointing", False)
+
+
+def test_a_length_that_the_user_chose_is_kept_or_refused(cramped_plan):
+    assert memfit.training_arguments(cramped_plan, trl.SFTConfig, max_length=100).max_length == 100
+    with pytest.warns(PlanWarning, match="Longer rows will be cut"):
+        assert memfit.training_arguments(cramped_plan, trl.SFTConfig).max_length == 512
+    for length in (2048, None):
+        with pytest.raises(InputError, match="longer rows than the plan's 512"):
+            memfit.training_arguments(cramped_plan, trl.SFTConfig(use_cpu=True, max_length=length))
+    with pytest.raises(InputError, match="--seq 1152"):
+        memfit.training_arguments(with_job(cramped_plan, seq=1100), trl.SFTConfig, pad_to_multiple_of=128)
+    with pytest.raises(InputError, match="needs gradient_checkpointing=False"):
+        memfit.training_arguments(cramped_plan, trl.SFTConfig, gradient_checkpointing=True)
+    with pytest.raises(InputError, match="DPOConfig's trainer runs pairs"):
+        memfit.training_arguments(cramped_plan, trl.DPOConfig)
+
+
+def test_other_classes_get_the_plans_lengths_too(cramped_plan):
+    @dataclasses.dataclass
+    class Own(Seq2SeqTrainingArguments):
+        model_max_length: int = 128
+
+    arguments = memfit.training_arguments(with_job(cramped_plan, eval_generate=40, eval_beams=2), Own)
+    assert (arguments.model_max_length, arguments.generation_max_length, arguments.generation_num_beams) == (512, 40, 2)
 
 
 @pytest.mark.parametrize("plans_itself", [False, True])

@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import pytest
+import torch
 from architectures import small_case
 
 import memfit
@@ -11,7 +12,9 @@ from memfit.cli.main import main
 from memfit.core.catalogue import find_device
 from memfit.core.units import GIB
 from memfit.profiling.measured import cpu_peak_bytes
+from memfit.profiling.rehearsal import rehearsing
 from memfit.profiling.simulated import forecast_job
+from memfit.savers.internals import tree_map_only
 
 pytestmark = pytest.mark.simulates
 
@@ -110,3 +113,39 @@ def test_tiling_drops_the_adapters_copies_and_keeps_no_16_bit_weights(model_fold
     assert not any("_cast_input_dtype" in each.line and "self_attn" in each.module for each in forecast.largest_tensors)
     untiled = memfit.estimate(model_folder(), "a10", quantize="nf4", no_upcast=True, **options | {"tiling": False})
     assert forecast.phases[0].allocated_bytes == untiled.phases[0].allocated_bytes
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adafactor", "adamw-8bit"])
+def test_offloaded_state_that_is_loaded_never_gathers_on_the_card(optimizer):
+    case = small_case("llama", optimizer=optimizer, set={"hidden_size": 256, "num_hidden_layers": 8})
+    recipe = dataclasses.replace(case.recipe, offload=("optimizer",))
+    with rehearsing(case.source, case.job, recipe, find_device("t4")) as run:
+        run.train()
+        saved, made = run.step.optimizer.state_dict(), run.workload.training_step(run.step.device).optimizer
+        made.load_state_dict(tree_map_only(torch.Tensor, torch.Tensor.cpu, saved))
+        for _ in range(2):  # After loading, and after bitsandbytes' first step.
+            tensors = [each for state in made.state.values() for each in state.values() if torch.is_tensor(each)]
+            assert len(made.state) == len(run.step.parameters)
+            assert all(tensor.is_cpu for tensor in tensors if tensor.nbytes >= 4096)
+            run.step.parameters[1].grad = torch.empty_like(run.step.parameters[1])
+            made.step()
+
+
+@pytest.mark.parametrize("savers", [{}, {"checkpointing": True}], ids=str)
+def test_cudnn_is_kept_out_of_forward_backward_and_evaluation_only_on_request(savers):
+    case = small_case("llama", precision="bf16", eval_batch=2)
+
+    def kernels(**changes):
+        recipe = dataclasses.replace(case.recipe, attention="sdpa", **savers, **changes)
+        return forecast_job(case.source, case.job, recipe, find_device("h100-80gb")).attention_kernels
+
+    assert kernels(no_cudnn_attention=True) == ("efficient",)
+    assert kernels() == ("cudnn",)
+
+
+def test_the_loss_scale_is_on_the_host_with_fsdps_offloaded_gradients():
+    case = small_case("llama", precision="amp-fp16")
+    recipe = dataclasses.replace(case.recipe, devices=2, parallel="fsdp", offload=("optimizer",))
+    with rehearsing(case.source, case.job, recipe, find_device("t4")) as run:
+        run.train()
+        assert run.step.scaler.is_enabled() and run.step.scaler._scale.is_cpu

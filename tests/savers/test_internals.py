@@ -42,3 +42,9 @@ def test_transformers_keeps_its_checkpointing_where_it_did():
     internals.swap_hook(handle, lambda *_: calls.append(1))
     model(**batch)
     assert calls == [1]
+
+
+def test_the_hooks_in_force_are_seen():
+    assert internals.saved_tensors_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(abs, repr):
+        assert internals.saved_tensors_hooks() == (abs, repr)

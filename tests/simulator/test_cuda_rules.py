@@ -105,6 +105,15 @@ def test_a_script_can_turn_cudnn_down_as_in_pytorch(monkeypatch, request):
     assert [*by_variable.attention_kernels, *deterministic.attention_kernels] == ["flash", "flash"]
 
 
+@pytest.mark.parametrize("card", ["a100-80gb", "h100-80gb"])
+@pytest.mark.parametrize("first", ["cudnn", "efficient"])
+def test_a_scripts_own_priority_is_followed(card, first):
+    order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    with on(card) as simulation, sdpa_kernel(order if first == "cudnn" else order[::-1], set_priority=True):
+        attend(BF16)
+    assert list(simulation.attention_kernels) == [first]
+
+
 def test_the_largest_call_of_cudnn_widens_the_margin():
     with on("h100-80gb") as simulation:
         for head_dim in (32, 128, 64):

@@ -32,9 +32,10 @@ _OPTIONS = (*_RECIPE_OPTIONS, "dilation")
 def apply(model: Model, plan: Plan | File | None = None, *, optimizer: Any = None, **options: Any) -> Model:
     """Add memory savers to a transformers model, in place, and return it.
 
-    A `plan`, or the path of one, chooses them. What it needs of your loop is said in a `PlanWarning`. Otherwise
-    `options` are the savers' flags with underscores. If one saver refuses, none is applied. Savers from an earlier
-    call stay. `offload="optimizer"` and `step_in_backward=True` change the `optimizer`, which must then be given.
+    A `plan`, or the path of one, chooses them. A model or an optimizer that is not the plan's is refused, and what the
+    plan needs of your loop is said in a `PlanWarning`. Otherwise `options` are the savers' flags with underscores.
+    If one saver refuses, none is applied. Savers from an earlier call stay.
+    `offload="optimizer"` and `step_in_backward=True` change the `optimizer`, which must then be given.
 
         >>> memfit.apply(model, attention="windowed", loss="chunked")  # doctest: +SKIP
     """
@@ -64,6 +65,6 @@ def apply(model: Model, plan: Plan | File | None = None, *, optimizer: Any = Non
 
 
 def remove(model: Model) -> Model:
-    """Take every saver off a model, and off the optimizer that was given with it. Returns the model."""
+    """Take every saver off a model, and off each optimizer that was given with it. Returns the model."""
     importlib.import_module(_SAVERS).remove_savers(model)
     return model

@@ -1,11 +1,14 @@
 """How transformers' `TrainingArguments` spell a plan."""
 
+import dataclasses
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from memfit.core.errors import InputError
+from memfit.core.errors import InputError, PlanWarning
 from memfit.core.job import Recipe
 from memfit.core.plan import Plan
+from memfit.core.units import round_up
 
 OPTIMIZERS = {
     "adamw_torch_fused": ("adamw", "fused"),
@@ -19,6 +22,12 @@ OPTIMIZERS = {
 CHECKPOINTING_SWITCHES = "gradient_checkpointing", "activation_checkpointing"
 """`apply` checkpoints by block, and Trainer would then switch it on for all. It has two names in transformers 5."""
 _ADAM_NAMES = {"eps": "adam_epsilon", "weight_decay": "weight_decay", "lr": "learning_rate"}
+LENGTH_OPTIONS = {
+    "seq": ("max_length", "max_seq_length", "model_max_length", "max_source_length", "block_size", "cutoff_len"),
+    "target_seq": ("max_target_length",),
+}
+"""What subclasses of `TrainingArguments`, such as TRL's, call the lengths at which they cut or pack."""
+_AUTO_MULTIPLE = 128  # TRL's `pad_to_multiple_of="auto"`, which stays so only where PyTorch prefers cuDNN's attention.
 
 
 def suits_trainer(recipe: Recipe) -> bool:
@@ -47,6 +56,78 @@ def trainer_options(plan: Plan) -> dict[str, Any]:
         **({"per_device_eval_batch_size": job.eval_batch} if job.eval_batch else {}),
         **({"use_cpu": True} if plan.devices[0].backend == "cpu" else {}),
     }
+
+
+def arguments_for(plan: Plan, arguments: Any, others: dict[str, Any]) -> Any:
+    """`arguments` is a class or an instance. The plan replaces its defaults, and what the user chose must agree."""
+    kind = arguments if isinstance(arguments, type) else type(arguments)
+    _check_class(kind)
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    present = {} if arguments is kind else {name: getattr(arguments, name) for name in defaults}
+    chosen = {name: value for name, value in present.items() if defaults[name] not in (None, value)}
+    # TRL's default is None, which it turns to True. The older name warns, so it is set only where it would prevail.
+    switches = [name for name in CHECKPOINTING_SWITCHES if name in defaults]
+    options = trainer_options(plan) | {
+        name: False for name in switches if name == switches[-1] or present.get(name, defaults[name]) or name in others
+    }
+    for name in options.keys() & others.keys():
+        if others[name] != options[name]:
+            raise InputError(f"The plan needs {name}={options[name]!r}, not {others[name]!r}. Leave it out.")
+    if differences := "; ".join(changes_to_learning(plan, chosen)):
+        raise InputError(f"The arguments would train something else: {differences}. Plan from the trainer itself.")
+    is_planned_from = bool(present) and plan.config is not None  # The plan has then seen what they make of the data.
+    if not is_planned_from:
+        # TRL autocasts by default, even over 16-bit weights.
+        options = {name: False for name in ("bf16", "fp16") if name not in chosen} | options
+        generation = {"generation_max_length": plan.job.eval_generate, "generation_num_beams": plan.job.eval_beams}
+        options |= {name: value for name, value in generation.items() if name in defaults and not present.get(name)}
+    options |= _lengths(plan, defaults, chosen | others, is_planned_from) | others
+    made = kind(**options) if arguments is kind else dataclasses.replace(arguments, **options)
+    if not is_planned_from:
+        _check_padding(plan, made)
+    return made
+
+
+def _check_class(kind: type) -> None:
+    of_trl = [each.__name__ for each in kind.__mro__ if each.__module__.startswith("trl.")]
+    if of_trl and "SFTConfig" not in of_trl:
+        raise InputError(
+            f"A plan is for one row of each example, and {of_trl[0]}'s trainer runs pairs or generations. Size its "
+            "script with `memfit estimate -- python train.py`, and name the savers in memfit.apply."
+        )
+
+
+def _lengths(plan: Plan, defaults: dict[str, Any], chosen: dict[str, Any], is_planned_from: bool) -> dict[str, int]:
+    lengths = {}
+    for field, names in LENGTH_OPTIONS.items():
+        planned = getattr(plan.job, field)
+        for name in defaults.keys() & set(names if planned else ()):
+            value = chosen.get(name, defaults[name])
+            is_longer = not isinstance(value, int) or value > planned
+            if is_longer and is_planned_from:
+                continue
+            if is_longer and name in chosen:
+                raise InputError(
+                    f"{name}={value} allows longer rows than the plan's {planned:,} tokens. Leave it out, which cuts "
+                    f"them there, or plan again with a longer --{field.replace('_', '-')}."
+                )
+            if is_longer and plan.config is None:
+                text = f"{name} is the plan's {planned:,} tokens, in place of {value}. Longer rows will be cut."
+                warnings.warn(text, PlanWarning, stacklevel=4)
+            if name not in chosen:
+                lengths[name] = planned
+    return lengths
+
+
+def _check_padding(plan: Plan, arguments: Any) -> None:
+    multiple, seq = getattr(arguments, "pad_to_multiple_of", None), plan.job.seq
+    if multiple and seq:
+        longest = min(getattr(arguments, "max_length", None) or seq, seq)
+        if (padded := round_up(longest, _AUTO_MULTIPLE if multiple == "auto" else multiple)) > seq:
+            raise InputError(
+                f"pad_to_multiple_of={multiple!r} pads rows to {padded:,} tokens, and the plan is for {seq:,}. "
+                f"Plan again with --seq {padded}."
+            )
 
 
 def changes_to_learning(plan: Plan, chosen: dict[str, Any]) -> Iterator[str]:

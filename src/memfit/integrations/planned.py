@@ -1,6 +1,5 @@
 """Put a plan on a user's own model, and say what only the user's loop can do."""
 
-import dataclasses
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -14,15 +13,18 @@ from memfit.core.plan import Plan
 from memfit.core.trainer_options import CHECKPOINTING_SWITCHES, trainer_optim
 from memfit.integrations.checking.internals import TRAINER_BATCH
 from memfit.integrations.plan_checks import SDPA_KERNELS, check_recipe
-from memfit.models.identity import check_model
+from memfit.integrations.trainer_job import adapters_of, optimizer_of
+from memfit.models.identity import check_class, check_model
 from memfit.models.precision import WEIGHT_DTYPES
 from memfit.reports.flags import spell_options
 from memfit.savers import checkpointing, trailing_padding
 from memfit.savers.forwards import bare_model
+from memfit.savers.optimizer_pieces import bare_optimizer
 from memfit.savers.order import apply_savers, check_targets, remove_savers
 from memfit.training.optimizers import IMPL_ARGUMENTS
 
 _TOLERANCE = 0.01
+_WITH_IMPLS = "adamw", "adam", "sgd"
 _AUTOCAST_DTYPES = {"amp-bf16": "torch.bfloat16", "amp-fp16": "torch.float16, with a GradScaler"}
 
 
@@ -30,7 +32,18 @@ def apply_plan(model: Any, plan: Plan, optimizer: Any) -> list[str]:
     """The plan replaces earlier savers. Returns what is left to the caller."""
     check_targets(model, optimizer)
     bare = bare_model(model)
+    check_class(bare, plan)
+    if differences := "; ".join([*_of_the_model(model, plan), *_of_the_optimizer(optimizer, plan)]):
+        raise InputError(
+            f"The plan is for another job, and would not hold. Plan again for this one, or: {differences}."
+        )
     check_model(bare, plan)
+    _put_on(model, plan, optimizer)
+    return list(_for_the_loop(plan, optimizer))
+
+
+def _put_on(model: Any, plan: Plan, optimizer: Any) -> None:
+    bare = bare_model(model)
     job, recipe = reconcile(plan.job, plan.recipe)
     check_recipe(bare, recipe)
     if recipe.attention in ("eager", *SDPA_KERNELS):
@@ -42,8 +55,17 @@ def apply_plan(model: Any, plan: Plan, optimizer: Any) -> list[str]:
         trailing_padding.apply(bare)
     if "use_cache" not in job.set:  # A cache would hold every block's keys and values, as Trainer knows too.
         bare.config.use_cache = bare.config.get_text_config().use_cache = False
-    plan = dataclasses.replace(plan, job=job, recipe=recipe)
-    return [*_for_the_model(bare, plan), *_for_the_optimizer(optimizer, plan), *_for_the_loop(plan)]
+    if optimizer is not None and job.optimizer in _WITH_IMPLS and recipe.optimizer_impl:
+        _set_impl(bare_optimizer(optimizer), recipe.optimizer_impl)
+
+
+def _set_impl(optimizer: torch.optim.Optimizer, impl: str) -> None:
+    """PyTorch's default on a GPU makes a temporary copy of all the weights. Fused never takes more than another."""
+    for group in (optimizer.defaults, *optimizer.param_groups):
+        if not group.get("fused"):
+            group.update({"foreach": None} | IMPL_ARGUMENTS[impl])
+    if optimizer.state:  # Loading puts the step counters where that implementation wants them.
+        optimizer.load_state_dict(optimizer.state_dict())
 
 
 def _set_attention(model: Any, name: str) -> None:
@@ -62,41 +84,67 @@ def put_on_trainer(trainer: Any, plan: Plan) -> None:
     for name in CHECKPOINTING_SWITCHES:
         if getattr(args, name, None):
             setattr(args, name, False)
-    apply_plan(trainer.model, plan, trainer.create_optimizer() if "optimizer" in recipe.offload else None)
+    _put_on(trainer.model, plan, trainer.create_optimizer() if "optimizer" in recipe.offload else None)
 
 
-def _for_the_model(model: Any, plan: Plan) -> Iterator[str]:
-    job = plan.job
-    is_quantized = any(hasattr(weight, "quant_state") for weight in model.parameters())
-    if job.quantize and not is_quantized:
+def _of_the_model(model: Any, plan: Plan) -> Iterator[str]:
+    """What must change for it to be the plan's."""
+    job, bare = plan.job, bare_model(model)
+    if job.quantize and not any(hasattr(weight, "quant_state") for weight in bare.parameters()):
         yield f"load the model in {job.quantize}"
-    elif not job.quantize and model.dtype != (dtype := WEIGHT_DTYPES.get(job.precision, torch.float32)):
-        yield f"load the model in {dtype}, not {model.dtype}"
-    if job.lora and not any(".lora_" in name for name, _ in model.named_parameters()):
-        again = ", and then apply the plan again, which tiles them" if plan.recipe.tiling else ""
-        yield f"add LoRA adapters of rank {job.lora} to {', '.join(job.lora_targets)}{again}"
+    elif not job.quantize and getattr(bare.config, "quantization_config", None) is not None:
+        yield "load the model without quantization"
+    elif job.quantize:
+        if job.no_upcast and bare.get_input_embeddings().weight.dtype == torch.float32:
+            yield "keep the weights that are not quantized in 16 bits, without prepare_model_for_kbit_training"
+    elif bare.dtype != (dtype := WEIGHT_DTYPES.get(job.precision, torch.float32)):
+        yield f"load the model in {dtype}, not {bare.dtype}"
+    yield from _of_the_adapters(model, plan)
+
+
+def _of_the_adapters(model: Any, plan: Plan) -> Iterator[str]:
+    job, found = plan.job, adapters_of(model)
+    wanted = f"LoRA adapters of rank {job.lora} to {', '.join(job.lora_targets)}"
+    if not job.lora:
+        yield from ["train the model without adapters"] * bool(found)
+    elif not found:
+        yield f"add {wanted} first, with peft.get_peft_model"
+    elif found["lora"] != job.lora:
+        yield f"add {wanted}, not of rank {found['lora']}"
+    elif found["lora_dropout"] and not job.lora_dropout:
+        yield "give the adapters no dropout, behind which each keeps a copy of its input"
     elif abs((trained := _trained(model)) - plan.model.trainable_parameters) > _TOLERANCE * trained:
-        adapters = f", as LoRA of rank {job.lora} on {', '.join(job.lora_targets)} does" if job.lora else ""
-        yield f"train {plan.model.trainable_parameters:,} parameters{adapters}, not {trained:,}"
+        # A trainer's own adapters may have a frozen head, or trained biases, for which its plan has been confirmed.
+        is_planned_from = all(found[name] == getattr(job, name) for name in ("lora_targets", "lora_extra_modules"))
+        if plan.config is None or not is_planned_from:
+            yield f"add {wanted}, which trains {plan.model.trainable_parameters:,} parameters and not {trained:,}"
 
 
 def _trained(model: Any) -> int:
     return sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
 
 
-def _for_the_optimizer(optimizer: Any, plan: Plan) -> Iterator[str]:
+def _of_the_optimizer(optimizer: Any, plan: Plan) -> Iterator[str]:
     job, recipe = plan.job, plan.recipe
-    arguments = IMPL_ARGUMENTS.get(recipe.optimizer_impl or "", {}) if job.optimizer in ("adamw", "adam", "sgd") else {}
-    is_other = type(getattr(optimizer, "optimizer", optimizer)).__name__.lower() != job.optimizer.replace("-", "")
-    if is_other or ("fused" in arguments and not optimizer.defaults.get("fused")):
+    if optimizer is None:
+        offloads = "optimizer" in recipe.offload and recipe.parallel != "fsdp"
+        if wanted := ["offload its state"] * offloads + ["step in backward"] * recipe.step_in_backward:
+            yield f"give apply the optimizer too, as optimizer=, so that it can {' and '.join(wanted)}"
+        return
+    name, arguments = optimizer_of(bare_optimizer(optimizer))
+    if name != job.optimizer:
+        yield f"use {job.optimizer}, not {type(bare_optimizer(optimizer)).__name__}"
+    elif extra := [key for key in arguments if not job.optimizer_arg.get(key)]:
+        yield f"use {job.optimizer} without {' or '.join(extra)}, which adds to its state"
+
+
+def _for_the_loop(plan: Plan, optimizer: Any) -> Iterator[str]:
+    job, recipe = plan.job, plan.recipe
+    if optimizer is None:
+        arguments = IMPL_ARGUMENTS.get(recipe.optimizer_impl or "", {}) if job.optimizer in _WITH_IMPLS else {}
         yield f"use {job.optimizer}" + "".join(f" with {name}={value}" for name, value in arguments.items())
-    wanted = ["offload its state"] * ("optimizer" in recipe.offload) + ["step in backward"] * recipe.step_in_backward
-    if wanted and optimizer is None:
-        yield f"give apply the optimizer too, as optimizer=, so that it can {' and '.join(wanted)}"
-
-
-def _for_the_loop(plan: Plan) -> Iterator[str]:
-    job, recipe = plan.job, plan.recipe
+    if recipe.no_cudnn_attention and plan.devices[0].prefers_cudnn_attention:
+        yield "call torch.backends.cuda.enable_cudnn_sdp(False)"
     length = f" of at most {job.seq:,} tokens" if job.seq else ""
     yield f"feed micro-batches of {recipe.batch}{length}, {recipe.grad_accum} to a step"
     if recipe.parallel:

@@ -1,11 +1,11 @@
 """Read the Job from a transformers Trainer, so that nobody has to retype it as flags."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 from transformers import Trainer
 
 from memfit.core.errors import InputError
@@ -14,7 +14,7 @@ from memfit.core.plan import FoundJob
 from memfit.core.trainer_options import OPTIMIZERS
 from memfit.integrations.checking import internals
 from memfit.integrations.checking.trainer import refuse_unsupported
-from memfit.integrations.watching.longest import collate, find_longest
+from memfit.integrations.trainer_data import read_data
 from memfit.models.lora import HEAD_NAMES
 from memfit.models.precision import WEIGHT_DTYPES
 from memfit.models.tasks import task_of_class
@@ -32,6 +32,7 @@ _OWN_OPTIMIZERS = {
     "bitsandbytes.AdamW8bit": "adamw-8bit",
 }
 _NOT_THE_MODELS = ("quantization_config", "gradient_checkpointing", "_name_or_path", "dtype")
+_OF_ADAPTERS = re.compile(r"\.(lora_|modules_to_save\.)")
 _BY_FLAGS = "Give the model and its job as flags instead: memfit plan MODEL --seq N --global-batch N."
 
 
@@ -41,25 +42,36 @@ def read_trainer(trainer: Trainer) -> FoundJob:
     task = task_of_class(model)
     if task is None:
         raise InputError(f"A plan is for one of memfit's six tasks, and a {type(model).__name__} has none of them.")
-    notes = list(_notes(model))
-    batches = _longest_batches(trainer, trainer.train_dataset, notes)
-    evaluates = trainer.eval_dataset is not None and args.eval_strategy != "no"
+    if trainer.train_dataset is None:
+        raise InputError(f"The trainer has no train_dataset, so its lengths are unknown. {_BY_FLAGS}")
+    evaluates = trainer.eval_dataset is not None and (args.eval_strategy != "no" or args.eval_on_start)
     held_out = trainer.eval_dataset if evaluates else {}
     held_out = list(held_out.values()) if isinstance(held_out, dict) else [held_out]
-    batches += [batch for data in held_out for batch in _longest_batches(trainer, data, notes)]
+    readings = [read_data(trainer, data) for data in (trainer.train_dataset, *held_out)]
+    batches = [batch for each in readings for batch in each.batches]
+    lengths = _lengths(batches, task)
+    if "seq" in lengths:
+        lengths["seq"] = max(lengths["seq"], *(each.limit for each in readings))
+    held_out_examples = max((each.examples or 0 for each in readings[1:]), default=0)
     job = Job(
         model.name_or_path or type(model).__name__,
         task=task,
         max_grad_norm=args.max_grad_norm or 0,
-        **_lengths(batches, task),
+        **lengths,
         **_precision(model, args),
-        **_adapters(trainer.model),
+        **adapters_of(trainer.model),
         **_optimizer(trainer),
-        **(_evaluation(trainer, held_out) if evaluates else {}),
+        **(_evaluation(trainer, held_out_examples) if evaluates else {}),
     )
+    # Images are stacked, and so are of one size.
+    unmeasured = [name for name in ("seq", "target_seq") if name in lengths and any(each.doubt for each in readings)]
+    notes = [*_notes(model), *(each.doubt for each in readings if each.doubt and unmeasured)]
+    if any(each.examples is None for each in readings[1:]) and _keeps_outputs(trainer):
+        unmeasured.append("eval_examples")
+        notes.append("The evaluation data is a stream of unknown length, whose outputs are kept for compute_metrics.")
     global_batch = args.per_device_train_batch_size * args.gradient_accumulation_steps
-    warnings = tuple(dict.fromkeys(notes))
-    return FoundJob(job, _config(model), global_batch, warnings, _peculiarity(trainer), _most_examples(held_out))
+    warnings, peculiarity = tuple(dict.fromkeys(notes)), _peculiarity(trainer) or _other_inputs(batches, task)
+    return FoundJob(job, _config(model), global_batch, warnings, peculiarity, held_out_examples, tuple(unmeasured))
 
 
 def _config(model: Any) -> dict[str, Any]:
@@ -69,11 +81,6 @@ def _config(model: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in _NOT_THE_MODELS} | {
         "architectures": classes[:1]
     }
-
-
-def _most_examples(held_out: list[Any]) -> int:
-    """Zero if all are streamed."""
-    return max((len(data) for data in held_out if hasattr(data, "__len__")), default=0)
 
 
 def _peculiarity(trainer: Trainer) -> str | None:
@@ -86,36 +93,27 @@ def _peculiarity(trainer: Trainer) -> str | None:
             return f"{kind.__name__} has its own {method}"
     if model.dtype in _HALF_WEIGHTS and (args.bf16 or args.fp16) and not hasattr(model, "hf_quantizer"):
         return f"{kind.__name__} autocasts over 16-bit weights"
+    if not type(model).forward.__module__.startswith("transformers."):
+        return f"{type(model).__name__} has its own forward"
+    own = [weight for name, weight in trainer.model.named_parameters() if not _OF_ADAPTERS.search(name)]
+    if adapters_of(trainer.model) and any(weight.requires_grad for weight in own):
+        return "Weights are trained beside the adapters"
+    if not hasattr(model, "hf_quantizer") and any(weight.itemsize > model.dtype.itemsize for weight in own):
+        return f"Some weights are wider than the model's {model.dtype}"
     return None
+
+
+def _other_inputs(batches: list[Mapping[str, Any]], task: Task) -> str | None:
+    """Images or sound beside the text. A job's own batch has neither."""
+    known = "labels", "attention_mask", *["pixel_values"] * (task == "image-classification")
+    tensors = ((name, value) for batch in batches for name, value in batch.items() if torch.is_tensor(value))
+    others = (name for name, value in tensors if name not in known and (value.is_floating_point() or value.dim() > 2))
+    return next((f"The trainer's batches hold {name}" for name in others), None)
 
 
 def _notes(model: Any) -> Iterator[str]:
     if internals.uses_flash_attn(model):
         yield "The plan uses PyTorch's own attention kernels, in place of flash-attn's."
-
-
-def _longest_batches(trainer: Trainer, data: Any, notes: list[str]) -> list[Mapping[str, Any]]:
-    """Through the trainer's own collator, and without touching the random state of its run."""
-    if data is None:
-        raise InputError(f"The trainer has no train_dataset, so its lengths are unknown. {_BY_FLAGS}")
-    with torch.random.fork_rng(devices=[]):
-        dataset, collator = internals.as_trainer_reads(trainer, data)
-        if isinstance(dataset, IterableDataset):
-            notes.append("The data is streamed, so the lengths are those of its first batch. --seq overrides them.")
-            return [next(iter(DataLoader(dataset, 8, collate_fn=collator)))]
-        loader = DataLoader(dataset, 2, sampler=RandomSampler(dataset), collate_fn=collator)
-        search = find_longest(loader)
-        if search.scanned < search.examples:
-            notes.append(f"Only {search.scanned:,} of {search.examples:,} examples were searched for the longest.")
-        return [_collated(loader, indices) for indices in search.batches or [[0, len(dataset) - 1]]]
-
-
-def _collated(loader: DataLoader[Any], indices: list[Any]) -> Mapping[str, Any]:
-    batch = collate(loader, indices)
-    rows = len(batch["input_ids"]) if isinstance(batch, Mapping) and "input_ids" in batch else len(indices)
-    if rows != len(indices):  # As DPO's pairs do, or rows that are joined into one.
-        raise InputError(f"The trainer's collator makes {rows} rows of {len(indices)} examples, which no plan covers.")
-    return batch
 
 
 def _lengths(batches: list[Mapping[str, Any]], task: Task) -> Options:
@@ -147,7 +145,7 @@ def _precision(model: Any, args: Any) -> Options:
     return {"quantize": "nf4", "no_upcast": half is not None, "precision": autocast or half or "fp32"}
 
 
-def _adapters(model: Any) -> Options:
+def adapters_of(model: Any) -> Options:
     configs = list(getattr(model, "peft_config", {}).values())
     if not configs:
         return {}
@@ -184,31 +182,40 @@ def _optimizer(trainer: Trainer) -> Options:
 
 
 def _own_optimizer(optimizer: Any) -> Options:
-    """With those of its arguments that change how much state it keeps."""
-    kind = type(optimizer)
-    name = _OWN_OPTIMIZERS.get(f"{kind.__module__.partition('.')[0]}.{kind.__name__}")
-    if name == "adamw-8bit" and (optimizer.args.optim_bits != 8 or optimizer.is_paged):
-        name = None
+    name, arguments = optimizer_of(optimizer)
     if name is None:
+        kind = type(optimizer)
         raise InputError(
             f"The trainer's optimizer is a {kind.__module__}.{kind.__name__}. A plan covers PyTorch's AdamW, Adam and "
             "SGD, transformers' Adafactor, and bitsandbytes' AdamW in 8 bits and not paged."
         )
-    arguments = {
-        key: optimizer.defaults[key] for key in ("momentum", "amsgrad", "beta1") if optimizer.defaults.get(key)
-    }
     return {"optimizer": name, "optimizer_arg": arguments}
 
 
-def _evaluation(trainer: Trainer, held_out: list[Any]) -> Options:
+def optimizer_of(optimizer: Any) -> tuple[str | None, Options]:
+    """A job's name for it, if there is one, and those of its arguments that change how much state it keeps."""
+    kind = type(optimizer)
+    name = _OWN_OPTIMIZERS.get(f"{kind.__module__.partition('.')[0]}.{kind.__name__}")
+    if name == "adamw-8bit" and (optimizer.args.optim_bits != 8 or optimizer.is_paged):
+        name = None
+    keys = "momentum", "amsgrad", "beta1"
+    return name, {key: group[key] for group in optimizer.param_groups for key in keys if group.get(key)}
+
+
+def _evaluation(trainer: Trainer, examples: int) -> Options:
     args = trainer.args
     options: Options = {"eval_batch": args.per_device_eval_batch_size}
     if getattr(args, "predict_with_generate", False):
         generation = trainer.model.generation_config
         tokens = args.generation_max_length or generation.max_new_tokens or generation.max_length or 20
         return options | {"eval_generate": tokens, "eval_beams": args.generation_num_beams or generation.num_beams or 1}
-    is_reduced = trainer.preprocess_logits_for_metrics or args.batch_eval_metrics or args.prediction_loss_only
-    if trainer.compute_metrics is not None and (examples := _most_examples(held_out)) and not is_reduced:
+    if examples and _keeps_outputs(trainer):
         kept = (args.eval_accumulation_steps or examples) * args.per_device_eval_batch_size
         options["eval_examples"] = min(kept, examples)
     return options
+
+
+def _keeps_outputs(trainer: Trainer) -> bool:
+    args = trainer.args
+    is_reduced = trainer.preprocess_logits_for_metrics or args.batch_eval_metrics or args.prediction_loss_only
+    return trainer.compute_metrics is not None and not is_reduced and not getattr(args, "predict_with_generate", False)

@@ -153,7 +153,8 @@ def _load(reference: weakref.ref[Any], state_dict: dict[str, Any], *args: Any, *
     states = {n: emptied(owners[n], "", state) if n in owners else state for n, state in state_dict["state"].items()}
     kwargs.pop("move_to_device", None)  # bitsandbytes' switch, which would strand the small tensors on the host.
     type(optimizer).load_state_dict(optimizer, state_dict | {"state": states}, *args, **kwargs)
-    for (parameter, key), value in large.items():
+    while large:  # `emptied` is in a cycle, and would keep the whole checkpoint.
+        (parameter, key), value = large.popitem()
         cast = torch.empty_like(value, dtype=optimizer.state[parameter][key].dtype, device="meta")
         optimizer.state[parameter][key] = transfers.host_buffer(cast, parameter.device).copy_(value)
 

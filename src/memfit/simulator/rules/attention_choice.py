@@ -69,7 +69,7 @@ def choose_kernel(problem: Problem, device: Device) -> str:
 def _priority(device: Device) -> list[tuple[str, Callable[[Problem, Device], str | None] | None]]:
     if device.backend == "cpu":
         return [("flash", _why_not_cpu_flash), ("math", None)]
-    order = list(_DEFAULT_ORDER.values())
+    order = [_DEFAULT_ORDER[backend] for backend in internals.sdpa_priority() if backend in _DEFAULT_ORDER]
     is_preferred = device.prefers_cudnn_attention and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
     if is_preferred and order == list(_DEFAULT_ORDER.values()):
         order = ["cudnn", *order[:-1]]
