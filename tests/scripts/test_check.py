@@ -119,8 +119,39 @@ def test_a_trainer_that_will_not_fit_raises_and_is_left_as_it_was(tmp_path):
     torch.testing.assert_close(trainer.model.state_dict(), weights, rtol=0, atol=0)
     forecast = pickle.loads(pickle.dumps(caught.value)).forecast
     assert (forecast.fits, forecast.script.optimizer_steps, forecast.batch) == (False, 3, 8)
-    assert "not counted: Noisy." in str(caught.value)
     assert "script" not in str(caught.value) and "--" not in str(caught.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["callback", "compute_metrics"])
+def test_what_callbacks_and_metrics_put_on_the_card_counts(tmp_path, where):
+    def score(*_, **__):
+        return {"score": torch.empty(20 * GIB, dtype=torch.uint8, device="cuda").numel()}
+
+    trainer = make_trainer(tmp_path)
+    if where == "callback":
+        trainer.add_callback(type("Sampling", (TrainerCallback,), {"on_epoch_end": lambda *_, **__: score() and None}))
+    else:
+        trainer.args.eval_strategy = "epoch"
+        trainer.eval_dataset, trainer.compute_metrics = trainer.train_dataset[:8], score
+    with pytest.raises(memfit.DoesNotFitError, match="Does not fit") as caught:
+        memfit.check(trainer, "t4")
+    assert caught.value.forecast.out_of_memory.requested_bytes == 20 * GIB
+
+
+@pytest.mark.slow
+def test_a_callback_that_cannot_be_copied_leaves_no_verdict(tmp_path):
+    callback = type("Streaming", (TrainerCallback,), {})()
+    callback.rows = (row for row in ())
+    with pytest.raises(memfit.DoesNotFitError, match=r"(?s)Unknown whether.*without Streaming") as caught:
+        memfit.check(make_trainer(tmp_path, callbacks=[callback]), "t4")
+    assert "callbacks-not-run" in [finding.code for finding in caught.value.forecast.findings]
+
+
+@pytest.mark.slow
+def test_a_check_goes_on_inside_the_margin_that_it_is_given(tmp_path):
+    forecast = memfit.check(make_trainer(tmp_path), "t4", margin="14.5GiB")
+    assert (forecast.verdict, forecast.fits, forecast.margin_bytes) == ("tight", False, 14.5 * GIB)
 
 
 @pytest.mark.slow

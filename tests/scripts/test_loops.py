@@ -80,7 +80,7 @@ def test_a_script_that_catches_the_error_goes_on(tmp_path):
                 size //= 2
     """
     run = run_script(tmp_path, MODEL, loop, flags=SMALL_CARD)
-    assert (run.status, run.result["verdict"], run.result["batch"]) == (0, "tight", 2**14)
+    assert (run.status, run.result["verdict"], run.result["batch"]) == (3, "tight", 2**14)
     assert run.script["caught_out_of_memory"] == 3
     assert [size for size, peak in run.script["peak_by_batch"].items() if peak] == [str(2**14)]
 
@@ -158,10 +158,9 @@ def test_long_text_beside_a_vector_of_labels_is_found(tmp_path):
 
 
 @pytest.mark.slow
-def test_lengths_that_vary_with_no_loader_get_a_warning(tmp_path):
-    run = run_script(tmp_path, MODEL, "for index in range(99): step(torch.ones(8, 20 + index % 2, 64))")
-    (warning,) = run.result["warnings"]
-    assert "no DataLoader showed memfit the longest batch" in warning
+def test_a_short_loop_is_run_whole(tmp_path):
+    run = run_script(tmp_path, MODEL, "for index in range(12): step(torch.ones(8, 20 + 980 * (index == 9), 64))")
+    assert (run.result["verdict"], run.result["seq"], run.script["optimizer_steps"]) == ("fits", 1000, 12)
 
 
 def test_a_refused_request_for_logits_is_named_so(tmp_path):

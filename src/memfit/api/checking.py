@@ -17,8 +17,9 @@ def check(
     *,
     memory: str | int | None = None,
     host_memory: str | int | None = None,
+    margin: str | int | None = None,
 ) -> Forecast:
-    """Predict the memory of `trainer.train()`, and raise DoesNotFitError if it will not fit.
+    """Predict the memory of `trainer.train()`, and raise DoesNotFitError if it will not fit, or if that is unknown.
 
     A copy of the trainer, without its weights, runs on a simulated card in another process. With no `device`, that
     is the one that the trainer will use. The trainer and the real GPU are left as they were.
@@ -33,4 +34,4 @@ def check(
             "Give Lightning callbacks=[memfit.LightningCheck()], and run any other loop as a script: "
             "memfit estimate --device D -- python train.py"
         )
-    return importlib.import_module(_TRAINER).check_trainer(trainer, device, memory, host_memory)
+    return importlib.import_module(_TRAINER).check_trainer(trainer, device, memory, host_memory, margin)

@@ -50,5 +50,7 @@ class ScriptRun:
     """The state that an optimizer step would add, if the script took none. It is not in the peaks."""
     withheld: tuple[str, ...]
     """The saves, deletions, uploads and trackers that did nothing."""
+    runs_out_at_step: int | None = None
+    """By the script's own count, which includes the steps that were skipped."""
     rerun_after_errors: int | None = None
     """It ran out. A second run that raises this many OOM errors, and then no more, shows all that it needs."""

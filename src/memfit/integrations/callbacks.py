@@ -13,7 +13,7 @@ from memfit.core.forecast import Forecast
 _LIGHTNING_PACKAGES = "lightning.pytorch", "pytorch_lightning"
 
 
-class _Check:
+class Check:
     def __new__(cls, *_: Any, **__: Any) -> Self:
         bases: list[Any] = [cls, *cls._framework_classes()]
         return object.__new__(_with_bases(*bases))
@@ -24,8 +24,9 @@ class _Check:
         *,
         memory: str | int | None = None,
         host_memory: str | int | None = None,
+        margin: str | int | None = None,
     ) -> None:
-        self.target = device, memory, host_memory
+        self.target = device, memory, host_memory, margin
         self.forecast: Forecast | None = None
         """That of the last check that passed."""
 
@@ -37,8 +38,8 @@ class _Check:
         raise NotImplementedError
 
 
-class TrainerCheck(_Check):
-    """For transformers' Trainer: before the first step, `train` raises DoesNotFitError if the run will not fit.
+class TrainerCheck(Check):
+    """For transformers' Trainer: before the first step, `train` raises DoesNotFitError unless the run is worth trying.
 
     >>> Trainer(model, args, train_dataset=data, callbacks=[memfit.TrainerCheck()])  # doctest: +SKIP
     """
@@ -51,8 +52,8 @@ class TrainerCheck(_Check):
         self.forecast = _load("trainer").check_trainer(_calling_trainer(args), *self.target)
 
 
-class LightningCheck(_Check):
-    """For Lightning: before the weights move to the card, `fit` raises DoesNotFitError if the run will not fit.
+class LightningCheck(Check):
+    """For Lightning: before the weights move to the card, `fit` raises DoesNotFitError unless the run is worth trying.
 
     >>> lightning.Trainer(callbacks=[memfit.LightningCheck()])  # doctest: +SKIP
     """

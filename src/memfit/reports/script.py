@@ -12,8 +12,8 @@ from memfit.reports.view import Headline, Notes, Section, Table, notes
 _BATCH_SIZES_SHOWN = 12
 _WITHHELD_SHOWN = 12
 _STOPS = {
-    "settled": "memfit stopped the script once its peak had settled",
-    "leak": "memfit stopped the script once its growth was steady",
+    "settled": "memfit cut the script short once its peak had settled",
+    "leak": "memfit cut the script short once its growth was steady",
     "step-limit": "--steps stopped the script",
     "unsettled": "memfit stopped the script before its peak had settled",
     "size-limit": "memfit stopped the script at the longest trace that it keeps",
@@ -25,29 +25,41 @@ _STOPS = {
 def script_view(forecast: Forecast) -> list[Section]:
     script = forecast.script
     assert script is not None
-    warnings = (*map(describe_leak, script.leaks), *forecast.warnings)
     if not (script.backward_passes or forecast.out_of_memory) and forecast.peak_allocated_bytes <= 512:
         return [script_headline(forecast), Notes("Script", (script.command,)), *_withheld(script)]
     return [
         script_headline(forecast),
-        *notes("Warnings", warnings, urgent=True),
+        *notes("Warnings", script_warnings(forecast), urgent=True),
         estimate.peaks(forecast),
         *_by_batch(script),
         *estimate.breakdown(forecast, by_line=True),
         Notes("Script", tuple(_facts(forecast, script))),
         *_withheld(script),
+        *estimate.margin_notes([forecast]),
         Notes("Assumptions", forecast.assumptions),
     ]
 
 
-def script_headline(forecast: Forecast) -> Headline:
+def script_headline(forecast: Forecast, names_stop: bool = True) -> Headline:
     script = forecast.script
     assert script is not None
     headline = estimate.headline(forecast, at_least=script.ending == "out-of-memory")
     has_room = not forecast.out_of_memory and forecast.headroom_bytes >= forecast.margin_bytes
-    if has_room and forecast.verdict in ("tight", "does-not-fit"):
-        headline = _outweighed(forecast, script, headline)
-    return dataclasses.replace(headline, details=(*headline.details, *_details(forecast, script)))
+    leak = min(script.leaks, key=lambda leak: leak.fills_at, default=None)
+    if headline.text.startswith("Does not fit in host"):
+        pass
+    elif leak and forecast.verdict == "does-not-fit" and (not forecast.out_of_memory or _ran_out_of(leak, forecast)):
+        headline = _filled_by(leak, forecast, script, headline)
+    elif has_room and forecast.verdict == "tight" and not forecast.allocator_retries:
+        headline = Headline("tight", headline.text, ("A leak takes it inside the safety margin.",) * bool(leak))
+    stop = _stop(forecast, script) if names_stop else ()
+    return dataclasses.replace(headline, details=(*headline.details, *stop, *_details(forecast, script)))
+
+
+def script_warnings(forecast: Forecast) -> tuple[str, ...]:
+    assert forecast.script is not None
+    others = (text for each in estimate.warning_notes([forecast]) for text in each.items)
+    return (*map(describe_leak, forecast.script.leaks), *others)
 
 
 def describe_leak(leak: Leak) -> str:
@@ -58,16 +70,30 @@ def describe_leak(leak: Leak) -> str:
     )
 
 
-def _outweighed(forecast: Forecast, script: ScriptRun, headline: Headline) -> Headline:
-    """The steps that ran have room, and something else decides the verdict."""
-    if headline.text.startswith("Does not fit in host"):
-        return headline
-    opening, _, needs = headline.text.partition(": it needs ")
-    if script.leaks:
-        leak = min(script.leaks, key=lambda leak: leak.fills_at)
-        text = f"{opening}: a leak fills the card by {leak.unit} {leak.fills_at:,}. So far it needs {needs}"
-        return Headline(headline.verdict, text)
-    return Headline(headline.verdict, headline.text)
+def _ran_out_of(leak: Leak, forecast: Forecast) -> bool:
+    failure = forecast.out_of_memory
+    return leak.unit == "step" and failure is not None and leak.fills_at < 1.1 * failure.site.step + 3
+
+
+def _filled_by(leak: Leak, forecast: Forecast, script: ScriptRun, headline: Headline) -> Headline:
+    fills_at = script.runs_out_at_step if forecast.out_of_memory else leak.fills_at
+    text = f"Does not fit on {estimate.devices_of(forecast)}: a leak fills the card by {leak.unit} {fills_at:,}."
+    if leak.planned and leak.planned > leak.fills_at:
+        each_bytes = sum(each.bytes_each for each in script.leaks if each.unit == leak.unit)
+        needs_bytes = forecast.device.memory_bytes + each_bytes * (leak.planned - leak.fills_at)
+        text += f" All {leak.planned:,} would need about {format_bytes(needs_bytes)}."
+    return Headline(headline.verdict, text, headline.details if forecast.out_of_memory else ())
+
+
+def _stop(forecast: Forecast, script: ScriptRun) -> Iterator[str]:
+    if forecast.out_of_memory and (step := script.runs_out_at_step or 0) > forecast.out_of_memory.site.step:
+        yield f"With the steps that memfit skipped, that is by about step {step:,}."
+    if script.ending == "out-of-memory":
+        yield "The figures end at the request that failed."
+    elif script.ending != "finished":
+        steps, passes = script.optimizer_steps, script.backward_passes
+        ran = (_count(steps, "step") if steps else _count(passes, "pass")) + " and an evaluation" * script.evaluated
+        yield f"{_STOPS['leak' if script.leaks and script.ending == 'settled' else script.ending]}. It ran {ran}."
 
 
 def _details(forecast: Forecast, script: ScriptRun) -> Iterator[str]:
@@ -78,15 +104,6 @@ def _details(forecast: Forecast, script: ScriptRun) -> Iterator[str]:
         if fitted := [(size, peak_bytes) for size, peak_bytes in script.peak_by_batch.items() if peak_bytes]:
             size, peak_bytes = max(fitted)
             yield f"The largest batch that did fit is {size}, with {format_bytes(peak_bytes)} allocated."
-    if script.ending == "out-of-memory":
-        yield "The figures end at the request that failed. Add --memory 1TiB to see all that the script needs."
-    elif script.ending != "finished":
-        ran = (
-            _count(script.optimizer_steps, "step") if script.optimizer_steps else _count(script.backward_passes, "pass")
-        )
-        ran += " and an evaluation" if script.evaluated else ""
-        stop = _STOPS["leak" if script.leaks and script.ending == "settled" else script.ending]
-        yield f"{stop}. The verdict covers only what ran, {ran}: it may try a larger batch later."
     if longest := script.longest_batch:
         usual = longest.usual_peak_allocated_bytes
         beside = f", against {format_bytes(usual)} in the other steps" if usual else ""
@@ -95,10 +112,12 @@ def _details(forecast: Forecast, script: ScriptRun) -> Iterator[str]:
             f"It allocates {format_bytes(longest.peak_allocated_bytes)}{beside}."
         )
     died = script.ending == "out-of-memory" and not script.caught_out_of_memory
-    if (state_bytes := script.unstepped_state_bytes) is not None and not died:
+    is_said = any(finding.code == "optimizer-not-stepped" for finding in forecast.findings)
+    if (state_bytes := script.unstepped_state_bytes) is not None and not (died or is_said):
         is_too_much = state_bytes > forecast.headroom_bytes >= 0
         outcome = "which would not fit" if is_too_much else "which is not in these figures"
-        yield f"It never steps an optimizer. A step would add {format_bytes(state_bytes)} of state, {outcome}."
+        opening = "One optimizer never steps" if script.optimizer_steps else "It never steps an optimizer"
+        yield f"{opening}. A step would add {format_bytes(state_bytes)} of state, {outcome}."
 
 
 def _by_batch(script: ScriptRun) -> list[Table]:

@@ -11,16 +11,19 @@ from memfit.core.device import Backend, Device
 from memfit.core.errors import InputError
 from memfit.integrations.checking.subject import Subject
 from memfit.integrations.checking.tensors import Block
-from memfit.profiling.hardware import card_as_device
+from memfit.profiling.hardware import card_as_device, free_ram_bytes
 from memfit.simulator import state
 
 Size = str | int | None
 
 
-def choose_device(home: torch.device, device: str | Device | None, memory: Size, host_memory: Size) -> Device:
+def choose_device(
+    home: torch.device, device: str | Device | None, memory: Size, host_memory: Size, margin: Size
+) -> Device:
     """The one that is named, or else the one that the trainer will use."""
     if device is None and home.type == "cuda":
         device = state.current().device if state.running else _real_card(home)
+        host_memory = host_memory or device.host_memory_bytes or (None if state.running else free_ram_bytes())
     elif device is None and memory is None:
         if home.type != "cpu":
             raise InputError(
@@ -29,10 +32,10 @@ def choose_device(home: torch.device, device: str | Device | None, memory: Size,
             )
         device = "cpu"
     try:
-        return find_device(device, memory, host_memory)
+        return find_device(device, memory, host_memory, margin=margin)
     except InputError as error:
         text = str(error).replace("--memory 24GiB", 'memory="24GiB"')
-        for name in ("device", "host_memory", "memory"):
+        for name in ("device", "host_memory", "memory", "margin"):
             text = text.replace(f"--{name.replace('_', '-')}", f"{name}=")
         raise InputError(text) from None
 
@@ -51,9 +54,7 @@ def other_tensors_bytes(subject: Subject, blocks: Sequence[Block]) -> int:
 
 def with_free_ram(device: Device, blocks: Sequence[Block]) -> Device:
     """On the CPU, the run has what is free now and what its own weights hold."""
-    import psutil  # Not at the top: a script's own environment may not have it.
-
-    free_bytes = psutil.virtual_memory().available + sum(block.size_bytes for block in blocks if block.on_card)
+    free_bytes = free_ram_bytes() + sum(block.size_bytes for block in blocks if block.on_card)
     sources = device.sources | {"memory": "this machine's free RAM"}
     return dataclasses.replace(device, memory_bytes=min(free_bytes, device.memory_bytes), sources=sources)
 

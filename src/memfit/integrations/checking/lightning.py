@@ -10,7 +10,7 @@ from memfit.core.errors import SimulationError
 from memfit.core.forecast import Forecast
 from memfit.integrations.checking import internals, run
 from memfit.integrations.checking.cards import Size
-from memfit.integrations.checking.subject import Subject, refuse_several_cards, skipped_callbacks
+from memfit.integrations.checking.subject import Subject, own_callbacks, refuse_several_cards
 from memfit.integrations.libraries.unsupported import REASONS
 
 _SETTINGS = """
@@ -21,6 +21,11 @@ _SETTINGS = """
 _SHAPE_MEMORY = """
     BaseFinetuning BatchSizeFinder GradientAccumulationScheduler ModelPruning StochasticWeightAveraging WeightAveraging
 """
+_SWITCHES = {
+    "enable_checkpointing": "Checkpoint",
+    "enable_model_summary": "ModelSummary",
+    "enable_progress_bar": "ProgressBar",
+}
 _NAMED_PRECISIONS = "Precision", "HalfPrecision", "DoublePrecision", "MixedPrecision"
 _WAS_FP16 = (
     'On the CPU, Lightning turns precision="16-mixed" into "bf16-mixed", and this forecast is for bf16. '
@@ -28,21 +33,24 @@ _WAS_FP16 = (
 )
 
 
-def check_fit(trainer: Any, module: Any, device: str | Device | None, memory: Size, host_memory: Size) -> Forecast:
+def check_fit(
+    trainer: Any, module: Any, device: str | Device | None, memory: Size, host_memory: Size, margin: Size
+) -> Forecast:
     """From a callback's `setup`, when the weights are still on the host."""
     strategy = type(trainer.strategy).__name__
     if "DeepSpeed" in strategy:
         raise SimulationError(REASONS["deepspeed"])
     if trainer.world_size > 1:
         refuse_several_cards(f"{strategy} over {trainer.world_size} processes", "Check it with devices=1.")
-    return run.check(_subject(trainer, module, for_card=bool(device or memory)), device, memory, host_memory)
+    return run.check(_subject(trainer, module, for_card=bool(device or memory)), device, memory, host_memory, margin)
 
 
-def _subject(trainer: Any, module: Any, for_card: bool) -> Subject:
+def _subject(trainer: Any, module: Any, for_card: bool, has_extras: bool = True) -> Subject:
     is_standalone = any(cls.__module__.startswith("pytorch_lightning.") for cls in type(trainer).__mro__)
     package = sys.modules["pytorch_lightning" if is_standalone else "lightning.pytorch"]
     classes = tuple(filter(None, (getattr(package.callbacks, name, None) for name in _SHAPE_MEMORY.split())))
-    kept = [callback for callback in trainer.callbacks if isinstance(callback, classes)]
+    extras = [each for each in own_callbacks(trainer.callbacks) if has_extras and not isinstance(each, classes)]
+    kept = [callback for callback in trainer.callbacks if isinstance(callback, classes) or callback in extras]
     options = {name: getattr(trainer, name) for name in _SETTINGS.split()} | _precision(trainer, package)
     if options["num_sanity_val_steps"] == float("inf"):
         options["num_sanity_val_steps"] = -1
@@ -50,6 +58,8 @@ def _subject(trainer: Any, module: Any, for_card: bool) -> Subject:
     home = trainer.strategy.root_device
     may_be_fp16 = for_card and home.type == "cpu" and trainer.precision == "bf16-mixed"
     options |= {"callbacks": kept, "logger": bool(trainer.loggers)}
+    for option, name in _SWITCHES.items():
+        options[option] = any(isinstance(callback, getattr(package.callbacks, name)) for callback in kept)
     return Subject(
         name=type(module).__name__,
         train=functools.partial(_fit, package.__name__, options, module, loaders, trainer.datamodule),
@@ -57,10 +67,9 @@ def _subject(trainer: Any, module: Any, for_card: bool) -> Subject:
         data=(*loaders, trainer.datamodule),
         stand_ins={package.Trainer: _nothing},
         seeks_batch_size=any(isinstance(callback, package.callbacks.BatchSizeFinder) for callback in kept),
-        warnings=(
-            *skipped_callbacks([callback for callback in trainer.callbacks if callback not in kept]),
-            *[_WAS_FP16] * may_be_fp16,
-        ),
+        warnings=(_WAS_FP16,) * may_be_fp16,
+        extras=tuple(dict.fromkeys(type(callback).__name__ for callback in extras)),
+        without_extras=_subject(trainer, module, for_card, has_extras=False) if extras else None,
     )
 
 
@@ -83,9 +92,6 @@ def _fit(package_name: str, options: dict[str, Any], module: Any, loaders: list[
         accelerator="cuda",
         devices=1,
         default_root_dir=output,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        enable_progress_bar=False,
         **options,
     )
     trainer.fit(module, *loaders, datamodule=data)

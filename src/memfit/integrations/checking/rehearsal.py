@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from memfit.core.finding import Finding
 from memfit.integrations.checking import internals
 from memfit.simulator import state
 from memfit.simulator.session import label
@@ -35,21 +36,26 @@ class Settings:
     other_tensors_bytes: int
     loaded_bytes: int
     """The weights that would have passed through the host's RAM on their way to the card."""
+    findings: tuple[Finding, ...]
     caller: tuple[str, int, str]
     """The file, line and function of the user's that asked for the check."""
 
     @classmethod
-    def of_this_process(cls, home: torch.device, other_tensors_bytes: int, loaded_bytes: int) -> "Settings":
+    def of_this_process(
+        cls, home: torch.device, other_tensors_bytes: int, loaded_bytes: int, findings: tuple[Finding, ...]
+    ) -> "Settings":
         kernels = {name: getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS}
         fraction = torch.cuda.get_per_process_memory_fraction(home) if home.type == "cuda" else 1.0
         path = [os.fspath(folder) for folder in sys.path]
         dtype = torch.get_default_dtype()
-        return cls(path, sys.argv, dtype, kernels, fraction, other_tensors_bytes, loaded_bytes, _caller())
+        return cls(path, sys.argv, dtype, kernels, fraction, other_tensors_bytes, loaded_bytes, findings, _caller())
 
     def apply(self) -> None:
         sys.path[:], sys.argv = self.path, self.arguments
         for name in _DEVICE_VARIABLES:
             os.environ.pop(name, None)
+        for finding in self.findings:
+            state.current().find(finding)
         torch.set_default_dtype(self.default_dtype)
         for name, is_enabled in self.attention_kernels.items():
             getattr(torch.backends.cuda, f"enable_{name}_sdp")(is_enabled)

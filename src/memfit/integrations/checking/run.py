@@ -22,13 +22,23 @@ _MOVED = "The trainer was made for the CPU. Its models, and every other tensor o
 
 
 def rehearse(subject: Subject, card: Device, has_own_size: bool) -> Forecast:
-    with tempfile.TemporaryDirectory(prefix="memfit-", ignore_cleanup_errors=True) as folder:
-        forecast = _rehearse(_prepare(subject, card, Path(folder), has_own_size), Path(folder, "log"))
-    return dataclasses.replace(forecast, warnings=(*subject.warnings, *map(wording.reword, forecast.warnings)))
+    try:
+        with tempfile.TemporaryDirectory(prefix="memfit-", ignore_cleanup_errors=True) as folder:
+            forecast = _rehearse(_prepare(subject, card, Path(folder), has_own_size), Path(folder, "log"))
+    except MemfitError as error:
+        if subject.without_extras is None:
+            raise
+        findings = (wording.extras_not_run(subject.extras, error),)
+        bare = dataclasses.replace(
+            subject.without_extras, findings=findings, warnings=subject.warnings, plan=subject.plan
+        )
+        return rehearse(bare, card, has_own_size)
+    warnings = (*subject.warnings, *map(wording.reword, forecast.warnings))
+    return dataclasses.replace(forecast, warnings=warnings, findings=tuple(map(wording.for_trainer, forecast.findings)))
 
 
-def check(subject: Subject, device: str | Device | None, memory: Size, host_memory: Size) -> Forecast:
-    card = cards.choose_device(subject.home, device, memory, host_memory)
+def check(subject: Subject, device: str | Device | None, memory: Size, host_memory: Size, margin: Size) -> Forecast:
+    card = cards.choose_device(subject.home, device, memory, host_memory, margin)
     if card.backend == "cpu" and device is None:
         subject = dataclasses.replace(subject, warnings=(_ON_THE_CPU, *subject.warnings))
     forecast = rehearse(subject, card, has_own_size=memory is not None)
@@ -44,7 +54,7 @@ def _prepare(subject: Subject, card: Device, folder: Path, has_own_size: bool) -
     moved_bytes = sum(block.size_bytes for block in blocks if block.on_card and block.source.is_cpu)
     if card.backend == "cpu":
         card, moved_bytes = card if has_own_size else cards.with_free_ram(card, blocks), 0
-    settings = rehearsal.Settings.of_this_process(subject.home, other_bytes, moved_bytes)
+    settings = rehearsal.Settings.of_this_process(subject.home, other_bytes, moved_bytes, subject.findings)
     (folder / rehearsal.SETTINGS_FILE).write_bytes(pickle.dumps(settings))
     assumptions = [*subject.assumptions, *[_MOVED] * bool(moved_bytes)]
     if other_bytes >= MIB:

@@ -7,7 +7,9 @@ from typing import Any, NoReturn
 import torch
 
 from memfit.core.errors import InputError
+from memfit.core.finding import Finding
 from memfit.core.plan import Plan
+from memfit.integrations.callbacks import Check
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,19 @@ class Subject:
     """It counts on out-of-memory errors."""
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
     plan: Plan | None = None
     """The copy trains under it."""
+    extras: tuple[str, ...] = ()
+    """The names of the user's callbacks and metrics."""
+    without_extras: "Subject | None" = None
 
 
 def refuse_several_cards(what: str, remedy: str) -> NoReturn:
     raise InputError(f"The trainer uses {what}, and memfit checks one card. {remedy}")
 
 
-def skipped_callbacks(callbacks: Sequence[Any]) -> tuple[str, ...]:
-    """A warning that names them. The frameworks' own only log, save and stop."""
-    known = "memfit.", "transformers.", "lightning.", "pytorch_lightning."
-    names = dict.fromkeys(type(each).__name__ for each in callbacks if not type(each).__module__.startswith(known))
-    return (f"Callbacks are not run, so any memory that these use is not counted: {', '.join(names)}.",) * bool(names)
+def own_callbacks(callbacks: Sequence[Any]) -> list[Any]:
+    """The frameworks' own only log, save and stop, and a copy of the check would start another."""
+    known = "transformers.", "lightning.", "pytorch_lightning."
+    return [each for each in callbacks if not (type(each).__module__.startswith(known) or isinstance(each, Check))]

@@ -18,9 +18,10 @@ from memfit.core.forecast import Forecast
 from memfit.core.plan import Plan
 from memfit.integrations.checking import internals, run
 from memfit.integrations.checking.cards import Size
-from memfit.integrations.checking.subject import Subject, refuse_several_cards, skipped_callbacks
+from memfit.integrations.checking.subject import Subject, own_callbacks, refuse_several_cards
 from memfit.integrations.libraries.unsupported import REASONS
 from memfit.simulator import state
+from memfit.simulator.face.patching import require
 
 _HARMLESS_ARGUMENTS: dict[str, Any] = {
     "use_cpu": False,
@@ -35,9 +36,11 @@ _HARMLESS_ARGUMENTS: dict[str, Any] = {
 _REBUILT = "accelerator", "gather_function", "callback_handler", "state", "control", internals.TRAINER_MEMORY_TRACKER
 
 
-def check_trainer(trainer: Trainer, device: str | Device | None, memory: Size, host_memory: Size) -> Forecast:
+def check_trainer(
+    trainer: Trainer, device: str | Device | None, memory: Size, host_memory: Size, margin: Size
+) -> Forecast:
     refuse_unsupported(trainer)
-    return run.check(_subject(trainer), device, memory, host_memory)
+    return run.check(_subject(trainer), device, memory, host_memory, margin)
 
 
 def rehearse_plan(trainer: Trainer, plan: Plan) -> Forecast:
@@ -63,23 +66,25 @@ def refuse_unsupported(trainer: Trainer) -> None:
         refuse_several_cards(f"a device_map over {', '.join(sorted(places))}", 'Load it with device_map={"": 0}.')
 
 
-def _subject(trainer: Trainer) -> Subject:
+def _subject(trainer: Trainer, has_extras: bool = True) -> Subject:
     args = trainer.args
+    require(trainer, *_REBUILT)
+    callbacks = own_callbacks(trainer.callback_handler.callbacks) if has_extras else []
+    extras = [type(callback).__name__ for callback in callbacks]
+    extras += ["compute_metrics"] * (has_extras and trainer.compute_metrics is not None)
     prepared = internals.prepared_models(trainer.accelerator)
     modules = (module for model in (trainer.model, *prepared) for module in model.modules())
     edits = {id(module): before for module in modules if (before := internals.unprepared_state(module))}
     arguments = {name: value for name, value in vars(args).items() if name not in internals.ARGUMENTS_DEVICE_STATE}
     edits[id(args)] = arguments | _HARMLESS_ARGUMENTS
-    edits[id(trainer)] = _attributes(trainer)
+    edits[id(trainer)] = _attributes(trainer, has_extras)
     helpers = [model for model in prepared if model is not trainer.model and model is not trainer.model_wrapped]
     assumptions = []
-    if edits[id(trainer)]["compute_metrics"] is not trainer.compute_metrics:
-        assumptions.append("compute_metrics is not run, and is taken to use no GPU. The outputs that it gets count.")
     if trainer.eval_dataset is not None and args.eval_strategy == "no":
         assumptions.append("eval_strategy is 'no', so a later call of `evaluate` is not covered.")
     return Subject(
         name=type(trainer).__name__,
-        train=functools.partial(_train, trainer, helpers, trainer.accelerator.native_amp),
+        train=functools.partial(_train, trainer, helpers, callbacks, trainer.accelerator.native_amp),
         home=args.device,
         data=(trainer.train_dataset, trainer.eval_dataset, trainer.data_collator, trainer.processing_class),
         placed=(trainer.model, *helpers),
@@ -87,16 +92,17 @@ def _subject(trainer: Trainer) -> Subject:
         stand_ins={Accelerator: _no_accelerator, PartialState: PartialState},
         seeks_batch_size=args.auto_find_batch_size,
         assumptions=tuple(assumptions),
-        warnings=skipped_callbacks(trainer.callback_handler.callbacks),
+        extras=tuple(dict.fromkeys(extras)),
+        without_extras=_subject(trainer, has_extras=False) if extras else None,
     )
 
 
-def _attributes(trainer: Trainer) -> dict[str, Any]:
+def _attributes(trainer: Trainer, has_metrics: bool) -> dict[str, Any]:
     attributes = vars(trainer) | dict.fromkeys(_REBUILT) | {"model_wrapped": trainer.model}
     attributes.pop(internals.TRAINER_LOADERS, None)
     if trainer.is_in_train and attributes.get("neftune_hook_handle"):  # Its hook is on the model already.
         attributes["neftune_noise_alpha"] = None
-    if trainer.compute_metrics is not None and not trainer.args.batch_eval_metrics:
+    if trainer.compute_metrics is not None and not has_metrics:
         attributes["compute_metrics"] = functools.partial(_no_metrics, trainer.args.metric_for_best_model or "loss")
     return attributes
 
@@ -109,7 +115,9 @@ def _no_metrics(wanted: str, *_: Any, **__: Any) -> dict[str, float]:
     return {f"eval_{wanted.removeprefix('eval_')}": 0.0}
 
 
-def _train(trainer: Trainer, helpers: list[torch.nn.Module], had_autocast: bool, output: str) -> None:
+def _train(
+    trainer: Trainer, helpers: list[torch.nn.Module], callbacks: list[Any], had_autocast: bool, output: str
+) -> None:
     """The parts of `Trainer.__init__` that depend on the device, and then training."""
     args = trainer.args
     args.output_dir = output
@@ -125,7 +133,11 @@ def _train(trainer: Trainer, helpers: list[torch.nn.Module], had_autocast: bool,
     for model in helpers:
         trainer.accelerator.prepare_model(model, evaluation_mode=True)
     trainer.callback_handler = CallbackHandler(
-        [DefaultFlowCallback], trainer.model, trainer.processing_class, trainer.optimizer, trainer.lr_scheduler
+        [DefaultFlowCallback, *callbacks],
+        trainer.model,
+        trainer.processing_class,
+        trainer.optimizer,
+        trainer.lr_scheduler,
     )
     trainer.state, trainer.control = TrainerState(), TrainerControl()
     setattr(trainer, internals.TRAINER_MEMORY_TRACKER, TrainerMemoryTracker(skip_memory_metrics=True))

@@ -2,31 +2,64 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 
 from memfit.core.errors import MemfitError
+from memfit.core.finding import Finding
 from memfit.core.forecast import Forecast
 from memfit.core.units import format_bytes
-from memfit.reports.script import describe_leak, script_headline
+from memfit.reports.script import script_headline, script_warnings
 
-_ADVICE_ON_FLAGS = re.compile(r"\s*(--steps|--alloc-conf|--debug|Add --memory) [^.]*\.")
+_ADVICE_ON_FLAGS = re.compile(
+    r"\s*(--steps|--alloc-conf|--debug) [^.]*\."
+)  # In errors and reasons, which have no code.
+_RUN_WHOLE = "Running all of it would settle it: memfit estimate --device D --steps all -- python train.py"
+_SETTLED_BY_RUNNING = (
+    "code-not-reached",
+    "evaluation-not-reached",
+    "failed-after-cut",
+    "longest-batch-not-reached",
+    "peak-still-rising",
+)
+_SETTLED_BY_A_LENGTH = "data-not-searched", "data-partly-searched", "data-streamed", "lengths-vary"
+_REMEDIES = dict.fromkeys(_SETTLED_BY_RUNNING, _RUN_WHOLE) | dict.fromkeys(
+    _SETTLED_BY_A_LENGTH, "Padding or truncating to a fixed length would settle it."
+)
 _TRACEBACK = "Traceback (most recent call last):"
 _START_FRAME = '  File "<string>", line 1, in <module>\n'
 _KINDS_SHOWN = 5
 
 
 def reword(text: str) -> str:
-    text = re.sub(r"; --steps [^.]*\.", ".", text)
-    return re.sub(r"\b([Tt]he) script\b", r"\1 trainer", _ADVICE_ON_FLAGS.sub("", text))
+    return _of_trainer(_ADVICE_ON_FLAGS.sub("", text))
+
+
+def for_trainer(finding: Finding) -> Finding:
+    """Its last sentence says what would settle it, in flags that `check` does not have."""
+    if finding.effect != "no-verdict":
+        return finding
+    text = (
+        f"{finding.text.rpartition('. ')[0]}. {_REMEDIES[finding.code]}" if finding.code in _REMEDIES else finding.text
+    )
+    return dataclasses.replace(finding, text=_of_trainer(text))
+
+
+def extras_not_run(names: Sequence[str], error: MemfitError) -> Finding:
+    text = (
+        f"The trainer could be simulated only without {', '.join(names)}, so any memory used there is not counted. "
+        f"{error} Checking before those are added would settle it, if they do not use the GPU."
+    )
+    return Finding("callbacks-not-run", text, "no-verdict")
 
 
 def summary(forecast: Forecast) -> str:
-    script = forecast.script
-    assert script is not None
-    # A trainer's later steps are like those that were run, so stopping early needs no caveat.
-    whole = dataclasses.replace(script, ending="finished") if script.ending == "settled" else script
-    headline = script_headline(dataclasses.replace(forecast, script=whole))
-    details = *headline.details, *map(describe_leak, script.leaks), *forecast.warnings
-    return "\n  ".join(map(reword, (headline.text, *details)))
+    headline, found = script_headline(forecast, names_stop=False), {finding.text for finding in forecast.findings}
+    lines = headline.text, *headline.details, *script_warnings(forecast)
+    return "\n  ".join(line if line in found else reword(line) for line in lines)
+
+
+def _of_trainer(text: str) -> str:
+    return re.sub(r"\b([Tt]he) script\b", r"\1 trainer", text)
 
 
 def refusal(forecast: Forecast) -> str:

@@ -14,7 +14,7 @@ from memfit.integrations.libraries.unsupported import REASONS
 from memfit.integrations.protection.files import FileGuard
 from memfit.integrations.ranks.layouts import FSDP1
 from memfit.integrations.watching.watcher import Watcher
-from memfit.simulator.face.patching import answering, around, refusing
+from memfit.simulator.face.patching import answering, around, refusing, replace, require
 
 _LOGGERS = "Lightning's loggers"
 _PACKAGES = "lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"
@@ -32,7 +32,7 @@ def install(watcher: Watcher, guard: FileGuard) -> None:
 
     @when_imported(*(f"{package}.plugins.environments.lightning" for package in _PACKAGES[2:]))
     def open_no_socket(module: Any) -> None:
-        module.find_free_network_port = answering(29500)
+        replace(module, find_free_network_port=answering(29500))
 
     @when_imported("lightning.fabric", "lightning_fabric")
     def adapt_fabric(package: Any) -> None:
@@ -50,13 +50,17 @@ def _adapt(package: Any, watcher: Watcher, guard: FileGuard) -> None:
 
     class Pacing(package.Callback):  # type: ignore[misc]
         def on_train_start(self, trainer: Any, module: Any) -> None:
-            pacer.framework_skips = True
+            pacer.begin_stage()
+            pacer.framework_skips = pacer.has_more_to_show = True  # A hook may use the card as an epoch ends.
             pacer.expects_evaluation |= bool(trainer.enable_validation)
             if math.isfinite(planned := trainer.estimated_stepping_batches) and planned > 0:
                 pacer.planned_steps = len(pacer.steps) + int(planned) - trainer.global_step
 
         def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-            if pacer.awaits_evaluation:  # Lightning validates before it stops.
+            if pacer.skips_to_end:  # Lightning validates before it stops.
+                require(trainer, "should_stop", "check_val_every_n_epoch")
+                require(trainer.fit_loop, "min_epochs")
+                require(trainer.fit_loop.epoch_loop, "min_steps")
                 pacer.has_skipped = trainer.should_stop = True
                 trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = 0, None
                 trainer.check_val_every_n_epoch = 1

@@ -10,8 +10,9 @@ from memfit.integrations.imports import when_imported
 from memfit.integrations.libraries import internals
 from memfit.integrations.libraries.unsupported import REASONS
 from memfit.integrations.protection.files import FileGuard
+from memfit.integrations.watching.longest import length_of
 from memfit.integrations.watching.pacing import Pacer
-from memfit.simulator.face.patching import around, refusing
+from memfit.simulator.face.patching import around, refusing, replace
 
 _MAX_REPEATED_BYTES = 256 * MIB
 _SKIPPED = {
@@ -32,7 +33,7 @@ def install(pacer: Pacer, guard: FileGuard) -> None:
         @around(module.TrainingArguments, "__post_init__")
         def check(original: Any, arguments: Any) -> None:
             for field, package in (("deepspeed", "deepspeed"), ("use_liger_kernel", "liger_kernel")):
-                if getattr(arguments, field, None):
+                if getattr(arguments, field):
                     raise SimulationError(REASONS[package])
             _withhold_trackers(arguments.report_to, guard)
             arguments.report_to = "none"
@@ -40,8 +41,8 @@ def install(pacer: Pacer, guard: FileGuard) -> None:
 
     @when_imported("accelerate.accelerator")
     def adapt_accelerator(module: Any) -> None:
-        module.filter_trackers = lambda log_with, *_, **__: _withhold_trackers(log_with, guard)
-        module.DeepSpeedPlugin.__post_init__ = refusing(REASONS["deepspeed"])
+        replace(module, filter_trackers=lambda log_with, *_, **__: _withhold_trackers(log_with, guard))
+        replace(module.DeepSpeedPlugin, __post_init__=refusing(REASONS["deepspeed"]))
 
 
 def _withhold_trackers(trackers: Any, guard: FileGuard) -> list[Any]:
@@ -53,8 +54,7 @@ def _withhold_trackers(trackers: Any, guard: FileGuard) -> list[Any]:
 
 def _adapt_trainer(module: Any, pacer: Pacer, guard: FileGuard) -> None:
     trainer_class = module.Trainer
-    for name, action in _SKIPPED.items():
-        setattr(trainer_class, name, _skipping(action, guard))
+    replace(trainer_class, **{name: _skipping(action, guard) for name, action in _SKIPPED.items()})
     _checkpoint_to_scratch(trainer_class, guard)
 
     @around(trainer_class, "__init__")
@@ -67,19 +67,33 @@ def _adapt_trainer(module: Any, pacer: Pacer, guard: FileGuard) -> None:
             self._trainer, self._has_saved = trainer, False
 
         def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            pacer.begin_stage()
             pacer.planned_steps = len(pacer.steps) + state.max_steps - state.global_step
 
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             if not self._has_saved:
                 self._has_saved = True
                 _rehearse_saving(self._trainer, guard)
-            if pacer.awaits_evaluation and state.global_step < state.max_steps:
+            if pacer.skips_to_end and state.global_step < state.max_steps:
                 pacer.has_skipped = control.should_training_stop = True
+                if _has_own_callbacks(self._trainer):
+                    control.should_log = args.logging_strategy != "no"
+                    control.should_save = args.save_strategy == "steps"
                 control.should_evaluate = args.eval_strategy == "steps"  # The end of the epoch does it by itself.
 
     @around(trainer_class, "evaluation_loop")
-    def evaluate(original: Any, *args: Any, **kwargs: Any) -> Any:
-        output = original(*args, **kwargs)
+    def evaluate(original: Any, trainer: Any, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        def score_all(given: Any, **options: Any) -> Any:
+            rows = (length_of(dataloader.dataset) or 0) * pacer.has_skipped
+            names = "predictions", "label_ids", "inputs", "losses"
+            return score(type(given)(*(_repeated(getattr(given, name), rows) for name in names)), **options)
+
+        if (score := trainer.compute_metrics) and not trainer.args.batch_eval_metrics:
+            trainer.compute_metrics = score_all
+        try:
+            output = original(trainer, dataloader, *args, **kwargs)
+        finally:
+            trainer.compute_metrics = score
         if not pacer.has_skipped:
             return output
         rows = output.num_samples or 0
@@ -89,6 +103,7 @@ def _adapt_trainer(module: Any, pacer: Pacer, guard: FileGuard) -> None:
     @around(trainer_class, "train")
     def train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         pacer.expects_evaluation |= trainer.args.eval_strategy != "no"
+        pacer.has_more_to_show |= _has_own_callbacks(trainer)  # They may use the card as an epoch or the run ends.
         pacer.framework_skips = True
         trainer.add_callback(Pacing(trainer))
         try:
@@ -96,6 +111,11 @@ def _adapt_trainer(module: Any, pacer: Pacer, guard: FileGuard) -> None:
         finally:
             pacer.framework_skips = False
             trainer.remove_callback(Pacing)
+
+
+def _has_own_callbacks(trainer: Any) -> bool:
+    modules = (type(callback).__module__ for callback in trainer.callback_handler.callbacks)
+    return not all(module.startswith(("memfit.", "transformers.")) for module in modules)
 
 
 def _repeated(outputs: Any, rows: int) -> Any:

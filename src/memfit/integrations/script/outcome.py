@@ -1,7 +1,8 @@
 """Turn what was watched into a Forecast."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from pathlib import Path
 
 from memfit.core.errors import summarise
 from memfit.core.finding import Finding
@@ -13,16 +14,14 @@ from memfit.core.units import format_bytes
 from memfit.integrations.protection.saving import Saves
 from memfit.integrations.ranks.world import World
 from memfit.integrations.script.launch import Order
-from memfit.integrations.watching.leaks import training_leaks
+from memfit.integrations.watching.leaks import may_fill
 from memfit.integrations.watching.watcher import Watcher
 from memfit.profiling.forecasting import SimulatedRun, make_forecast
 from memfit.profiling.premises import device_assumptions, software_assumption
+from memfit.simulator.face.compiling import COMPILED
 
-_LONG_RUN_STEPS = 1_000_000
-_NOT_EVALUATED = "The script seems to evaluate, but had not done so when it was stopped."
-_EVALUATED_UNTRAINED = (
-    "The script had evaluated only before its first step. A later evaluation also holds the optimizer's state."
-)
+_STATE_AND_TEMPORARIES = 1.5  # PyTorch's default Adam copies one of its two moments as it steps.
+_RUN_FURTHER = "--steps all, or a larger --steps, would settle it."
 
 
 def script_forecast(
@@ -33,12 +32,28 @@ def script_forecast(
     error: BaseException | None,
     withheld: tuple[str, ...],
     saves: Saves,
-    warnings: Sequence[str] = (),
 ) -> Forecast:
     simulation, pacer = watcher.simulation, watcher.pacer
-    ending = "out-of-memory" if watcher.fatal_refusal else ending
+    refusals, is_rising = simulation.recorder.refusals, pacer.is_rising and ending == "settled"
+    ending = "out-of-memory" if watcher.fatal_refusal else "unsettled" if is_rising else ending
     shape = watcher.batches.largest_shape
-    leaks = (*training_leaks(watcher), *watcher.loaders.piles)
+    script = ScriptRun(
+        command=order.command.text,
+        ending=ending,
+        optimizer_steps=watcher.optimizer_steps,
+        backward_passes=watcher.passes,
+        evaluated=pacer.evaluated,
+        caught_out_of_memory=len(refusals) - (error is not None and watcher.fatal_refusal is not None),
+        peak_by_batch=watcher.batches.peak_by_size,
+        longest_batch=watcher.longest_batch(),
+        leaks=(*watcher.leaks(), *watcher.loaders.piles),
+        unstepped_state_bytes=watcher.optimizers.unstepped_state_bytes(),
+        withheld=withheld,
+    )
+    # One that tries ever larger batches until it runs out, and then ends, would never end on a card that grows.
+    has_died = ending == "out-of-memory" and (error is not None or not pacer.steps)
+    if has_died and not order.stretches and not any(leak.unit == "step" and may_fill(leak) for leak in script.leaks):
+        script = dataclasses.replace(script, rerun_after_errors=len(refusals) - 1)
     run = SimulatedRun(
         job=Job(order.command.text, seq=shape[1] if len(shape) in (2, 3) and shape[1] else None),
         recipe=Recipe(
@@ -61,33 +76,27 @@ def script_forecast(
             *device_assumptions(world.device),
             *simulation.assumptions,
         ),
-        warnings=(
-            *warnings,
-            *watcher.loaders.warnings(ending, watcher.batches.lengths_vary),
-            *_warnings(watcher, ending),
+        warnings=tuple(_warnings(watcher)),
+        findings=(
+            *(each for each in simulation.findings.values() if each != COMPILED),
+            *_ending_findings(watcher, ending, error),
         ),
-        findings=(*simulation.findings.values(), *_findings(watcher, ending, error)),
     )
     forecast = make_forecast(run)
-    script = ScriptRun(
-        command=order.command.text,
-        ending=ending,
-        optimizer_steps=watcher.optimizer_steps,
-        backward_passes=watcher.passes,
-        evaluated=pacer.evaluated,
-        caught_out_of_memory=len(simulation.recorder.refusals) - (bool(error) and watcher.fatal_refusal is not None),
-        peak_by_batch=watcher.batches.peak_by_size,
-        longest_batch=watcher.longest_batch(),
-        leaks=leaks,
-        unstepped_state_bytes=watcher.optimizers.unstepped_state_bytes() if not watcher.optimizer_steps else None,
-        withheld=withheld,
-    )
+    findings, known_verdict = tuple(_findings(watcher, script, forecast)), _known_verdict(watcher, script, forecast)
+    if findings or known_verdict != "fits":  # These depend on the headroom.
+        forecast = make_forecast(
+            dataclasses.replace(run, findings=run.findings + findings, known_verdict=known_verdict)
+        )
+    if failure := forecast.out_of_memory:
+        numbers = [*(step.number for step in pacer.steps), pacer.position + pacer.awaited_steps + 1]
+        step = failure.site.step
+        script = dataclasses.replace(
+            script, runs_out_at_step=round(numbers[min(step, len(numbers)) - 1]) if step else 0
+        )
+    # After a real error, nobody knows what the rest of the script would have asked for.
     return dataclasses.replace(
-        forecast,
-        script=script,
-        verdict=_verdict(forecast, script),
-        # After a real error, nobody knows what the rest of the script would have asked for.
-        better_alloc_conf=None if simulation.recorder.refusals else forecast.better_alloc_conf,
+        forecast, script=script, better_alloc_conf=None if refusals else forecast.better_alloc_conf
     )
 
 
@@ -104,49 +113,106 @@ def _trace(watcher: Watcher, ending: Ending) -> Trace:
     return watcher.models.labelled(trace)
 
 
-def _findings(watcher: Watcher, ending: Ending, error: BaseException | None) -> Iterator[Finding]:
-    if ending == "timeout":
-        text = "The time ran out before the script had shown its peak. A longer --timeout would settle it."
-        yield Finding("timeout", text, "no-verdict")
-    if ending == "interrupted":
-        text = "The script was interrupted before it had shown its peak. Letting it run would settle it."
-        yield Finding("interrupted", text, "no-verdict")
-    if isinstance(error, BaseException) and ending != "out-of-memory":
-        text = f"The script failed after memfit cut its loops short, which may be the cause. {summarise(error)}"
-        yield Finding("failed-after-cut", f"{text} --steps all cuts nothing, and would settle it.", "no-verdict")
-
-
 def _host_bytes(watcher: Watcher, world: World, saves: Saves) -> dict[HostStage, int]:
     stages: dict[HostStage, int] = {**watcher.host_bytes_by_stage, "save": saves.peak_host_bytes}
     return {stage: world.host_bytes(stage, size_bytes) for stage, size_bytes in stages.items() if size_bytes}
 
 
-def _verdict(forecast: Forecast, script: ScriptRun) -> Verdict:
-    """The replay's verdict, made worse by whatever the part that was not run is known to add."""
-    if not forecast.is_worth_trying:
-        return forecast.verdict
-    unfinished = script.ending != "finished"
-    added_bytes = (script.unstepped_state_bytes or 0) if unfinished and script.ending != "settled" else 0
-    leaks = script.leaks if unfinished else ()
-    if any(leak.planned and leak.fills_at <= leak.planned for leak in leaks):
+def _lasting_leaks(script: ScriptRun) -> tuple[Leak, ...]:
+    """All of the others are in the trace."""
+    return () if script.ending == "finished" else script.leaks
+
+
+def _known_verdict(watcher: Watcher, script: ScriptRun, forecast: Forecast) -> Verdict:
+    """By what the part that was not run is known to add."""
+    leaks = [leak for leak in _lasting_leaks(script) if leak.planned]
+    if any(map(may_fill, leaks)):
         return "does-not-fit"
-    at_risk = added_bytes > forecast.headroom_bytes - forecast.margin_bytes or any(map(_may_fill, leaks))
-    return "tight" if at_risk or script.caught_out_of_memory else forecast.verdict
+    added_bytes = sum(leak.bytes_each * max((leak.planned or 0) - len(watcher.pacer.steps), 0) for leak in leaks)
+    return "tight" if added_bytes > _spare_bytes(forecast) or script.caught_out_of_memory else "fits"
 
 
-def _may_fill(leak: Leak) -> bool:
-    return leak.fills_at <= (1.1 * leak.planned if leak.planned else _LONG_RUN_STEPS)
+def _spare_bytes(forecast: Forecast) -> int:
+    return max(forecast.headroom_bytes - forecast.margin_bytes, 0)
 
 
-def _warnings(watcher: Watcher, ending: Ending) -> Iterator[str]:
-    pacer, simulation = watcher.pacer, watcher.simulation
-    if not watcher.passes and ending != "out-of-memory":
-        yield "The script ran no backward pass on the card, so this is not the memory of training."
-    if ending == "unsettled":
-        yield "The peak had not settled when memfit stopped the script, and may go on rising. --steps N runs further."
-    if ending in ("settled", "unsettled", "size-limit") and pacer.expects_evaluation and not pacer.evaluated:
-        unseen = _EVALUATED_UNTRAINED if pacer.evaluated_untrained else _NOT_EVALUATED
-        yield f"{unseen} --steps N runs further."
+def _may_fit_compiled(script: ScriptRun, forecast: Forecast) -> bool:
+    """It ran out, and not of what compiling leaves as it is: weights, their gradients and state, or a leak."""
+    by_kind = forecast.bytes_by_kind
+    fixed_bytes = by_kind["weights"] + by_kind["gradients"] + by_kind["optimizer_state"]
+    has_leak = any(map(may_fill, _lasting_leaks(script)))
+    return forecast.out_of_memory is not None and fixed_bytes < forecast.device.usable_bytes and not has_leak
+
+
+def _ending_findings(watcher: Watcher, ending: Ending, error: BaseException | None) -> Iterator[Finding]:
+    if ending == "timeout":
+        yield _doubt(
+            "timeout", "The time ran out before the script had shown its peak.", "A longer --timeout would settle it."
+        )
+    elif ending == "interrupted":
+        yield _doubt(
+            "interrupted", "The script was interrupted before it had shown its peak.", "Letting it run would settle it."
+        )
+    if ending in ("timeout", "interrupted", "out-of-memory"):
+        return
+    pacer, is_at_limit = watcher.pacer, ending in ("step-limit", "size-limit")
+    if error is not None:
+        reason = f"{summarise(error).rstrip('.: ')}."
+        if pacer.has_skipped:
+            text = f"The script failed after memfit cut its loops short, which may be the cause. {reason}"
+            yield _doubt("failed-after-cut", text, "--steps all cuts nothing, and would settle it.")
+        else:
+            yield _doubt("failed", f"The script failed after its first steps. {reason}", "Fixing that would settle it.")
+    if ending == "unsettled" or (is_at_limit and pacer.rises()):
+        yield _doubt("peak-still-rising", "The peak was still rising when memfit stopped the script.")
+    if is_at_limit or pacer.gave_up or ending == "unsettled":
+        untaken = watcher.loops.branches.untaken()
+        if pacer.expects_evaluation and not pacer.evaluated:
+            yield _doubt("evaluation-not-reached", "The script evaluates, and had not done so since its first step.")
+        elif untaken:
+            places = ", ".join(dict.fromkeys(f"{Path(file).name}:{line}" for file, line, _ in untaken))
+            yield _doubt("code-not-reached", f"The script does more at later steps, at {places}.")
+        elif pacer.gave_up and pacer.has_more_to_show:
+            yield _doubt("code-not-reached", "The script may use the card again, in code that memfit did not reach.")
+    if ending != "finished":
+        yield from watcher.loaders.findings(watcher.batches)
+
+
+def _findings(watcher: Watcher, script: ScriptRun, forecast: Forecast) -> Iterator[Finding]:
+    if COMPILED.code in watcher.simulation.findings and _may_fit_compiled(script, forecast):
+        yield COMPILED
+    if script.ending in ("timeout", "interrupted") or forecast.verdict == "does-not-fit":
+        return
+    if leak := next((each for each in _lasting_leaks(script) if not each.planned and may_fill(each)), None):
+        text = f"A leak fills the card by {leak.unit} {leak.fills_at:,}, and memfit cannot tell how many there are."
+        yield _doubt("leak-of-unknown-length", text, f"Releasing what {leak.line} makes would settle it.")
+    has_optimizer, state_bytes = watcher.optimizers.any_made, script.unstepped_state_bytes or 0
+    if not (watcher.passes or watcher.optimizer_steps):
+        text = "The script ran no backward pass on the card, so this is not the memory of training."
+        yield (
+            _doubt("no-backward", text, "Letting it train would settle it.")
+            if has_optimizer
+            else Finding("no-backward", text)
+        )
+    elif has_optimizer and state_bytes * _STATE_AND_TEMPORARIES > _spare_bytes(forecast):
+        text = f"An optimizer never stepped, and its {format_bytes(state_bytes)} of state may not fit."
+        yield _doubt("optimizer-not-stepped", text, "Letting it take a step would settle it.")
+    elif (
+        script.ending == "step-limit" and script.optimizer_steps == 1 and _kept_bytes(watcher) > _spare_bytes(forecast)
+    ):
+        yield _doubt("peak-still-rising", "Only a second step holds the optimizer's state beside the activations.")
+
+
+def _kept_bytes(watcher: Watcher) -> int:
+    return watcher.card.allocator.allocated_bytes - watcher.pacer.steps[0].start_bytes
+
+
+def _doubt(code: str, text: str, remedy: str = _RUN_FURTHER) -> Finding:
+    return Finding(code, f"{text} {remedy}", "no-verdict")
+
+
+def _warnings(watcher: Watcher) -> Iterator[str]:
+    simulation = watcher.simulation
     if "math" in simulation.attention_kernels:
         yield (
             "No fused attention kernel takes some of these inputs, so PyTorch falls back to one whose memory grows "

@@ -1,6 +1,7 @@
 """The shapes of the batches that a script trains on, and the peak that each size reaches."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,7 +12,9 @@ class Batches:
     def __init__(self) -> None:
         self.peak_by_size: dict[int, int | None] = {}
         self.refusals_seen = 0
-        self._example_shapes: set[tuple[int, ...]] = set()
+        self._shapes: defaultdict[int, list[tuple[int, ...]]] = defaultdict(list)
+        """Those that each module has trained on, since two networks may each have a fixed shape of their own."""
+        self._in_pass: tuple[int, tuple[int, ...]] | None = None
         self._largest_by_size: dict[int, tuple[int, ...]] = {}
         self._size: int | None = None
 
@@ -23,16 +26,39 @@ class Batches:
 
     @property
     def lengths_vary(self) -> bool:
-        return len(self._example_shapes) > len({len(shape) for shape in self._example_shapes})
+        examples = ({shape[1:] for shape in shapes} for shapes in self._shapes.values())
+        return any(len(shapes) > len(set(map(len, shapes))) for shapes in examples)
 
-    def begin(self, batch: torch.Tensor | None, refusals: int) -> None:
+    @property
+    def sizes_vary(self) -> bool:
+        """In any dimension: packed and graph batches vary in their first."""
+        return any(len(set(shapes)) > 1 for shapes in self._shapes.values())
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Sizes go up and down, and the largest has not recurred as a limit would."""
+        series = ([math.prod(shape) for shape in shapes] for shapes in self._shapes.values())
+        return any(
+            len(set(sizes)) > 2 and sizes.count(max(sizes)) < 3 and sizes not in (sorted(sizes), sorted(sizes)[::-1])
+            for sizes in series
+        )
+
+    def note_backward(self) -> int:
+        """The number of elements in the batch."""
+        if self._in_pass is None:
+            return 0
+        (module, shape), self._in_pass = self._in_pass, None
+        self._shapes[module].append(shape)
+        return math.prod(shape)
+
+    def begin(self, module: torch.nn.Module, batch: torch.Tensor | None, refusals: int) -> None:
         if refusals > self.refusals_seen:
             self.note_failure()
         self.refusals_seen = refusals
         self._size = len(batch) if batch is not None and batch.dim() else None
         if batch is not None and self._size is not None:
             self.peak_by_size.setdefault(self._size, 0)
-            self._example_shapes.add(tuple(batch.shape[1:]))
+            self._in_pass = id(module), tuple(batch.shape)
             shapes = tuple(batch.shape), self._largest_by_size.get(self._size, ())
             self._largest_by_size[self._size] = max(shapes, key=math.prod)
 

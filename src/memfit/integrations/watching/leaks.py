@@ -1,43 +1,56 @@
-"""Find tensors that each step makes and none releases."""
+"""Find tensors that each step makes, or every Nth, and that none releases."""
 
-from __future__ import annotations
-
+import itertools
 import math
-from collections import Counter, defaultdict
-from typing import TYPE_CHECKING
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from memfit.allocator.sizes import block_bytes
 from memfit.core.script import Leak
 from memfit.core.trace import Site, Trace, describe_line
+from memfit.integrations.watching.pacing import Pacer, Step
 
-if TYPE_CHECKING:
-    from memfit.integrations.watching.watcher import Watcher
-
-# A loop may rightly hold the last step's output and the next one's batch, so two steps prove nothing.
-_MIN_STEPS, _STEPS_COMPARED = 3, 4
+# A loop may rightly hold the last step's output and the next one's batch, so two rises prove nothing.
+_HIGHS = 4
+_LONG_RUN_STEPS = 1_000_000
 
 
-def training_leaks(watcher: Watcher) -> list[Leak]:
-    steps, trace = watcher.pacer.steps, watcher.trace
-    if len(steps) < _MIN_STEPS:
+class _Growth(NamedTuple):
+    line: str
+    bytes_each: float
+    steps_so_far: float
+    ends_at: float
+    """The step at which a branch that was taken early stops it."""
+
+
+class _Held(NamedTuple):
+    """What one line holds, at the end of a step at which that has changed."""
+
+    step: int
+    blocks: int
+    size_bytes: int
+
+
+def training_leaks(pacer: Pacer, trace: Trace, usable_bytes: int) -> list[Leak]:
+    steps = pacer.steps
+    found = (_growth(line, held, steps) for line, held in _held_by_line(trace, steps).items())
+    growths = sorted(filter(None, found), key=lambda growth: -growth.bytes_each)
+    if not growths:
         return []
-    last, position = steps[-1].end
-    compared = range(max(last - _STEPS_COMPARED, 0) + 1, last + 1)
-    kept: defaultdict[str, Counter[int]] = defaultdict(Counter)
-    for index in _live_at(trace, last, position):
-        allocation = trace.allocations[index]
-        kept[line_of(allocation.site)][allocation.site.step] += block_bytes(allocation.size_bytes)
-    # The last step still holds what it is using, so the rate is taken from those before it.
-    rates = {
-        line: sum(by_step[step] for step in compared[:-2]) // len(compared[:-2])
-        for line, by_step in kept.items()
-        if all(by_step[step] for step in compared[:-1])
-    }
-    rates = _growing_tensor(watcher) | rates
-    spare_bytes = watcher.simulation.device.usable_bytes - steps[-1].peak_bytes
-    fills_at = len(steps) + steps_to_fill(spare_bytes, sum(rates.values()) or 1)
-    by_size = sorted(rates.items(), key=lambda item: -item[1])
-    return [Leak("step", line, rate, fills_at, watcher.pacer.planned_steps) for line, rate in by_size]
+    spare_bytes = usable_bytes - steps[-1].start_bytes - max(step.rise_bytes for step in steps[1:])
+    fills_at = round(growths[0].steps_so_far) + steps_to_fill(spare_bytes, sum(each.bytes_each for each in growths))
+    lasting = (each for each in growths if each.ends_at >= fills_at / 2)  # The others are emptied long before.
+    ends = ((each, min(each.ends_at, pacer.planned_steps or math.inf)) for each in lasting)
+    return [
+        Leak("step", each.line, math.ceil(each.bytes_each), fills_at, round(end) if math.isfinite(end) else None)
+        for each, end in ends
+    ]
+
+
+def may_fill(leak: Leak) -> bool:
+    return leak.fills_at <= (leak.planned or _LONG_RUN_STEPS)
 
 
 def line_of(site: Site) -> str:
@@ -48,22 +61,66 @@ def steps_to_fill(spare_bytes: int, bytes_each: float) -> int:
     return math.floor(max(spare_bytes, 0) / bytes_each) + 1
 
 
-def _growing_tensor(watcher: Watcher) -> dict[str, int]:
-    """`kept = torch.cat([kept, new])` leaves nothing old behind, but what each step starts with grows evenly."""
-    steps, trace = watcher.pacer.steps[-_STEPS_COMPARED:], watcher.trace
-    sizes: list[Counter[str]] = []
-    for step in steps:
-        sizes.append(Counter())
-        for index in _live_at(trace, *step.end):
-            sizes[-1][line_of(trace.allocations[index].site)] += trace.allocations[index].size_bytes
-    rises = {line: {later[line] - sizes[i][line] for i, later in enumerate(sizes[1:])} for line in sizes[-1]}
-    is_long = len(steps) == _STEPS_COMPARED
-    return {line: min(rise) for line, rise in rises.items() if is_long and len(rise) == 1 and min(rise) > 0}
+def _growth(line: str, held: list[_Held], steps: Sequence[Step]) -> _Growth | None:
+    needed = _HIGHS if len(steps) >= _HIGHS else _HIGHS - 1
+    highs = list(_highs(held, "blocks"))
+    if len(highs) < needed:
+        highs = list(_highs(held, "size_bytes"))
+        if len(highs) < _HIGHS or not _is_joined(highs, steps):
+            return None
+    pairs = list(itertools.pairwise(highs))
+    waits = [round(steps[later.step].number - steps[earlier.step].number) for earlier, later in pairs]
+    settled = waits[2:] if len(waits) > _HIGHS else waits[-1:]
+    longest_wait = period = (
+        1.0 if (1, 1, 1) in zip(waits, waits[1:], waits[2:], strict=False) else statistics.median_low(settled)
+    )
+    if highs[-1].step - highs[0].step == sum(
+        waits
+    ):  # Nothing was skipped, and the mean serves a leak that comes by chance.
+        longest_wait, period = max(settled), statistics.mean(settled)
+    ends_at = math.inf
+    if len(steps) - 1 - highs[-1].step >= 2 * longest_wait or held[-1].blocks < highs[-1].blocks / 2:
+        ends_at = steps[highs[-1].step + 1].number
+        if ends_at - steps[highs[-1].step].number <= 1:  # It stopped by itself, so all of it is in the trace.
+            return None
+    gain_bytes = statistics.median(later.size_bytes - earlier.size_bytes for earlier, later in pairs)
+    return _Growth(line, gain_bytes / period, len(highs) * period, ends_at) if gain_bytes > 0 else None
 
 
-def _live_at(trace: Trace, step: int, position: int) -> set[int]:
-    live: set[int] = set()
-    for events in (*trace.steps[:step], trace.steps[step][:position]):
-        live.update(event for event in events if event >= 0)
-        live.difference_update(~event for event in events if event < 0)
-    return live
+def _is_joined(highs: list[_Held], steps: Sequence[Step]) -> bool:
+    """`kept = torch.cat([kept, new])` leaves nothing old behind, but grows evenly or at every step."""
+    pairs = list(itertools.pairwise(highs[-_HIGHS:]))
+    if all(steps[later.step].input_size > steps[earlier.step].input_size for earlier, later in pairs):
+        return False
+    gains = [later.size_bytes - earlier.size_bytes for earlier, later in pairs]
+    return max(gains) - min(gains) <= block_bytes(1) or len(highs) >= max(len(steps) - 1, _HIGHS + 1)
+
+
+def _highs(held: list[_Held], field: str) -> Iterator[_Held]:
+    highest = 0
+    for each in held:
+        if getattr(each, field) > highest:
+            highest = getattr(each, field)
+            yield each
+
+
+def _held_by_line(trace: Trace, steps: Sequence[Step]) -> dict[str, list[_Held]]:
+    held: dict[str, list[_Held]] = {}
+    blocks: Counter[str] = Counter()
+    sizes: Counter[str] = Counter()
+    events, starts = itertools.chain.from_iterable(trace.steps), [0, *itertools.accumulate(map(len, trace.steps))]
+    done = 0
+    for number, step in enumerate(steps):
+        changes: dict[int, int] = {}
+        for event in itertools.islice(events, (end := starts[step.end[0]] + step.end[1]) - done):
+            if changes.pop(index := max(event, ~event), None) is None:
+                changes[index] = 1 if event >= 0 else -1
+        done, lines = end, set()
+        for index, sign in changes.items():
+            if (allocation := trace.allocations[index]).kind != "optimizer_state":
+                lines.add(line := line_of(allocation.site))
+                blocks[line] += sign
+                sizes[line] += sign * block_bytes(allocation.size_bytes)
+        for line in lines:
+            held.setdefault(line, []).append(_Held(number, blocks[line], sizes[line]))
+    return held

@@ -18,7 +18,8 @@ class Optimizers:
         self.any_made = False
         self._live: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._twins: list[Optimizer] = []
+        self._twins: dict[frozenset[int], Optimizer] = {}
+        """By the weights that each would update."""
 
     def install(self) -> None:
         @around(Optimizer, "__init__")
@@ -35,6 +36,11 @@ class Optimizers:
         """Whether this is it, and so whether it has new state. A script may make one optimizer after another."""
         is_first = optimizer not in self._stepped
         self._stepped.add(optimizer)
+        if is_first:
+            stepped = set(map(id, _weights(optimizer)))
+            self._twins = {
+                weights: twin for weights, twin in self._twins.items() if weights and weights.isdisjoint(stepped)
+            }
         return is_first
 
     def label(self, owner: Callable[[torch.Tensor], str | None] = lambda _: None) -> None:
@@ -50,9 +56,9 @@ class Optimizers:
         """Copies over meta weights, since the script's own may be gone when it ends. With none, AdamW stands in."""
         if self._twins:
             return
-        self._twins = [_twin(optimizer) for optimizer in self._live]
+        self._twins = {frozenset(map(id, _weights(optimizer))): _twin(optimizer) for optimizer in self._live}
         if not self.any_made and (trained := [_on_meta(weight) for weight in weights if weight.grad is not None]):
-            self._twins = [torch.optim.AdamW(trained)]
+            self._twins = {frozenset(): torch.optim.AdamW(trained)}
             self._live.clear()
             self.any_made = False
 
@@ -60,11 +66,13 @@ class Optimizers:
         if not self._twins:
             return None
         with off_the_record(), torch.no_grad():
-            for twin in self._twins:
+            for twin in self._twins.values():
                 for group in twin.param_groups:
                     group["params"] = [_with_gradient(weight) for weight in group["params"]]
                 type(twin).step(twin)  # A scheduler leaves its own `step` on the instance.
-        states = (tensor for twin in self._twins for weight in _weights(twin) for tensor in _state(twin, weight))
+        states = (
+            tensor for twin in self._twins.values() for weight in _weights(twin) for tensor in _state(twin, weight)
+        )
         return sum(tensor.nbytes for tensor in states if tensor.is_cuda and tensor.dim())
 
 

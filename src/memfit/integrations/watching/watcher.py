@@ -1,6 +1,10 @@
 """Tell a script's phases and steps from its calls to modules, autograd and optimizers."""
 
 import gc
+import signal
+import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -9,19 +13,23 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from memfit.core.forecast import HostStage
-from memfit.core.script import Ending, LongestBatch
+from memfit.core.script import Ending, Leak, LongestBatch
 from memfit.core.units import GIB, MIB
 from memfit.integrations.script.launch import Steps
+from memfit.integrations.watching import source
 from memfit.integrations.watching.batches import Batches, first_tensor
+from memfit.integrations.watching.leaks import may_fill, training_leaks
 from memfit.integrations.watching.loaders import Loaders
+from memfit.integrations.watching.loops import Loops
 from memfit.integrations.watching.models import Models
 from memfit.integrations.watching.optimizers import Optimizers
-from memfit.integrations.watching.pacing import Pacer, Step
+from memfit.integrations.watching.pacing import PATIENCE_SECONDS, Pacer, Step
 from memfit.simulator.face.patching import around
 from memfit.simulator.recorder import Refusal
 from memfit.simulator.state import Simulation
 
 _MAX_REFUSALS_IN_A_ROW = 32
+_IDLE_SECONDS = 10
 _MAX_HOST_WORK_BYTES = GIB  # Passes on the CPU are real, so a large model gets one and a small one a few dozen.
 
 
@@ -34,9 +42,10 @@ class Watcher:
         assert simulation.recorder.card is not None
         self.simulation, self.card = simulation, simulation.recorder.card
         self.card.stretches = stretches
-        self.pacer = Pacer(simulation.recorder, steps)
+        self.pacer = Pacer(simulation.recorder, self.card, steps)
         self.models, self.optimizers, self.batches = Models(simulation), Optimizers(), Batches()
         self.loaders = Loaders(simulation, self.card, self.pacer)
+        self.loops = Loops(self.pacer, self.card, self.loaders, self._stop_between_steps)
         self.passes = self.host_passes = self.optimizer_steps = 0
         self.model_has_run = self.stopped_between_steps = False
         self.host_bytes_by_stage: dict[HostStage, int] = {}
@@ -57,6 +66,10 @@ class Watcher:
         self.models.install()
         self.optimizers.install()
         self.loaders.install(after_evaluation=self._survive_evaluation)
+        self.loops.install()
+        if self.pacer.limit is None:
+            signal.signal(signal.SIGURG, lambda *_: self._closed or self._stop("settled"))
+            threading.Thread(target=self._stop_when_idle, daemon=True).start()
         around(torch.nn.Module, "__call__")(self._call)
         around(torch.autograd, "backward")(self._backward)
         register_optimizer_step_post_hook(self._after_optimizer_step)
@@ -71,6 +84,9 @@ class Watcher:
         self.optimizers.label()
         self.host_bytes_by_stage["training" if self._sites.step else "load"] = self.simulation.host.take_peak_bytes()
         self.trace = self._recorder.trace()
+
+    def leaks(self) -> list[Leak]:
+        return training_leaks(self.pacer, self._recorder.trace(), self.simulation.device.usable_bytes)
 
     def longest_batch(self) -> LongestBatch | None:
         steps = [*self.pacer.steps, *([] if self._between_steps else [self._step])]
@@ -115,13 +131,12 @@ class Watcher:
                 self._note_peak()
             self._sites.phase = "evaluation"
             self.pacer.evaluated |= bool(self.pacer.steps)
-            self.pacer.evaluated_untrained |= not self.pacer.steps
             self.loaders.note_evaluation()
             return
         self._begin_training_work()
         if self._sites.phase != "forward" or self._recorder.refusals[self.batches.refusals_seen :]:
             self._note_peak()
-            self.batches.begin(batch, len(self._recorder.refusals))
+            self.batches.begin(module, batch, len(self._recorder.refusals))
             self.models.begin_pass()
         self._sites.phase = "forward"
 
@@ -131,13 +146,18 @@ class Watcher:
             return self._sites.phase == "evaluation" and self.loaders.is_evaluating
         if torch.is_grad_enabled():  # `from_pretrained` leaves a model in eval mode, and many train it so.
             return not module.training and self.models.was_trained_in_training_mode(module)
-        return not module.training or self.loaders.is_evaluating
+        # A library's pipeline samples from a model that nobody has put in eval mode.
+        is_apart = self._between_steps and (self.loops.branches.is_early or self.loops.have_ended)
+        return not module.training or self.loaders.is_evaluating or is_apart
 
     def _begin_training_work(self) -> None:
         if len(self._recorder.refusals) - self._refusals_survived > _MAX_REFUSALS_IN_A_ROW:
             self._stop("out-of-memory")
+        if self._between_steps:
+            self.loops.before_step()
         self.stopped_between_steps = self._between_steps
-        self._stop_if(self.pacer.ending_before_training(self._step.passes))
+        loop_skips = bool(self.loops.active) and not self.pacer.framework_skips
+        self._stop_if(self.pacer.ending_before_training(self._step.passes, loop_skips))
         self.stopped_between_steps = False
         if not self._between_steps:
             return
@@ -179,7 +199,9 @@ class Watcher:
     def _after_backward(self) -> None:
         self.passes += 1
         self._step.passes += 1
-        self._step.has_longest_batch |= self.loaders.note_pass()
+        input_size = self.batches.note_backward()
+        self._step.input_size = max(self._step.input_size, input_size)
+        self._step.has_longest_batch |= self.loaders.note_pass(input_size)
         if not self.optimizer_steps:
             self.optimizers.remember_unstepped(self.models.parameters())
             if not any(refusal.request.site.phase == "optimizer" for refusal in self._recorder.refusals):
@@ -192,7 +214,9 @@ class Watcher:
     def _after_optimizer_step(self, optimizer: Any, *_: Any) -> None:
         if self._closed or not self._sites.step:
             return
-        if self.optimizers.note_first_step(optimizer) or len(self.pacer.steps) < 2:
+        if is_first := self.optimizers.note_first_step(optimizer):
+            self.pacer.begin_stage()
+        if is_first or len(self.pacer.steps) < 2:
             self.optimizers.label(self.models.owner)
         if self._in_backward:  # One optimizer for each weight, stepped by hooks: each pass is then a step.
             self.optimizers.any_made, self.optimizer_steps = False, self.passes + 1
@@ -208,7 +232,9 @@ class Watcher:
         self._step.segment_changes = self.card.allocator.segment_changes
         self._step.end = self._sites.step, self._recorder.position
         self.loaders.after_step(count)
-        self.pacer.add(self._step, busy=self.loaders.is_rehearsing)
+        if self.pacer.add(self._step, busy=self.loaders.is_rehearsing):
+            self.pacer.looks_further |= self.batches.sizes_vary and not self.loaders.shows_longest
+            self.pacer.looks_further |= any(map(may_fill, self.leaks()))  # It may be a buffer that is filling.
 
     def _survive_evaluation(self) -> None:
         if self.fatal_refusal and self.fatal_refusal.request.site.phase == "evaluation":
@@ -224,6 +250,28 @@ class Watcher:
         self.host_passes += 1
         work_bytes = self.host_passes * max(self.simulation.host.current_bytes, 16 * MIB)
         self._stop_if("step-limit" if work_bytes > _MAX_HOST_WORK_BYTES and not self.passes else None)
+
+    def _stop_when_idle(self) -> None:
+        """Work on the host is real, and merging or scoring there can take hours."""
+        pacer, main, allocations, idle_seconds = self.pacer, threading.main_thread().ident or 0, 0, 0
+        while not self._closed:
+            time.sleep(1)
+            idle_seconds = idle_seconds + 1 if allocations == len(self._recorder.allocations) else 0
+            allocations = len(self._recorder.allocations)
+            if idle_seconds < _IDLE_SECONDS or not pacer.steps:
+                continue
+            frame = sys._current_frames().get(main)
+            is_over = source.waits_on_host(frame) and not source.ahead(frame, in_loop=False).may_use_card
+            if not is_over and idle_seconds > PATIENCE_SECONDS and (pacer.evaluated or self.loops.have_ended):
+                pacer.has_more_to_show = source.ahead(frame, in_loop=bool(self.loops.active)).may_use_card
+                is_over = pacer.gave_up = True
+            if is_over:
+                return signal.pthread_kill(main, signal.SIGURG)
+        return None
+
+    def _stop_between_steps(self, ending: Ending) -> NoReturn:
+        self.stopped_between_steps = self._between_steps and self._sites.phase == "optimizer"
+        self._stop(ending)
 
     def _stop_if(self, ending: Ending | None) -> None:
         if ending is not None:

@@ -1,0 +1,264 @@
+"""What a script does long after its first steps decides its verdict. The loops here are too long to run whole."""
+
+import pytest
+from scripting import line_of, run_script
+
+from memfit.core.units import GIB, MIB
+
+pytestmark = pytest.mark.slow
+
+MODEL = """
+    import itertools, random, time, torch
+    from torch import nn
+    from torch.utils.data import DataLoader, IterableDataset
+    from tqdm import tqdm
+
+    model = nn.Sequential(nn.Linear(4, 4096), nn.ReLU()).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    kept = []
+
+    def step(batch):
+        output = model(torch.ones(batch, 4, device="cuda") if isinstance(batch, int) else batch.cuda())
+        output.mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return output.detach()
+
+    class Stream(IterableDataset):
+        def __init__(self, lengths):
+            self.lengths = lengths
+
+        def __iter__(self):
+            return (torch.ones(length, 4) for length in self.lengths)
+"""
+TOO_MANY = 200_000  # Rows, whose output alone is 3 GiB.
+SMALL_CARD = "--device t4 --memory 2GiB"
+
+
+def run(folder, loop, flags=""):
+    done = run_script(folder, MODEL, loop, flags=f"{SMALL_CARD} {flags}")
+    assert done.result, done.output
+    return done
+
+
+def doubts(done):
+    return [finding["code"] for finding in done.result["findings"] if finding["effect"] == "no-verdict"]
+
+
+RUNS_OUT = {
+    "a curriculum": "for index in range(1, 100_000): step(10 * index)",
+    "a curriculum in stages": "for index, _ in enumerate(tqdm(range(100_000))): step(8 + index // 1000 * 2000)",
+    "a later phase": f"for index in range(100_000): step({TOO_MANY} if 5000 <= index and index < 6000 else 8)",
+    "one step in a while loop": f"""
+        done = 0
+        while done < 100_000:
+            step({TOO_MANY} if done == 70_000 else 8)
+            done += 1
+    """,
+    "a batch that doubles now and then": """
+        size, done = 8, 0
+        while done < 20_000:
+            step(size)
+            done += 1
+            if done % 1000 == 0:
+                size *= 2
+    """,
+    "a second loop": f"""
+        for _ in range(100_000): step(8)
+        for _ in range(100_000): step({TOO_MANY})
+    """,
+    "one of a list of batches": f"for size in [8] * 9000 + [{TOO_MANY}] + [8] * 9000: step(size)",
+    "a generator": f"for batch in Stream([8] * 9000 + [{TOO_MANY}] + [8] * 50): step(batch)",
+    "a stream": f"for batch in DataLoader(Stream([8, 9] * 500 + [{TOO_MANY}] + [8] * 50)): step(batch)",
+    "torchdata's loader": f"""
+        from torchdata.stateful_dataloader import StatefulDataLoader
+        rows = [torch.ones({TOO_MANY} if index == 4000 else 8, 4) for index in range(9000)]
+        for batch in StatefulDataLoader(rows, shuffle=True): step(batch)
+    """,
+    "a rare evaluation": f"""
+        for index in itertools.count(1):
+            step(8)
+            if not index % 5000:
+                with torch.no_grad():
+                    model.eval()(torch.ones({TOO_MANY}, 4, device="cuda"))
+    """,
+    "an evaluation by the clock": f"""
+        last = time.time()
+        while True:
+            step(8)
+            if time.time() - last > 3600:
+                with torch.no_grad():
+                    model.eval()(torch.ones({TOO_MANY}, 4, device="cuda"))
+    """,
+    "an evaluation on the way out": f"""
+        done = 0
+        while True:
+            step(8)
+            done += 1
+            if done >= 100_000:
+                model(torch.ones({TOO_MANY}, 4, device="cuda"))
+                break
+    """,
+    "sampling in a library, every tenth epoch": f"""
+        sampler = eval("torch.no_grad()(lambda: model(torch.ones({TOO_MANY}, 4, device='cuda')))")
+        for epoch in range(95):
+            for batch in DataLoader(torch.ones(80_000, 4), batch_size=8):
+                step(batch)
+            if (epoch + 1) % 10 == 0:
+                sampler()
+    """,
+}
+
+
+@pytest.mark.parametrize("case", RUNS_OUT)
+def test_it_runs_out_later_under(tmp_path, case):
+    done = run(tmp_path, RUNS_OUT[case])
+    assert (done.status, done.result["verdict"]) == (1, "does-not-fit")
+    assert done.result["peak_allocated_bytes"] > 3 * GIB
+
+
+FITS = {
+    "a steady loop that logs and averages": """
+        average = [weight.detach().clone() for weight in model.parameters()]
+        for index in range(10**9):
+            kept.append(step(8).sum())
+            with torch.no_grad():
+                torch._foreach_lerp_(average, list(model.parameters()), 0.01)
+            if index % 100 == 99:
+                print(sum(kept).item())
+                kept.clear()
+    """,
+    "a curriculum with a ceiling": "for index in range(1, 100_000): step(min(index, 8192))",
+    "a phase that lies beyond the end": f"for index in range(100_000): step({TOO_MANY} if index > 200_000 else 8)",
+    "a buffer that fills": """
+        for _ in range(100_000):
+            kept = [*kept[-11:], step(2048)]
+    """,
+    "a packed stream": "for batch in DataLoader(Stream(itertools.repeat(128)), batch_size=4): step(batch)",
+    "a truncated stream": """
+        lengths = (min(int(random.lognormvariate(4, 1)) + 1, 128) for _ in itertools.count())
+        for batch in DataLoader(Stream(lengths)): step(batch)
+    """,
+    "a stream that the loop truncates": """
+        lengths = (int(random.lognormvariate(4, 1)) + 1 for _ in itertools.count())
+        for batch in DataLoader(Stream(lengths)): step(batch[:, :128])
+    """,
+    "two networks": """
+        maker = nn.Linear(16, 4).cuda()
+        for batch in DataLoader(torch.ones(80_000, 4), batch_size=8):
+            model(maker(torch.ones(8, 16, device="cuda"))).mean().backward()
+            step(batch)
+    """,
+    "an evaluation that is switched off": f"""
+        every = 0
+        for index in range(100_000):
+            step(8)
+            if every > 0 and index % every == 0:
+                model.eval()(torch.ones({TOO_MANY}, 4, device="cuda"))
+    """,
+    "long work on the host at the end": """
+        for _ in range(100_000): step(8)
+        with torch.no_grad():
+            model.eval()(torch.ones(8, 4, device="cuda"))
+        time.sleep(100)
+        print("waited")
+    """,
+}
+
+
+@pytest.mark.parametrize("case", FITS)
+def test_there_is_no_doubt_about(tmp_path, case):
+    done = run(tmp_path, FITS[case])
+    assert (done.result["verdict"], doubts(done), done.result["warnings"], done.script["leaks"]) == ("fits", [], [], [])
+    assert done.status == 0 and "waited" not in done.output
+
+
+UNKNOWN = {
+    "peak-still-rising": """
+        size = 8
+        for _ in range(10**6):
+            step(size := size + 1)
+    """,
+    "data-streamed": """
+        lengths = (int(random.lognormvariate(3, 1)) + 1 for _ in itertools.count())
+        for batch in DataLoader(Stream(lengths)): step(batch)
+    """,
+    "data-partly-searched": """
+        class Slow(list):
+            def __getitem__(self, index):
+                time.sleep(0.05)
+                return torch.ones(8 + index % 7, 4)
+        for batch in DataLoader(Slow(range(100_000))): step(batch)
+    """,
+    "lengths-vary": "for _ in range(10**6): step(int(random.lognormvariate(5, 1)) + 1)",
+    "failed-after-cut": """
+        for _ in range(100_000): kept.append(step(8).sum().item())
+        assert len(kept) == 100_000
+        model.eval()
+    """,
+    "leak-of-unknown-length": "while True: kept.append(step(8))",
+    "optimizer-not-stepped": """
+        model = nn.Linear(12_000, 12_000, device="cuda")
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(torch.ones(8, 12_000, device="cuda")).sum().backward()
+    """,
+    "compiled-code-runs-eagerly": f"model = torch.compile(model)\nstep({TOO_MANY})",
+}
+
+
+@pytest.mark.parametrize("code", UNKNOWN)
+def test_there_is_no_verdict_with(tmp_path, code):
+    done = run(tmp_path, UNKNOWN[code])
+    assert (done.status, done.result["verdict"], doubts(done)) == (3, "unknown", [code])
+
+
+def test_a_step_limit_that_stops_short_of_the_evaluation_gives_no_verdict(tmp_path):
+    done = run(tmp_path, "for _ in range(9): step(8)\nmodel.eval()(torch.ones(8, 4).cuda())", "--steps 3")
+    assert (done.result["verdict"], doubts(done)) == ("unknown", ["evaluation-not-reached"])
+
+
+def test_compiling_cannot_save_a_model_whose_weights_are_too_large(tmp_path):
+    loop = """
+        with torch.device("cuda"):
+            model = torch.compile(nn.Sequential(nn.Linear(4, 20_000), nn.Linear(20_000, 20_000)))
+        step(8)
+    """
+    assert run(tmp_path, loop).result["verdict"] == "does-not-fit"
+
+
+LEAKS = {
+    "every 500th step": """
+        for index in range(100_000):
+            output = step(2048)
+            if index % 500 == 0:
+                kept.append(output)
+    """,
+    "each epoch": """
+        for epoch in range(200):
+            for (batch,) in DataLoader(torch.utils.data.TensorDataset(torch.ones(2048 * 500, 4)), batch_size=2048):
+                output = step(batch)
+            kept.append(output)
+    """,
+}
+
+
+@pytest.mark.parametrize("case", LEAKS)
+def test_a_rare_leak_is_named_with_the_step_at_which_it_fills_the_card(tmp_path, case):
+    done = run(tmp_path, LEAKS[case])
+    (leak,) = done.script["leaks"]
+    assert (done.result["verdict"], leak["planned"]) == ("does-not-fit", 100_000)
+    assert leak["line"].startswith(line_of(tmp_path, "output = model"))
+    assert leak["bytes_each"] == pytest.approx(32 * MIB / 500, rel=0.01)
+    assert leak["fills_at"] == pytest.approx(500 * 56, rel=0.06)  # The card has room for 56 beside a step.
+
+
+def test_a_leak_that_ends_in_time_fits(tmp_path):
+    done = run(tmp_path, LEAKS["every 500th step"].replace("100_000", "10_000"))
+    assert (done.result["verdict"], done.script["leaks"][0]["planned"]) == ("fits", 10_000)
+
+
+def test_a_script_that_ran_out_gets_the_figures_of_a_card_that_is_large_enough(tmp_path):
+    loop = f"print('began')\nfor _ in range(3): step({TOO_MANY})"
+    small, large = run(tmp_path, loop), run(tmp_path, loop, "--memory 1TiB")
+    assert (small.result["verdict"], small.output.count("began\n")) == ("does-not-fit", 1)
+    assert small.result["peak_allocated_bytes"] == large.result["peak_allocated_bytes"] > 6 * GIB
