@@ -12,6 +12,8 @@ from scripting import run_command
 from memfit.core.units import GIB
 
 COMMIT = "a" * 40
+HEADER = json.dumps({"weight": {"dtype": "F32", "shape": [2**15, 2**15], "data_offsets": [0, 4 * GIB]}}).encode()
+LARGE_FILE_START = len(HEADER).to_bytes(8, "little") + HEADER
 FILES = {"config.json": json.dumps(LLAMA).encode(), "model.safetensors": b"weights", "pytorch_model.bin": b"weights"}
 
 pytestmark = pytest.mark.parametrize("python", INTERPRETERS)
@@ -29,10 +31,14 @@ class Hub(BaseHTTPRequestHandler):
         elif path.startswith("/api/models/"):
             siblings = [{"rfilename": name} for name in FILES]
             body = json.dumps({"id": "someone/model", "sha": COMMIT, "siblings": siblings}).encode()
+        elif path.endswith("/large.safetensors"):  # A download of more than its header would fail.
+            body = LARGE_FILE_START
         else:
             body = FILES.get(path.rpartition("/")[2], b"")
         self.send_response(200 if body else 404)
         headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
+        if body == LARGE_FILE_START:
+            headers["X-Linked-Size"] = len(body) + 4 * GIB
         for name, value in (headers | ({} if body else {"X-Error-Code": "EntryNotFound"})).items():
             self.send_header(name, value)
         self.end_headers()
@@ -79,6 +85,21 @@ def test_no_weights_are_fetched(python, tmp_path, hub):
     assert any(path.endswith("/config.json") for path in hub.paths)
     assert [path for path in hub.paths if "safetensors" in path or ".bin" in path] == []
     assert run.script["withheld"] == ["downloading the weights of someone/model"]
+    assert not (tmp_path / "local").exists()
+
+
+def test_only_the_header_of_a_large_safetensors_file_is_fetched(python, tmp_path, hub):
+    script = """
+        from huggingface_hub import hf_hub_download
+        from safetensors.torch import load_file
+        hf_hub_download("someone/model", "large.safetensors", local_dir="local")
+        paths = hf_hub_download("someone/model", filename="large.safetensors"), "local/large.safetensors"
+        weights = [load_file(path, "cuda") for path in paths]
+        print(json.dumps({"small": open(hf_hub_download("someone/model", "model.safetensors")).read()}))
+    """
+    run = run_in(python, tmp_path, script)
+    assert run.result, run.output
+    assert (run.result["peak_allocated_bytes"], run.printed()) == (8 * GIB, {"small": "weights"})
     assert not (tmp_path / "local").exists()
 
 

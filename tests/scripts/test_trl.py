@@ -47,3 +47,21 @@ def test_dpo_keeps_no_reference_log_probabilities(tmp_path, precomputes):
     copies = run.result["bytes_by_kind"]["weights"] / (4 * run.result["model"]["parameters"])
     assert copies == pytest.approx(1 if precomputes else 2, rel=0.01)
     assert not any(b"ref_chosen_logps" in (data or b"") for data in contents(tmp_path / "pairs").values())
+
+
+@pytest.mark.slow
+def test_grpo_keeps_every_token_of_its_completions(tmp_path):
+    write_model(tmp_path / "model", LLAMA)
+    script = """
+        import json, datasets, trl
+
+        def reward(completion_ids, **_):
+            print("\\n" + json.dumps({"lengths": list(map(len, completion_ids))}))
+            return [float(row) for row in range(len(completion_ids))]
+
+        prompts = datasets.Dataset.from_list([{"prompt": "the river"}] * 4)
+        sizes = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 6}
+        trl.GRPOTrainer("model", reward, trl.GRPOConfig("out", max_steps=2, **sizes), prompts).train()
+    """
+    run = run_script(tmp_path, script, flags=CARD)
+    assert (run.status, run.printed()) == (0, {"lengths": [6] * 4}), run.output

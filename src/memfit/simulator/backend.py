@@ -103,7 +103,10 @@ def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
 def _copy_to_host(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     simulation = state.current()
     if simulation.parks_shards and source.is_floating_point() and source.dim():
-        return simulation.host.mark_pinned(simulation.host.mark_hollow(target))
+        if not simulation.host.is_hollow(target):  # It is new, and its own pages would count under `ulimit -v`.
+            pages = simulation.host.hollow_like(target).untyped_storage()
+            internals.set_storage(target, pages, 0, target.shape, target.stride())
+        return simulation.host.mark_pinned(target)
     is_bulk = source.nbytes >= MIN_HOLLOW_BYTES and source.is_floating_point()
     if not (simulation.host.is_hollow(target) or (is_bulk and read(source) is None)):
         return target.copy_(read_or_guess(Call(torch.ops.aten.copy_.default, (target, source), {}), source))

@@ -33,15 +33,16 @@ def read_or_guess(call: Call, tensor: torch.Tensor) -> torch.Tensor:
         return value
     simulation = call.simulation
     counted = storage.storage_of(tensor).most if storage.is_simulated(tensor) else None
+    is_item = call.signature.name != "copy_"
     guess: float
     if tensor.dtype == torch.bool:
-        is_mask = tensor.dim() > 0 and call.signature.name == "copy_"
+        is_mask = tensor.dim() > 0 and not is_item
         guess = simulation.runs_script and uses.flag_to_go_on(otherwise=is_mask or counted is not None)
     elif counted is not None:
         guess = counted
     elif simulation.runs_script:
         guess = 1.0 if tensor.is_floating_point() else 0 if tensor.dim() else 1
-        if not (tensor.is_floating_point() and tensor.dim()) and uses.sizes_something():
+        if (is_item or not tensor.is_floating_point()) and uses.sizes_something(is_item and isinstance(guess, int)):
             call.guessed_size()
     elif tensor.is_floating_point():
         guess = 1.0

@@ -14,10 +14,10 @@ _SIZED_BY_FIRST = "full new_full"
 _ARITHMETIC = "abs ceil floor int max min round sum"
 
 
-def sizes_something() -> bool:
+def sizes_something(may_be_index: bool) -> bool:
     """The value, or a number computed from it in the same function, bounds a slice or gives a size."""
     frame = reading_frame()
-    return _sizes_something(frame.f_code.co_filename, frame.f_lineno)
+    return _sizes_something(frame.f_code.co_filename, frame.f_lineno, may_be_index)
 
 
 def flag_to_go_on(otherwise: bool) -> bool:
@@ -40,7 +40,7 @@ def _has(statements: list[ast.stmt], *kinds: type) -> bool:
 
 
 @functools.cache
-def _sizes_something(file: str, line: int) -> bool:
+def _sizes_something(file: str, line: int, may_be_index: bool) -> bool:
     nodes = _enclosing(file, line)
     statement = nodes[-1]
     if not isinstance(statement, (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return, ast.For)):
@@ -48,15 +48,15 @@ def _sizes_something(file: str, line: int) -> bool:
     header = statement.iter if isinstance(statement, ast.For) else statement
     if any(map(_reads_a_tensor, _sizes_in(header))):
         return True
+    if not _reads_a_tensor(header):  # A tensor can stand for a number there, as in `x[:, :count]`.
+        return may_be_index and any(isinstance(node, ast.Name) for size in _sizes_in(header) for node in ast.walk(size))
     scope = next(each for each in reversed(nodes) if isinstance(each, (ast.Module, ast.FunctionDef)))
-    names = _assigned(statement) if _reads_a_tensor(header) else set()
+    names = _assigned(statement)
     later = [each for each in ast.walk(scope) if isinstance(each, ast.Assign) and each.lineno > line]
     for assignment in sorted(later, key=lambda each: each.lineno):
         if names & _operands(assignment.value):
             names |= _assigned(assignment)
-    # A tensor stands for a number in a size too, as in `x[:, :count]`.
-    bare = (name for size in _sizes_in(header) for name in _operands(size) if not _reads_a_tensor(header))
-    return any(bare) or any(names & _operands(size) for size in _sizes_in(scope))
+    return any(names & _operands(size) for size in _sizes_in(scope))
 
 
 def _sizes_in(tree: ast.AST) -> Iterator[ast.AST]:

@@ -16,7 +16,6 @@ def install(simulation: Simulation) -> None:
     @when_imported("diffusers.models.modeling_utils")
     def adapt_models(module: Any) -> None:
         _load_no_weights(module, simulation)
-        keep_on_the_card(module, internals.DIFFUSERS_CHOOSE_DEVICE_MAP, simulation)
 
         @around(module.ModelMixin, "from_pretrained")
         def check(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -24,6 +23,10 @@ def install(simulation: Simulation) -> None:
                 raise SimulationError(TENSOR_PARALLEL)
             refuse_spreading(kwargs.get("device_map"))
             return original(*args, **kwargs)
+
+    @when_imported("diffusers.models.model_loading_utils")
+    def adapt_placing(module: Any) -> None:
+        keep_on_the_card(module, internals.DIFFUSERS_CHOOSE_DEVICE_MAP, simulation)
 
     @when_imported("diffusers.quantizers.auto")
     def adapt_quantizers(module: Any) -> None:

@@ -25,6 +25,8 @@ PUSH_CHECKPOINT = "_push_from_checkpoint"
 # diffusers.models.modeling_utils. Its ModelMixin has LOAD_WEIGHTS too.
 DIFFUSERS_FIND_INDEX = "_fetch_index_file", "_fetch_index_file_legacy"
 DIFFUSERS_FIND_FILE = "_get_model_file"
+
+# diffusers.models.model_loading_utils
 DIFFUSERS_CHOOSE_DEVICE_MAP = "_determine_device_map"
 
 # TRL's DPOTrainer

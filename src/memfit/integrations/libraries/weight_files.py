@@ -37,7 +37,7 @@ def install(simulation: Simulation, guard: FileGuard) -> None:
         class Opener:  # A class, for scripts that name it in an annotation.
             def __new__(cls, filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
                 if framework in ("pt", "torch", "pytorch"):
-                    return _TensorFile(simulation, Path(filename), device or "cpu")
+                    return _TensorFile(simulation, Path(filename), "cpu" if device is None else device)
                 return real(guard.readable(filename), framework, device, **options)
 
         replace(module, safe_open=Opener)

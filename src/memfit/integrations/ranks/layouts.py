@@ -7,7 +7,7 @@ import torch
 from memfit.core.errors import SimulationError
 from memfit.integrations.imports import when_imported
 from memfit.integrations.ranks import internals
-from memfit.simulator.face.patching import around, refusing, replace
+from memfit.simulator.face.patching import around, is_at_least, refusing, replace
 
 FSDP1 = (
     "memfit cannot simulate FSDP1 (FullyShardedDataParallel). Use FSDP2: `fully_shard`, or version 2 in the FSDP "
@@ -30,15 +30,17 @@ def install() -> None:
 
     @when_imported("torch.distributed.rpc")
     def refuse_calls(module: Any) -> None:
-        replace(module, init_rpc=refusing(f"memfit cannot simulate torch.distributed.rpc. {_INSTEAD}"))
+        if module.is_available():
+            replace(module, init_rpc=refusing(f"memfit cannot simulate torch.distributed.rpc. {_INSTEAD}"))
 
-    @when_imported("accelerate.parallelism_config")
+    @when_imported("accelerate.parallelism_config", since=(1, 10))
     def check_accelerate(module: Any) -> None:
         @around(module.ParallelismConfig, "__post_init__")
         def check(original: Any, config: Any) -> None:
             original(config)
             for field, kind in (("tp_size", "tensor"), ("cp_size", "context"), ("sp_size", "sequence")):
-                if (getattr(config, field, None) or 1) > 1:
+                is_known = field != "sp_size" or is_at_least("accelerate", 1, 12)
+                if is_known and (getattr(config, field) or 1) > 1:
                     raise SimulationError(f"memfit cannot simulate {kind} parallelism ({field}). {_INSTEAD}")
 
     @when_imported("transformers.modeling_utils")

@@ -19,6 +19,13 @@ def gru_cell(call: Call, input_gates: Tensor, hidden_gates: Tensor, hidden: Tens
     return empty(hidden.shape, hidden.dtype), workspace
 
 
+@RULES.add("_thnn_fused_lstm_cell")
+def lstm_cell(call: Call, input_gates: Tensor, hidden_gates: Tensor, cell: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    """RNN.cu. PyTorch's shape function fails on a layer with no bias."""
+    workspace = empty(input_gates.shape, input_gates.dtype)
+    return empty(cell.shape, cell.dtype), empty(cell.shape, cell.dtype), workspace
+
+
 @RULES.add("_thnn_fused_gru_cell_backward")
 def gru_cell_backward(call: Call, gradient: Tensor, workspace: Tensor, has_bias: bool) -> tuple[Tensor | None, ...]:
     """RNN.cu."""
