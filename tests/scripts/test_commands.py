@@ -1,7 +1,9 @@
 """What may follow `--`, and what a script that gives no forecast is told."""
 
+import os
 import subprocess
 import sys
+import textwrap
 
 import pytest
 from scripting import line_of, run_command, run_script
@@ -53,6 +55,11 @@ def test_commands_are_read_as_python_reads_them(here, words, expected):
         ("--device t4 -- python", "names no script"),
         ("--device t4 -- python trian.py", "no script 'trian.py'"),
         ("--device t4 -- bash run.sh", "not a Python interpreter"),
+        ("--device t4 -- no-such-tool sft", "no program 'no-such-tool'"),
+        ("--device t4 --timeout soon -- python train.py", "--timeout"),
+        ("--device t4 --timeout 0 -- python train.py", "--timeout"),
+        ("HF_TOKEN=abc --device t4 -- python train.py", "-- HF_TOKEN=*** python"),
+        ("--device t4 -- python https://me:pw@host/x", "no script 'https://***@host/x'"),
         ("--device t4 -- /nowhere/python train.py", "no interpreter"),
         ("--device t4 -- accelerate config", "only `accelerate launch`"),
         ("--device t4 -- /nowhere/torchrun train.py", "no launcher"),
@@ -102,6 +109,8 @@ def test_an_interpreter_without_torch_is_named(tmp_path):
     ("ending", "messages"),
     [
         ("{}['key']", ["KeyError: 'key'", "{}['key']", "unlikely to be the cause"]),
+        ("raise MemoryError", ["This machine refused memory"]),
+        ("torch.load(__file__)", ["memfit may be the cause"]),
         ("assert loss.item() > 5", ["AssertionError", "may be the cause", "is taken as 1.0"]),
         ("sys.exit('no data')", ["no data", "exited with status 1"]),
         ("try:\n    torch.ones(2, device='cuda:1')\nexcept Exception:\n    pass", ["simulates one card", "caught"]),
@@ -134,3 +143,65 @@ def test_a_custom_kernel_with_no_shape_function_is_named(tmp_path):
     run = run_script(tmp_path, TRAINS, custom)
     assert run.status == 2 and "cannot size mine.fused_thing" in run.output
     assert line_of(tmp_path, "torch.ops.mine") in run.output
+
+
+@pytest.mark.parametrize(
+    ("head", "flags"),
+    [
+        (f"#!{sys.executable}", ()),
+        (f"#!{sys.executable} -E", ("-E",)),
+        (f"#!/usr/bin/env -S {sys.executable} -u", ("-u",)),
+        (f"#!/bin/sh\n'''exec' \"{sys.executable}\" \"$0\" \"$@\"\n' '''", ()),
+    ],
+)
+def test_a_console_script_runs_on_the_interpreter_that_it_names(tmp_path, monkeypatch, head, flags):
+    (tmp_path / "tool").write_text(f"{head}\n")
+    (tmp_path / "tool").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    command = Command.read("env A=b tool fit --fast")
+    assert (command.interpreter, command.interpreter_flags, command.variables) == (sys.executable, flags, {"A": "b"})
+    assert (command.target, command.arguments) == (str(tmp_path / "tool"), ("fit", "--fast"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("import train", {"arguments": ["fit"], "ranks": None}),
+        ("subprocess.run([sys.executable, 'train.py', 'a'], check=True)", {"arguments": ["a"], "ranks": None}),
+        ("os.execv(sys.executable, ['python', 'train.py', 'b'])", {"arguments": ["b"], "ranks": None}),
+        ("sys.exit(os.system('torchrun --nproc-per-node 1 train.py c'))", {"arguments": ["c"], "ranks": "1"}),
+        ("import torch.distributed.run as run; run.main(['train.py', 'd'])", {"arguments": ["d"], "ranks": "1"}),
+        (
+            "subprocess.run([sys.executable, 'prepare.py']); sys.argv[1] = open('made').read(); import train",
+            {"arguments": ["prepared"], "ranks": None},
+        ),
+    ],
+)
+def test_a_console_script_is_followed_to_the_one_that_trains(tmp_path, body, expected):
+    shows = "import json, os; print(json.dumps({'arguments': sys.argv[1:], 'ranks': os.environ.get('WORLD_SIZE')}))"
+    (tmp_path / "train.py").write_text(f"{textwrap.dedent(TRAINS)}{shows}\n")
+    (tmp_path / "prepare.py").write_text("open('made', 'w').write('prepared')")
+    (tmp_path / "tool").write_text(f"#!{sys.executable}\nimport os, subprocess, sys\n{body}\n")
+    run = run_command(tmp_path, "./tool", "fit")
+    assert (run.script["command"], run.script["backward_passes"], run.printed()) == ("./tool fit", 1, expected)
+
+
+def test_no_output_holds_a_secret(tmp_path):
+    token = "hf_" + "Ab1" * 11
+    ending = f"""
+        import os
+        kept = torch.ones(999, 999, device="cuda") if {token!r} else None
+        open(f"{{os.environ['HF_TOKEN']}}.log", "w").close()
+    """
+    (tmp_path / "train.py").write_text(textwrap.dedent(TRAINS) + textwrap.dedent(ending))
+    command = ["HF_TOKEN=first-one", sys.executable, "train.py", "--hub_token", "second-one", "db.password=third-one"]
+    run = run_command(tmp_path, *command, flags="--device t4 --html page.html")
+    assert run.script["command"].endswith("train.py --hub_token *** db.password=***")
+    assert "writing ***.log" in run.script["withheld"]
+    fails = f"raise ValueError(sys.argv, os.environ['HF_TOKEN'], {token!r})"
+    (tmp_path / "train.py").write_text(f"import os, sys\n{fails}")
+    failed = run_command(tmp_path, *command, flags="--device t4 --debug")
+    assert "ValueError" in failed.output
+    shown = f"{run.result}{run.output}{(tmp_path / 'page.html').read_text()}{failed.output}"
+    assert not any(secret in shown for secret in ("first-one", "second-one", "third-one", token))

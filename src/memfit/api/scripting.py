@@ -1,7 +1,9 @@
 """`memfit.estimate_script`."""
 
 import dataclasses
+import math
 import os
+import re
 from collections.abc import Sequence
 from typing import IO, Any
 
@@ -15,6 +17,8 @@ from memfit.core.units import parse_count
 from memfit.integrations.script.command import Command
 from memfit.integrations.script.launch import Order, Steps, run_script
 
+_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+
 
 def estimate_script(
     command: str | Sequence[str | os.PathLike[str]],
@@ -25,6 +29,7 @@ def estimate_script(
     margin: str | int | None = None,
     devices: int | str | None = None,
     steps: int | str | None = None,
+    timeout: float | str | None = None,
     alloc_conf: str | None = None,
     stdout: IO[Any] | int | None = None,
 ) -> Forecast:
@@ -32,6 +37,8 @@ def estimate_script(
 
     It is stopped once its peak has settled, unless `steps` is a number or "all". `forecast.script` says how far
     it ran and what else was seen. Its output goes where this process's does, or to the file `stdout`.
+    After `timeout` seconds it is stopped wherever it is, and the verdict is `unknown`. On Ctrl-C, the
+    KeyboardInterrupt has such a `forecast`.
     Under `torchrun` or `accelerate launch`, it runs once, as rank 0. `devices` is how many cards there are.
 
         >>> memfit.estimate_script("python train.py --epochs 3", "a100-40gb").fits
@@ -47,7 +54,8 @@ def estimate_script(
         script = dataclasses.replace(script, variables=script.variables | settings)
     with naming_flag("devices"):
         cards = None if devices is None else parse_count(devices)
-    return run_script(Order(script, card, _read_steps(steps), cards=cards), stdout)
+    order = Order(script, card, _read_steps(steps), cards=cards, timeout_seconds=_read_timeout(timeout))
+    return run_script(order, stdout)
 
 
 def _read_steps(steps: int | str | None) -> Steps:
@@ -55,3 +63,12 @@ def _read_steps(steps: int | str | None) -> Steps:
         return None
     with naming_flag("steps"):
         return "all" if str(steps).strip().lower() == "all" else parse_count(steps)
+
+
+def _read_timeout(timeout: float | str | None) -> float:
+    if timeout is None:
+        return math.inf
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(|s|m|min|h)", str(timeout).strip())
+    if not match or not float(match[1]):
+        raise InputError(f"--timeout: {timeout!r} is not a time above zero. Give seconds, or a time such as 10m or 1h.")
+    return float(match[1]) * _SECONDS[match[2]]

@@ -1,5 +1,6 @@
 """`memfit estimate -- python train.py`."""
 
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +9,11 @@ from memfit.api.scripting import estimate_script
 from memfit.cli import output
 from memfit.cli.estimate import DeviceFlag, HostMemoryFlag, MarginFlag, MemoryFlag
 from memfit.cli.flags import HtmlFlag, JsonFlag, text_flag
+from memfit.integrations.script.launch import Interrupted
 
 StepsFlag: Any = text_flag("N|all", "Run this many optimizer steps. When absent, until the peak has settled.")
 CardsFlag: Any = text_flag("N", "How many cards there are. A launcher that is told its processes needs none.")
+TimeoutFlag: Any = text_flag("TIME", "Stop the script after this long, such as 90s or 10m, and report what is known.")
 AllocConfFlag: Any = text_flag("SETTINGS", "The script's PYTORCH_ALLOC_CONF, unless it sets its own.")
 
 
@@ -29,23 +32,31 @@ class EstimateScript:
     margin: MarginFlag = None
     devices: CardsFlag = None
     steps: StepsFlag = None
+    timeout: TimeoutFlag = None
     alloc_conf: AllocConfFlag = None
     json: JsonFlag = False
     html: HtmlFlag = None
 
     def run(self, command: Sequence[str]) -> int:
         outlet = output.Outlet.checked(self.json, self.html)
-        forecast = estimate_script(
-            command,
-            self.device,
-            memory=self.memory,
-            host_memory=self.host_memory,
-            margin=self.margin,
-            devices=self.devices,
-            steps=self.steps,
-            alloc_conf=self.alloc_conf,
-            stdout=output.STDERR if self.json else None,
-        )
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's Ctrl-C.
+        try:
+            forecast = estimate_script(
+                command,
+                self.device,
+                memory=self.memory,
+                host_memory=self.host_memory,
+                margin=self.margin,
+                devices=self.devices,
+                steps=self.steps,
+                timeout=self.timeout,
+                alloc_conf=self.alloc_conf,
+                stdout=output.STDERR if self.json else None,
+            )
+        except Interrupted as interruption:
+            forecast = interruption.forecast
+        finally:
+            signal.signal(signal.SIGTERM, before)
         if not self.json:
             print()
         outlet.send([forecast])

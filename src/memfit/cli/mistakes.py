@@ -5,6 +5,7 @@ from typing import Any
 from memfit.cli.arguments import COMMON, arguments_of, flags_of, usage_of
 from memfit.cli.commands import COMMANDS, FOR_SCRIPTS
 from memfit.core.errors import InputError, suggest
+from memfit.core.secrets import Secrets
 
 _TRAINER_SPELLINGS = {
     "--bf16": "--precision amp-bf16",
@@ -30,7 +31,7 @@ _TRAINER_SPELLINGS = {
 
 
 def check_no_script(name: str, words: list[str]) -> None:
-    for before, word in zip(["", *words], words, strict=False):
+    for before, word in zip(["", *words], Secrets(words).words, strict=False):
         if not before.endswith("data") and (word in ("python", "python3", "--steps") or word.endswith(".py")):
             raise InputError(
                 f"{word} is for a script, which follows `--`: memfit {name} --device t4 -- python train.py"
@@ -44,7 +45,10 @@ def check_no_model(name: str, words: list[str]) -> None:
             f"A script decides its own job, so {flag} has no meaning for it. Its own flags follow its name."
         )
     if words and not words[0].startswith("-"):
-        raise InputError(f"A script loads its own model, so leave out either {words[0]!r} or what follows `--`.")
+        first = Secrets(words).words[0]
+        if "=" in first:
+            raise InputError(f"A script's variables follow `--`: memfit {name} --device t4 -- {first} python train.py")
+        raise InputError(f"A script loads its own model, so leave out either {first!r} or what follows `--`.")
 
 
 def check_flags(name: str, command: Any, words: list[str]) -> None:
@@ -64,7 +68,7 @@ def why_refused(name: str, command: Any, words: list[str]) -> str:
     flags = {spelling: argument for argument in arguments for spelling in argument.spellings}
     wanted = [argument for argument in arguments if not argument.spellings]
     usage = f"Usage: {usage_of(name, command, command is FOR_SCRIPTS.get(name))}"
-    rest = iter(words)
+    rest = iter(Secrets(words).words)
     for word in rest:
         spelling, equals, _ = word.partition("=")
         if flag := flags.get(spelling.replace("_", "-")):

@@ -22,7 +22,7 @@ from memfit.simulator.host import MIN_HOLLOW_BYTES, HostMemory
 from memfit.simulator.internals import local
 from memfit.simulator.state import Simulation
 
-_MARK = b"memfit: no weights\n"
+OUTLINE_MARK = b"memfit: no weights\n"
 _WEIGHT_NAMES = "weight", "bias", "exp_avg", "exp_avg_sq", "momentum_buffer", "_proj"
 Place = Callable[[str], Any]
 
@@ -35,7 +35,7 @@ class Saves:
 
 class _OutlineWriter(pickle.Pickler):
     def __init__(self, file: IO[bytes], host: HostMemory) -> None:
-        file.write(_MARK)
+        file.write(OUTLINE_MARK)
         super().__init__(file, protocol=4)
         self._host = host
         self.sizes_bytes: list[int] = []
@@ -71,9 +71,7 @@ def install(guard: FileGuard, simulation: Simulation) -> Saves:
         if isinstance(file, (str, os.PathLike)):
             guard.withhold(action, file)
             with guard.divert(file).open("wb") as scratch:
-                return write(action, value, _Unnamed(scratch), at_once)
-        if isinstance(name := getattr(file, "name", None), (str, os.PathLike)):
-            guard.discard_at_end(name)
+                return write(action, value, scratch, at_once)
         writer = _OutlineWriter(file, host)
         writer.dump(value)
         saves.peak_host_bytes = max(saves.peak_host_bytes, at_once([0, *writer.sizes_bytes]))
@@ -84,7 +82,7 @@ def install(guard: FileGuard, simulation: Simulation) -> Saves:
             with Path(file).open("rb") as opened:
                 return read_outline(opened, place)
         start = file.tell()
-        if file.read(len(_MARK)) == _MARK:
+        if file.read(len(OUTLINE_MARK)) == OUTLINE_MARK:
             return (_OutlineReader(file, host, place).load(),)
         file.seek(start)
         return None
@@ -122,17 +120,7 @@ def install(guard: FileGuard, simulation: Simulation) -> Saves:
         def save_model(_: Any, model: Any, filename: Any, *__: Any, **___: Any) -> None:
             write("safetensors to", model.state_dict(), filename, sum)
 
-        @around(module, "load_file")
-        def load_file(original: Any, filename: Any, device: Any = "cpu", **kwargs: Any) -> Any:
-            outline = read_outline(filename, lambda _: device)
-            return outline[0] if outline else _placed(original(filename, **kwargs), "", host, lambda _: device)
-
     return saves
-
-
-class _Unnamed:
-    def __init__(self, file: IO[bytes]) -> None:
-        self.write = file.write
 
 
 def _placing(map_location: Any) -> Place:

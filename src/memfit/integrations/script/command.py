@@ -6,11 +6,12 @@ import shlex
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from memfit.core.errors import InputError
+from memfit.core.secrets import HIDDEN, Secrets
 
 Target = Literal["file", "module", "code"]
 
@@ -28,6 +29,7 @@ _NO_DEEPSPEED = "deepspeed cannot be simulated: DeepSpeed has kernels and memory
 @dataclass(frozen=True)
 class Command:
     text: str
+    """To be shown, so without its secrets."""
     interpreter: str
     may_use_own_interpreter: bool
     """The user said only `python`, so memfit's own will do if that one has no torch."""
@@ -36,25 +38,38 @@ class Command:
     kind: Target
     target: str
     arguments: tuple[str, ...]
+    secrets: Secrets = field(default_factory=Secrets, compare=False)
 
     @classmethod
     def read(cls, command: str | Sequence[str | os.PathLike[str]]) -> "Command":
         words = _split(command)
-        text = shlex.join(words)
-        variables = {}
-        while words and _ASSIGNMENT.match(words[0]):
-            name, _, variables[name] = words.pop(0).partition("=")
+        secrets = Secrets(tuple(words))
+        try:
+            return cls._of(words, secrets)
+        except InputError as error:
+            raise secrets.hide_in(error) from None
+
+    @classmethod
+    def _of(cls, words: list[str], secrets: Secrets) -> "Command":
+        text = shlex.join(word.replace(HIDDEN, "%%%") for word in secrets.words).replace("%%%", HIDDEN)  # Unquoted.
+        variables = _take_variables(words)
         if not words:
             raise InputError(f"No script follows `--`. Give one, {_EXAMPLE}")
         program = "python" if words[0].endswith(".py") else words.pop(0)
         if Path(program).name == "deepspeed":
             raise InputError(_NO_DEEPSPEED)
         if module := _MODULE_OF_PROGRAM.get(Path(program).name):
-            program, words = _interpreter_of(program), ["-m", module, *words]
+            program, words = _interpreter_of_launcher(program), ["-m", module, *words]
+        elif not _INTERPRETER.fullmatch(Path(program).name):
+            program, *words = *_console_script(program), *words
         interpreter = _find_interpreter(program)
         flags, kind, target = _read_target(words)
         is_bare = program in ("python", "python3")
-        return cls(text, interpreter, is_bare, flags, variables, kind, target, tuple(words))
+        return cls(text, interpreter, is_bare, flags, variables, kind, target, tuple(words), secrets)
+
+    @property
+    def is_console_script(self) -> bool:
+        return self.kind == "file" and not self.target.endswith(".py")
 
     @property
     def has_launcher(self) -> bool:
@@ -76,6 +91,25 @@ def count_cards(cards: int | None, variables: Mapping[str, str]) -> int | None:
     return min(filter(None, (cards, shown)), default=None)
 
 
+def starts_python(command: str | Sequence[str]) -> bool:
+    """Whether a command that a program runs is the interpreter or a launcher, with no shell syntax around it."""
+    if isinstance(command, str) and re.search(r"[|&;<>$`]", command):
+        return False
+    words = _split(command)
+    _take_variables(words)
+    name = Path(words[0]).name if words[1:] and words[1] not in ("-V", "--version") else ""
+    return bool(_INTERPRETER.fullmatch(name)) or name in (*_MODULE_OF_PROGRAM, "deepspeed")
+
+
+def _take_variables(words: list[str]) -> dict[str, str]:
+    variables = {}
+    if words[:1] == ["env"]:
+        del words[0]
+    while words and _ASSIGNMENT.match(words[0]):
+        name, _, variables[name] = words.pop(0).partition("=")
+    return variables
+
+
 def _split(command: str | Sequence[str | os.PathLike[str]]) -> list[str]:
     words = [command] if isinstance(command, (str, os.PathLike)) else list(command)
     if len(words) != 1 or os.path.isfile(words[0]):  # noqa: PTH113 (Path raises on a long name)
@@ -86,24 +120,41 @@ def _split(command: str | Sequence[str | os.PathLike[str]]) -> list[str]:
         raise InputError(f"The command cannot be read: {error}.") from None
 
 
-def _interpreter_of(launcher: str) -> str:
-    """The one that it was installed for: its first line names that, or else it lies beside it."""
+def _interpreter_of_launcher(launcher: str) -> str:
     found = shutil.which(os.path.expanduser(launcher))  # noqa: PTH111 (Path drops a leading "./")
     if found is None and Path(launcher).name != launcher:
         raise InputError(f"There is no launcher {launcher!r}.")
-    if found is None:
-        return "python"
-    with Path(found).open("rb") as file:
-        named = os.fsdecode(file.readline(4096)).removeprefix("#!").strip()
-    candidates = named, str(Path(found).with_name("python"))
-    return next(
-        (each for each in candidates if _INTERPRETER.fullmatch(Path(each).name) and shutil.which(each)), "python"
-    )
+    return (_interpreter_of(found) or ["python"])[0] if found else "python"
+
+
+def _console_script(program: str) -> list[str]:
+    """The command that runs it. One that is not on PATH may be in memfit's own environment."""
+    path = os.path.expanduser(program)  # noqa: PTH111
+    found = shutil.which(path) or shutil.which(path, path=Path(sys.executable).parent)
+    if found is None and not os.path.isfile(path):  # noqa: PTH113
+        raise InputError(f"There is no program {program!r}. Install it, or give a Python script, {_EXAMPLE}")
+    if not (interpreter := _interpreter_of(found or path)):
+        raise InputError(
+            f"{program!r} is not a Python interpreter, nor a script for one. Give the command that it would start, "
+            f"{_EXAMPLE}"
+        )
+    return [*interpreter, found or path]
+
+
+def _interpreter_of(script: str) -> list[str]:
+    """With its flags, from the script's first line. Empty if that is not for Python."""
+    with Path(script).open("rb") as file:
+        first, second = (os.fsdecode(file.readline(4096)) for _ in range(2))
+    if second.startswith("'''exec'"):  # What pip and uv write for a path that is long, has spaces or may move.
+        named, beside = shlex.split(second)[1], Path(script).resolve().with_name("python")
+        return [named if shutil.which(named) else str(beside)]
+    words = first[2:].split() if first.startswith("#!") else []
+    while words and (Path(words[0]).name == "env" or words[0] == "-S"):
+        del words[0]
+    return words if words and _INTERPRETER.fullmatch(Path(words[0]).name) else []
 
 
 def _find_interpreter(program: str) -> str:
-    if not _INTERPRETER.fullmatch(Path(program).name):
-        raise InputError(f"{program!r} is not a Python interpreter. memfit runs Python scripts and modules, {_EXAMPLE}")
     found = shutil.which(str(Path(program).expanduser()) if program.startswith("~") else program)
     if found is None and program not in ("python", "python3"):
         raise InputError(f"There is no interpreter {program!r}.")

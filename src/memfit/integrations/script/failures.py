@@ -1,29 +1,37 @@
 """Say why a script gave no forecast, and whether the simulator may be the cause."""
 
+import re
+import subprocess
 import sys
 import traceback
 from collections.abc import Collection
 from pathlib import Path
 
-from memfit.core.errors import InputError, MemfitError, SimulationError
+from memfit.core.address_space import host_memory_error
+from memfit.core.errors import InputError, MemfitError, SimulationError, summarise
+from memfit.core.finding import Finding
 from memfit.core.script import Ending
+from memfit.core.secrets import Secrets
 from memfit.integrations.libraries.unsupported import reason_for_missing
 from memfit.integrations.script.runner import with_traceback
 from memfit.integrations.watching.watcher import Watcher
 
 _MEMFIT = Path(__file__).parents[2]
 _OP_ON_CARD = _MEMFIT / "simulator" / "call.py"
+_REFUSED = re.compile(r"permission denied|readonly database|unable to open database|os error 13\b", re.IGNORECASE)
+_ONLY_WATCHES = "watching", "script"
+_GUARDED = "memfit refuses the writes of compiled code and other programs that it cannot send to scratch"
 
 
 def is_clean_exit(error: BaseException) -> bool:
     return isinstance(error, SystemExit) and not error.code
 
 
-def print_traceback(error: BaseException) -> None:
+def print_traceback(error: BaseException, secrets: Secrets) -> None:
     """As Python would print it, without memfit's frames."""
     if isinstance(error, SystemExit):
         if not isinstance(error.code, int):
-            print(error.code, file=sys.stderr)
+            print(secrets.hide(str(error.code)), file=sys.stderr)
         return
     link = report = traceback.TracebackException.from_exception(error)
     while True:
@@ -31,7 +39,7 @@ def print_traceback(error: BaseException) -> None:
         if (earlier := link.__cause__ or link.__context__) is None:
             break
         link = earlier
-    print("".join(report.format()), end="", file=sys.stderr)
+    print(secrets.hide("".join(report.format())), end="", file=sys.stderr)
 
 
 def unsimulated(first: SimulationError, final: BaseException | None) -> SimulationError:
@@ -40,12 +48,28 @@ def unsimulated(first: SimulationError, final: BaseException | None) -> Simulati
 
 
 def explain(error: BaseException, watcher: Watcher, withheld: Collection[str]) -> MemfitError:
+    if refusal := host_memory_error(error):
+        return refusal
     if isinstance(error, ModuleNotFoundError) and (reason := reason_for_missing(error.name or "")):
         return SimulationError(reason)
     what = "failed"
     if isinstance(error, SystemExit):
         what = f"exited with status {error.code if isinstance(error.code, int) else 1}"
     return with_traceback(f"The script {what}, so there is no forecast. {_blame(error, watcher, withheld)}", error)
+
+
+def may_be_refused_write(error: BaseException) -> bool:
+    """A program that fails does not say why."""
+    kinds = PermissionError, subprocess.CalledProcessError
+    return any(isinstance(each, kinds) or _REFUSED.search(str(each)) for each in _chain(error))
+
+
+def after_refused_write(error: BaseException) -> Finding:
+    text = (
+        f"The script failed after it had begun to train, perhaps because {_GUARDED}. {summarise(error)} What it does "
+        "later is not covered. A relative path for that output, or a run without it, would settle it."
+    )
+    return Finding("write-refused", text, "no-verdict")
 
 
 def require_use_of_card(watcher: Watcher, stop: Ending | None) -> None:
@@ -63,12 +87,14 @@ def require_use_of_card(watcher: Watcher, stop: Ending | None) -> None:
 
 def _blame(error: BaseException, watcher: Watcher, withheld: Collection[str]) -> str:
     files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
+    if may_be_refused_write(error):
+        return f"The guards may be the cause: {_GUARDED}. Give that output a relative path."
     if isinstance(error, (ImportError, SyntaxError)):
         return (
             f"The simulator is not the cause, unless that code needs a real GPU. The interpreter is {sys.executable}."
         )
     if isinstance(error, OSError) and withheld:
-        return "The simulator may be the cause: it withheld saves or deletions, and the script may count on them."
+        return "The simulator may be the cause: it withheld saves or uploads, and the script may count on them."
     if _OP_ON_CARD in files:
         return (
             "An op on the simulated card raised the error. If it is about shapes, dtypes or devices, a real card "
@@ -80,7 +106,20 @@ def _blame(error: BaseException, watcher: Watcher, withheld: Collection[str]) ->
         return f"The simulator may be the cause, since it has no real values. {guess}"
     if "cuda" in str(error).lower() or "privateuse" in str(error).lower():
         return "The simulator may be the cause: it may lack that part of CUDA."
+    entry = next((index for index, file in enumerate(files) if not _is_ours(str(file))), len(files))
+    if any(_is_ours(str(file)) and file.parent.name not in _ONLY_WATCHES for file in files[entry:]):
+        return "memfit may be the cause: the error came through a function that it replaces. --debug shows which."
+    if withheld:
+        return "memfit guessed no value and did not raise the error, but the script may count on what it withheld."
     return "The simulator is unlikely to be the cause: it guessed no value, and did not raise the error."
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    errors: list[BaseException] = []
+    while error is not None and error not in errors:
+        errors.append(error)
+        error = error.__cause__ or error.__context__
+    return errors
 
 
 def _is_ours(file_name: str) -> bool:

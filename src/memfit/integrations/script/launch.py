@@ -2,29 +2,40 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
 
+from memfit.core.address_space import limit_advice
 from memfit.core.allocator_settings import SETTINGS_VARIABLES
 from memfit.core.device import Device
 from memfit.core.errors import InputError, MemfitError, WorkerError
 from memfit.core.forecast import Forecast
 from memfit.core.plan import Plan
+from memfit.core.script import Ending
+from memfit.integrations.protection.caches import download_caches
+from memfit.integrations.script import supervisor
 from memfit.integrations.script.command import Command
+from memfit.integrations.script.stopping import HEARD_FILE, STOPS
 from memfit.profiling.client import NO_GPU
 
 Steps = int | Literal["all"] | None
+Stream = IO[Any] | int | None
 ORDER_FILE, ANSWER_FILE = "order", "answer"
-INTERRUPT_SECONDS = 5
-"""How long an interrupted script has to end by itself."""
 
+_HEARING_SECONDS, _ANSWERING_SECONDS = 4, 120  # A script that is told to stop has that long for each.
+_UNHEARD = (
+    "The script was stuck in compiled code that held Python's interpreter lock, so what it had allocated is not known."
+)
 _PACKAGE = Path(__file__).parents[2]
 _UNSUITABLE_FILE = "unsuitable"
 # The interpreter may be another environment's, with its own torch: it gets memfit, and nothing else of ours.
@@ -45,6 +56,8 @@ _VARIABLES = {
     "PYTORCH_JIT": "0",  # TorchScript cannot compile the functions that the CUDA face replaces.
     "HF_DEACTIVATE_ASYNC_LOAD": "1",  # One thread makes the order of allocations repeatable.
     "USE_HUB_KERNELS": "0",
+    "HF_HUB_DISABLE_XET": "1",  # It downloads in Rust, which the file guard cannot send to scratch.
+    "PYTHONDONTWRITEBYTECODE": "1",
     **NO_GPU,
 }
 
@@ -69,56 +82,113 @@ class Order:
     processes: int = 1
     """How many its launcher would start, on all machines."""
     temporary_folders: tuple[str, ...] = ()
-    """The caller's, which the script's process removes if the caller is killed."""
+    """The caller's, to which the script may write. They are removed if the caller is killed."""
+    timeout_seconds: float = math.inf
+    follows_handover: bool = True
+    """If it is a console script that only starts another script, run that one."""
+    caches: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The real folders to which libraries may download. Filled in as the script starts."""
 
 
-def run_script(order: Order, stdout: IO[Any] | int | None = None, stderr: IO[Any] | int | None = None) -> Any:
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with what was known by then."""
+
+    def __init__(self, forecast: Forecast) -> None:
+        self.forecast = forecast
+
+
+def run_script(order: Order, stdout: Stream = None, stderr: Stream = None) -> Any:
     """Its Forecast, or the job that was sought. Its output goes where this process's does, unless files are given."""
+    deadline = time.monotonic() + order.timeout_seconds
+    answer = _run(order, deadline, stdout, stderr)
+    if isinstance(answer, Forecast) and answer.script and (errors := answer.script.rerun_after_errors) is not None:
+        again = dataclasses.replace(order, stretches=True, errors_first=errors)
+        try:
+            whole = _run(again, deadline, subprocess.DEVNULL, subprocess.DEVNULL)
+        except MemfitError:  # The first run has the verdict; this one only completes its figures.
+            return answer
+        except KeyboardInterrupt:
+            raise Interrupted(answer) from None
+        return whole if whole.out_of_memory and whole.script.ending not in STOPS else answer
+    return answer
+
+
+def _run(order: Order, deadline: float, stdout: Stream, stderr: Stream) -> Any:
+    folder = Path(tempfile.mkdtemp(prefix="memfit-"))
+    try:
+        answer: Any = order
+        while isinstance(answer, Order):  # A launcher, say, has said what it would start.
+            answer = _ask(answer, folder, deadline, stdout, stderr)
+        is_interrupted = (folder / "interrupted").exists()
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)  # TemporaryDirectory may chmod the real files that its links name.
+    answer = order.command.secrets.hide_in(answer)
+    if isinstance(answer, Forecast) and (is_interrupted or (answer.script and answer.script.ending == "interrupted")):
+        raise Interrupted(answer)
+    if is_interrupted:
+        raise KeyboardInterrupt
+    if isinstance(answer, MemfitError):
+        raise answer
+    return answer
+
+
+def _ask(order: Order, folder: Path, deadline: float, stdout: Stream, stderr: Stream) -> Any:
     command = order.command
-    if order.seeks_job and command.has_launcher:
+    if order.seeks_job and (command.has_launcher or order.processes > 1):
         raise InputError(
             "memfit plan does not read a script under a launcher. Give the model and its job as flags: "
             "memfit plan MODEL --devices N --seq N --global-batch N. `memfit estimate` takes the command as it is."
         )
+    for name in (ANSWER_FILE, HEARD_FILE, _UNSUITABLE_FILE, supervisor.STATUS_FILE):
+        (folder / name).unlink(missing_ok=True)
+    (folder / "tmp").mkdir(exist_ok=True)
     planned = dict.fromkeys(SETTINGS_VARIABLES, order.plan.recipe.alloc_conf) if order.plan else {}
-    with tempfile.TemporaryDirectory(prefix="memfit-", ignore_cleanup_errors=True) as folder:
-        Path(folder, ORDER_FILE).write_bytes(pickle.dumps(order))
-        words = [command.interpreter, *command.interpreter_flags, "-c", _START, str(_PACKAGE), folder]
-        status = _wait_for(words, {**os.environ, **command.variables, **planned, **_VARIABLES}, stdout, stderr)
-        if Path(folder, _UNSUITABLE_FILE).exists():
-            return run_script(_on_own_interpreter(order), stdout, stderr)
-        if not Path(folder, ANSWER_FILE).exists():
-            raise WorkerError(_silent_death(status))
-        answer = pickle.loads(Path(folder, ANSWER_FILE).read_bytes())
-    if isinstance(answer, Order):  # A launcher has said what it would start.
-        return run_script(answer, stdout, stderr)
-    if isinstance(answer, (MemfitError, KeyboardInterrupt)):
-        raise answer
-    if isinstance(answer, Forecast) and answer.script and (errors := answer.script.rerun_after_errors) is not None:
-        with contextlib.suppress(MemfitError):  # The first run has the verdict; this one only completes its figures.
-            again = dataclasses.replace(order, stretches=True, errors_first=errors)
-            whole = run_script(again, subprocess.DEVNULL, subprocess.DEVNULL)
-            return whole if whole.out_of_memory else answer
-    return answer
+    variables = {**os.environ, **command.variables, **planned, **_VARIABLES, "TMPDIR": str(folder / "tmp")}
+    caches = download_caches(variables)
+    (folder / ORDER_FILE).write_bytes(pickle.dumps(dataclasses.replace(order, caches=caches)))
+    words = [command.interpreter, *command.interpreter_flags, "-c", _START, str(_PACKAGE), str(folder)]
+    start = words, variables, list(caches.values()), [str(folder), *order.temporary_folders], os.getpid()
+    (folder / supervisor.START_FILE).write_bytes(pickle.dumps(start))
+    was_stopped = any((folder / stop).exists() for stop in STOPS)
+    status = _supervise(folder, deadline, was_stopped, stdout, stderr)
+    if (folder / _UNSUITABLE_FILE).exists():
+        return _on_own_interpreter(order)
+    if (folder / ANSWER_FILE).exists():
+        return pickle.loads((folder / ANSWER_FILE).read_bytes())
+    if isinstance(status, OSError):
+        return InputError(f"{command.interpreter} cannot be started: {status.strerror}.")
+    if not was_stopped and any((folder / stop).exists() for stop in STOPS):
+        # A new process finds the request to stop, and answers before the script's first line.
+        return dataclasses.replace(order, assumptions=(*order.assumptions, *[_UNHEARD] * (status is None)))
+    return WorkerError(_silent_death(status) + limit_advice())
 
 
-def _wait_for(words: list[str], variables: dict[str, str], stdout: Any, stderr: Any) -> int:
+def _supervise(folder: Path, deadline: float, was_stopped: bool, stdout: Stream, stderr: Stream) -> Any:
+    """The script's exit status, the error that kept it from starting, or None if it had to be killed."""
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
+    process = subprocess.Popen([sys.executable, "-P", supervisor.__file__, folder], stdout=stdout, stderr=stderr)
     try:
-        process = subprocess.Popen(words, env=variables, stdout=stdout, stderr=stderr)
-    except OSError as error:
-        raise InputError(f"{words[0]} cannot be started: {error.strerror}.") from None
-    try:
-        return process.wait()
-    except KeyboardInterrupt:
-        process.send_signal(signal.SIGINT)  # A notebook interrupts only its own process.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(timeout=INTERRUPT_SECONDS)
-        raise
+        stop: Ending | None = None
+        try:
+            stop = None if was_stopped or _ends(process, deadline - time.monotonic()) else "timeout"
+        except KeyboardInterrupt:
+            stop = "interrupted"
+        if stop:
+            (folder / stop).touch()
+        if was_stopped or (not _ends(process, _HEARING_SECONDS) and (folder / HEARD_FILE).exists()):
+            _ends(process, _ANSWERING_SECONDS)
     finally:
-        process.kill()
+        process.send_signal(supervisor.END_SIGNAL)
         process.wait()
+    status = folder / supervisor.STATUS_FILE
+    return pickle.loads(status.read_bytes()) if status.exists() else process.returncode
+
+
+def _ends(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(None if seconds == math.inf else seconds)
+    return process.returncode is not None
 
 
 def _on_own_interpreter(order: Order) -> Order:
@@ -133,7 +203,9 @@ def _on_own_interpreter(order: Order) -> Order:
     )
 
 
-def _silent_death(status: int) -> str:
+def _silent_death(status: int | None) -> str:
+    if status is None:
+        return "The script's interpreter was stopped before it had imported torch, so nothing is known."
     if status >= 0:
         return f"The script's process exited with status {status} before memfit could report, as `os._exit` does."
     name = signal.Signals(-status).name

@@ -7,14 +7,16 @@ import argparse
 import dataclasses
 import importlib
 import os
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from memfit.core.errors import InputError, MemfitError, summarise
 from memfit.core.units import parse_count
+from memfit.integrations.imports import when_imported
 from memfit.integrations.libraries.unsupported import REASONS
 from memfit.integrations.script.command import ACCELERATE, TORCHRUN, count_cards
 from memfit.integrations.script.launch import Order
-from memfit.simulator.face.patching import answering, refusing
+from memfit.simulator.face.patching import answering, refusing, replace
 from memfit.simulator.face.wearing import simulate_cuda
 
 _PORT = 29500
@@ -61,34 +63,44 @@ def _accelerate(order: Order) -> Order:
     with simulate_cuda(order.device, cards or _UNCOUNTED):
         launcher: Any = importlib.import_module(ACCELERATE)
         launcher.logger.disabled = cards is None  # It would print that count.
-        before = dict(os.environ)
-
-        def given(variables: Any) -> Order:
-            added = {name: value for name, value in variables.items() if before.get(name) != value}
-            added.pop("ACCELERATE_CPU_AFFINITY", None)  # It asks the driver where the card is.
-            command = dataclasses.replace(order.command, variables=order.command.variables | added)
-            return dataclasses.replace(order, command=command)
-
-        def alone(arguments: Any) -> None:
-            if arguments.cpu or arguments.use_cpu or arguments.mpirun_hostfile:
-                raise InputError(_ON_THE_CPU)
-            found.append(_running(given(launcher.prepare_simple_launcher_cmd_env(arguments)[1]), arguments, {}))
-
-        def several(arguments: Any) -> None:
-            if "ACCELERATE_USE_MEGATRON_LM" in os.environ:
-                raise InputError("memfit cannot simulate Megatron-LM. Use --multi_gpu, or --use_fsdp --fsdp_version 2.")
-            found.append(_under_torchrun(given(os.environ), arguments))
-
-        launcher.simple_launcher, launcher.check_cuda_p2p_ib_support = alone, answering(True)
-        for name, reason in _OTHER_LAUNCHERS.items():
-            setattr(launcher, name, refusing(reason))
-        vars(importlib.import_module(TORCHRUN)).update(run=several)
-        helpers = vars(importlib.import_module("accelerate.utils.launch"))
-        helpers.update(is_port_in_use=answering(False), get_free_port=answering(_PORT))
+        catch_launchers(order, found.append)
         arguments = launcher.launch_command_parser().parse_args(list(order.command.arguments))
         arguments.debug = False  # It would print a refusal and exit.
         launcher.launch_command(arguments)
     return found[0]
+
+
+def catch_launchers(order: Order, note: Callable[[Order], None]) -> None:
+    """From now on they start nothing, and give `note` the order for rank 0."""
+    before = dict(os.environ)
+
+    def several(arguments: Any) -> None:
+        if "ACCELERATE_USE_MEGATRON_LM" in os.environ:
+            raise InputError("memfit cannot simulate Megatron-LM. Use --multi_gpu, or --use_fsdp --fsdp_version 2.")
+        note(_under_torchrun(with_variables(order, before, os.environ), arguments))
+
+    @when_imported(ACCELERATE)
+    def catch_accelerate(launcher: Any) -> None:
+        def alone(arguments: Any) -> None:
+            if arguments.cpu or arguments.use_cpu or arguments.mpirun_hostfile:
+                raise InputError(_ON_THE_CPU)
+            variables = launcher.prepare_simple_launcher_cmd_env(arguments)[1]
+            note(_running(with_variables(order, before, variables), arguments, {}))
+
+        replace(launcher, simple_launcher=alone, check_cuda_p2p_ib_support=answering(True))
+        replace(launcher, **{name: refusing(reason) for name, reason in _OTHER_LAUNCHERS.items()})
+        helpers = importlib.import_module("accelerate.utils.launch")
+        replace(helpers, is_port_in_use=answering(False), get_free_port=answering(_PORT))
+
+    when_imported(TORCHRUN)(lambda launcher: replace(launcher, run=several))
+
+
+def with_variables(order: Order, before: Mapping[str, str], after: Mapping[str, str]) -> Order:
+    """With those that a launcher has set."""
+    added = {name: value for name, value in after.items() if before.get(name) != value}
+    added.pop("ACCELERATE_CPU_AFFINITY", None)  # It asks the driver where the card is.
+    command = dataclasses.replace(order.command, variables=order.command.variables | added)
+    return dataclasses.replace(order, command=command)
 
 
 def _under_torchrun(order: Order, arguments: Any) -> Order:

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import gc
-import multiprocessing
 import os
 import pickle
 import runpy
@@ -14,10 +13,11 @@ import types
 from pathlib import Path
 from typing import NoReturn
 
+from memfit.core.address_space import host_memory_error
 from memfit.core.errors import InputError, MemfitError, summarise
 from memfit.integrations.script.command import ACCELERATE, Command
 from memfit.integrations.script.launch import ANSWER_FILE, ORDER_FILE, Order
-from memfit.integrations.script.orphaning import Parent
+from memfit.integrations.script.stopping import Stopper
 from memfit.profiling.worker import be_killed_first
 
 _OLDEST_TORCH = "2.11"
@@ -27,16 +27,13 @@ def main(folder: str) -> NoReturn:
     order: Order = pickle.loads(Path(folder, ORDER_FILE).read_bytes())
     process_id = os.getpid()
     be_killed_first()
-    parent = Parent([folder, *order.temporary_folders])
+    stopper = Stopper(Path(folder))
 
     def answer(result: object) -> NoReturn:
         """Leaves at once: a `finally` or a bare `except` in the script must not run on after memfit stops it."""
         if os.getpid() == process_id:
-            Path(folder, ANSWER_FILE).write_bytes(pickle.dumps(result))
-            for child in multiprocessing.active_children():
-                child.kill()
-            if parent.is_gone:
-                parent.clear_up()
+            Path(folder, "partial").write_bytes(pickle.dumps(result))  # This process may be killed at any moment.
+            Path(folder, "partial").replace(Path(folder, ANSWER_FILE))
         for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
             with contextlib.suppress(Exception):
                 stream.flush()  # type: ignore[union-attr]
@@ -52,16 +49,16 @@ def main(folder: str) -> NoReturn:
             if launcher.target == ACCELERATE:
                 answer(order)
             os.environ.update(order.command.variables.items() - launcher.variables.items())
-        ScriptSession(order, Path(folder), answer).run(lambda: _execute(order.command))
+        ScriptSession(order, Path(folder), stopper, answer).run(lambda: _execute(order.command))
     except MemfitError as error:
         answer(error)
-    except KeyboardInterrupt:
-        answer(KeyboardInterrupt())
     except Exception as error:
         answer(unexpected(error))
 
 
 def unexpected(error: Exception) -> MemfitError:
+    if refusal := host_memory_error(error):
+        return refusal
     return with_traceback(f"memfit failed unexpectedly. {summarise(error)} --debug shows where.", error)
 
 

@@ -1,5 +1,6 @@
 """One run of a script on the simulated card, from its first line to its forecast."""
 
+import dataclasses
 import gc
 import io
 from collections.abc import Callable
@@ -7,37 +8,41 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from memfit.core.errors import DoesNotFitError, MemfitError, SimulationError
+from memfit.core.errors import DoesNotFitError, InputError, MemfitError, SimulationError
 from memfit.core.forecast import Forecast
 from memfit.core.plan import FoundJob
 from memfit.core.script import Ending
 from memfit.integrations.imports import when_imported
 from memfit.integrations.libraries import adapting
-from memfit.integrations.protection import saving, sharded, trackers, uploads
-from memfit.integrations.protection.files import FileGuard
+from memfit.integrations.protection import compiled, saving, sharded, trackers, uploads
+from memfit.integrations.protection.files import FileGuard, describe_guards
 from memfit.integrations.ranks import layouts
 from memfit.integrations.ranks.world import World
-from memfit.integrations.script import failures
+from memfit.integrations.script import failures, supervisor
 from memfit.integrations.script.command import count_cards
+from memfit.integrations.script.handover import Handover
 from memfit.integrations.script.launch import Order
 from memfit.integrations.script.outcome import script_forecast
 from memfit.integrations.script.runner import run_exit_handlers, unexpected
+from memfit.integrations.script.stopping import STOPS, Stopper
 from memfit.integrations.watching.watcher import Watcher
-from memfit.simulator.face.patching import around
+from memfit.simulator.face.patching import around, on_moved
 from memfit.simulator.face.wearing import simulate_cuda
 
-Result = Forecast | FoundJob | BaseException
+Result = Forecast | FoundJob | Order | MemfitError
 Answer = Callable[[Result], NoReturn]
 
 
 class ScriptSession:
-    def __init__(self, order: Order, scratch: Path, answer: Answer) -> None:
-        self._order = order
-        self._answer = answer
-        self._guard = FileGuard(scratch)
+    def __init__(self, order: Order, scratch: Path, stopper: Stopper, answer: Answer) -> None:
+        self._order, self._stopper, self._answer = order, stopper, answer
+        self._guard = FileGuard(scratch, order.caches, order.temporary_folders)
+        self._landlock_version = int((scratch / supervisor.LANDLOCK_FILE).read_text())
+        self._handover = Handover(order, has_used_card=lambda: bool(self._watcher.simulation.recorder.allocations))
         self._unsimulated: list[SimulationError] = []
 
     def run(self, script: Callable[[], None]) -> NoReturn:
+        on_moved.append(self._leave)
         cards = count_cards(self._order.cards, self._order.command.variables)
         with simulate_cuda(self._order.device, cards or 1) as simulation:
             self._world = World(simulation, self._order.processes)
@@ -46,9 +51,10 @@ class ScriptSession:
             self._install()
             with self._watcher.watching():
                 try:
+                    self._stopper.arm(self._conclude)
                     script()
                 except KeyboardInterrupt:
-                    self._leave(KeyboardInterrupt())
+                    self._conclude("interrupted")
                 except BaseException as error:
                     self._conclude(None, None if failures.is_clean_exit(error) else error)
                 self._conclude(None)
@@ -56,6 +62,7 @@ class ScriptSession:
     def _install(self) -> None:
         guard, watcher = self._guard, self._watcher
         guard.install(model_has_run=lambda: watcher.model_has_run)
+        compiled.install(guard)
         self._saves = saving.install(guard, watcher.simulation)
         sharded.install(guard, self._saves, watcher.simulation.host)
         self._world.install()
@@ -63,6 +70,8 @@ class ScriptSession:
         uploads.install(guard.withhold)
         trackers.install(guard.withhold)
         adapting.install(watcher, guard)
+        if self._order.command.is_console_script and self._order.follows_handover:
+            self._handover.install(end=lambda: self._conclude(None))
         if self._order.seeks_job:
             when_imported("transformers.trainer")(self._stop_at_training)
         if self._order.plan:
@@ -96,10 +105,19 @@ class ScriptSession:
 
     def _conclude(self, stop: Ending | None, error: BaseException | None = None) -> NoReturn:
         """`stop` is why memfit stops the script. Without one, the script has ended by itself."""
+        self._stopper.disarm()
+        if asked := self._stopper.ending:  # Whatever the script has done since may be its answer to the signal.
+            stop, error = asked, None
         try:
             self._watcher.close()
+            if isinstance(error, InputError) and self._order.command.is_console_script:  # From its launcher.
+                raise error
+            if not asked and (order := self._handover.next_order(failed=error is not None)):
+                self._leave(order)
             if error is not None:
-                failures.print_traceback(error)
+                failures.print_traceback(error, self._order.command.secrets)
+            _flush_files()
+            self._guard.list_written()
             forecast = self._forecast(stop, error)
             if stop is None:
                 run_exit_handlers()  # Last, because PyTorch's own unregisters the simulator's kernels.
@@ -116,19 +134,30 @@ class ScriptSession:
         if isinstance(error, DoesNotFitError) and error.forecast.device == self._order.device:
             return error.forecast  # The script's own `memfit.check` has run what the script would have.
         if error is not None and watcher.fatal_refusal is None and not watcher.pacer.skipping:
-            raise failures.explain(error, watcher, self._guard.withheld)
-        failures.require_use_of_card(watcher, stop)
+            if not (watcher.passes and failures.may_be_refused_write(error)):
+                raise failures.explain(error, watcher, self._guard.withheld)
+            watcher.simulation.find(failures.after_refused_write(error))
+            error = None
+        if stop not in STOPS:
+            failures.require_use_of_card(watcher, stop)
         ending = stop or ("settled" if watcher.pacer.has_skipped else "finished")
         withheld = tuple(self._guard.withheld)
-        forecast = script_forecast(self._order, watcher, self._world, ending, error, withheld, self._saves)
-        if forecast.verdict != "does-not-fit":
+        guards = describe_guards(self._landlock_version)
+        order = dataclasses.replace(self._order, assumptions=(*self._order.assumptions, guards))
+        forecast = script_forecast(order, watcher, self._world, ending, error, withheld, self._saves)
+        if forecast.verdict != "does-not-fit" and stop not in STOPS:
             self._world.require_group()
         return forecast
 
     def _leave(self, result: Result) -> NoReturn:
-        self._guard.close()
-        for stream in gc.get_objects():  # The process leaves without closing the files that the script has open.
-            if type(stream) in (io.TextIOWrapper, io.BufferedWriter):
-                with suppress(Exception):
-                    stream.flush()
+        self._stopper.disarm()
+        _flush_files()
         self._answer(result)
+
+
+def _flush_files() -> None:
+    """The process leaves without closing those that the script has open."""
+    for stream in gc.get_objects():
+        if type(stream) in (io.TextIOWrapper, io.BufferedWriter):
+            with suppress(Exception):
+                stream.flush()
