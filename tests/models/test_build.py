@@ -132,3 +132,14 @@ def test_a_preset_starts_from_scratch_as_its_hub_model_would(folder):
     words = "init", "drop", "eps", "act", "bias"
     matters = {key: value for key, value in theirs.items() if key in ours and any(word in key for word in words)}
     assert matters and matters == {key: ours[key] for key in matters}
+
+
+def test_evaluation_takes_the_beams_that_generate_would(model_folder, tmp_path):
+    folder = model_folder(num_beams=2)
+    assert build(folder, eval_generate=8)[1].eval_beams == 2
+    (tmp_path / "generation_config.json").write_text('{"num_beams": 4}')
+    assert build(folder, eval_generate=8)[1].eval_beams == 4
+    (tmp_path / "generation_config.json").write_text("{")
+    with pytest.raises(InputError, match="Give --eval-beams"):
+        build(folder, eval_generate=8)
+    assert build(folder, eval_generate=8, eval_beams=3)[1].eval_beams == 3

@@ -237,6 +237,12 @@ def test_the_lower_rate_that_is_advised_after_a_nan_is_taken(train, before_step,
         train(lr=0.0001, lora=2, resume=True)
 
 
+def test_a_checkpoint_whose_own_loss_is_nan_is_not_offered(train, before_step, monkeypatch):
+    before_step(3, lambda: monkeypatch.setattr(TrainingStep, "__call__", lambda *_: torch.tensor(torch.nan)))
+    with pytest.raises(MemfitError, match=r"stopped\. Start a new run, with another --output and any of: a lower --lr"):
+        train(save_every=2)
+
+
 def test_after_a_failed_first_save_the_run_starts_again(train, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(MemfitError, match="Make room, and start again"):
         patch.setattr("memfit.training.checkpoints.saving.save_optimizer", full)

@@ -50,7 +50,7 @@ def _flag(field: dataclasses.Field[Any], takes_list: bool) -> tuple[str, Any, An
         return field.name, Annotated[tuple[str, ...], tyro.conf.UseAppendAction, described], ()
     if takes_list:
         metavar, help = f"{metavar}[,...]", f"{help} A list gives one result each."
-    return field.name, text_flag(metavar, help, field.default), None
+    return field.name, text_flag(metavar, help, None if "When absent" in help else field.default), None
 
 
 def _flags_of(schema: type, swept: Collection[str] = (), only: Collection[str] | None = None) -> Any:

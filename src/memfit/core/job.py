@@ -80,7 +80,10 @@ class Job:
     extend_positions: bool = field(default=False, metadata=option(SWITCH, "Allow lengths past the model's positions."))
     padding: Padding = field(
         default="padded",
-        metadata=option(one_of(Padding), "Whether batches hold padding. Its mask changes the attention kernel."),
+        metadata=option(
+            one_of(Padding),
+            "Whether batches hold padding, whose mask changes the attention kernel. When absent, the worse of the two.",
+        ),
     )
     precision: Precision = field(
         default="fp32",
@@ -123,7 +126,7 @@ class Job:
     )
     eval_generate: int | None = field(default=None, metadata=option(COUNT, "Generate this many tokens to evaluate."))
     eval_beams: int | None = field(
-        default=None, metadata=option(COUNT, "Beams for --eval-generate. config.json's when absent.")
+        default=None, metadata=option(COUNT, "Beams for --eval-generate. The model's own when absent.")
     )
     resume: bool = field(
         default=False, metadata=option(SWITCH, "Start from the last checkpoint, with the optimizer's state.")

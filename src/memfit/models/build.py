@@ -12,7 +12,7 @@ from memfit.models.config import make_config
 from memfit.models.internals import fp32_globs
 from memfit.models.lengths import extend_positions, fill_lengths
 from memfit.models.precision import weight_dtype
-from memfit.models.sources import ModelSource
+from memfit.models.sources import ModelSource, default_beams
 from memfit.models.tasks import auto_class, choose_task
 
 
@@ -21,7 +21,7 @@ def build_model(source: ModelSource, job: Job, recipe: Recipe) -> tuple[Any, Job
     config = make_config(source, job)
     job = dataclasses.replace(job, task=choose_task(config, job.task))
     if job.eval_generate and job.eval_beams is None:
-        job = dataclasses.replace(job, eval_beams=source.fields.get("num_beams") or 1)
+        job = dataclasses.replace(job, eval_beams=default_beams(source))
     prepare_for_task(config, job)
     model = _instantiate(config, job, recipe)
     job = fill_lengths(job, config, model)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from memfit.core.errors import InputError, suggest
-from memfit.core.units import MIB
+from memfit.core.units import MIB, parse_count
 from memfit.models.presets import preset_for_hub_id, preset_named, presets
 
 MAX_CONFIG_BYTES = 16 * MIB
@@ -54,6 +54,25 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
     if name.startswith((".", "/", "~")) or "\\" in name or (name.count("/") > 1 and "://" not in name):
         raise InputError(f"There is no folder or file {name!r}. Give the folder that holds config.json.")
     return _from_hub(name.removeprefix("https://huggingface.co/").strip("/"), revision)
+
+
+def default_beams(source: ModelSource) -> int:
+    """As `generate` finds them: in generation_config.json, or for an older model in its config."""
+    from huggingface_hub import hf_hub_download
+
+    if source.location is None:
+        return source.fields.get("num_beams") or 1
+    name = "generation_config.json"
+    try:
+        file = hf_hub_download(source.location, name, revision=source.commit) if source.commit else None
+        return parse_count(json.loads(Path(file or Path(source.location, name)).read_bytes()).get("num_beams") or 1)
+    except Exception as error:
+        # The hub's own 404 is raised as it is, and a mirror's as the cause of a FileNotFoundError.
+        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+        is_absent = any(getattr(each, "status_code", None) == 404 for each in responses)
+        if is_absent or (isinstance(error, FileNotFoundError) and not source.commit):
+            return source.fields.get("num_beams") or 1
+        raise InputError(f"The {name} of {source.location} cannot be read. Give --eval-beams.") from error
 
 
 def _exists(path: Path) -> bool:

@@ -92,6 +92,8 @@ class Run:
                 raise InputError("--resume goes on with a run and --overwrite replaces it. Leave one out.")
             if latest:
                 self.data, self.job = as_recorded(self.data, self.job, latest[1])
+                if self.job.eval_generate and not self.job.eval_beams:
+                    self.job = dataclasses.replace(self.job, eval_beams=latest[1].job["eval_beams"])
                 self.source = source_as_recorded(self.source, latest[1])
             origin = find_origin(self.job.model, self.source, wants_weights=not self.schedule.from_scratch)
             self.job = dataclasses.replace(self.job, revision=origin.source.commit)

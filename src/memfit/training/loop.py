@@ -132,14 +132,17 @@ class Loop:
 
     def _divergence(self, problem: str) -> MemfitError:
         self._ranks.on_first(self._folder.mark_diverged)
-        has_fp16 = "fp16" in self._stepper.step.job.precision
-        in_job = "a longer --warmup" + " or --precision amp-bf16" * has_fp16
-        return self._failure(problem, f"a lower --lr, such as {self._schedule.lr / 10:g}", in_job)
+        slower = f"a lower --lr, such as {self._schedule.lr / 10:g}"
+        anew = f"{slower}, a longer --warmup" + ", --precision amp-bf16" * ("fp16" in self._stepper.step.job.precision)
+        # With no update since the checkpoint, its own weights give this loss at any rate.
+        return self._failure(problem, slower if self.record.step > self._saved_step else "", f"any of: {anew}")
 
     def _failure(self, problem: str, resumable: str, anew: str) -> MemfitError:
         """`resumable` is a remedy that --resume takes, if there is one, and `anew` one that it refuses."""
         if not checkpoints_in(self._folder.path):
-            return MemfitError(f"{problem} Start again with {', or '.join(filter(None, (resumable, anew)))}.")
+            return MemfitError(
+                f"{problem} Start again with {anew if resumable in anew else f'{resumable}, or {anew}'}."
+            )
         go_on = f"{self._folder.advice(f'Give {resumable}')} Or start" if resumable else "Start"
         return MemfitError(f"{problem} {go_on} a new run, with another --output and {anew}.")
 
