@@ -9,7 +9,6 @@ TORCH ?= torch==2.13.0
 TRANSFORMERS ?= transformers==5.27.1
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 INSTALL_CPU_TORCH = $(BIN)/pip install --quiet --no-deps '$(TORCH)+cpu'
-HAS_GPU := $(shell command -v nvidia-smi >/dev/null 2>&1 && nvidia-smi -L >/dev/null 2>&1 && echo yes)
 
 # One file's tests stay in one process, so that they share its fixtures. Some run `memfit` and `python` by name.
 WORKERS ?= 2
@@ -23,9 +22,8 @@ install: $(INSTALLED)
 # PyTorch's index. Where there is no such build, as on macOS, the last line installs the ordinary one.
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-ifeq ($(HAS_GPU),)
-	$(INSTALL_CPU_TORCH) 2>/dev/null || $(INSTALL_CPU_TORCH) --index-url $(TORCH_CPU_INDEX) 2>/dev/null || true
-endif
+	nvidia-smi -L >/dev/null 2>&1 || $(INSTALL_CPU_TORCH) 2>/dev/null \
+		|| $(INSTALL_CPU_TORCH) --index-url $(TORCH_CPU_INDEX) 2>/dev/null || true
 	$(BIN)/pip install --quiet '$(TORCH)' '$(TRANSFORMERS)' --editable '.[dev]'
 	touch $@
 
@@ -68,5 +66,6 @@ benchmarks: install
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/pipelines.py
 
-gpu-check: install
-	$(BIN)/python benchmarks/gpu_check.py
+# It installs nothing, so that it starts on a machine with no network. It takes .venv's Python where there is one.
+gpu-check:
+	PATH="$(abspath $(BIN)):$$PATH" $(PYTHON) benchmarks/gpu_check.py $(if $(OUT),--out "$(OUT)") $(ARGS)

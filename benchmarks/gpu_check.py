@@ -1,188 +1,181 @@
-"""Measure single ops and a grid of jobs on this machine's GPU, compare them with predictions, and keep the runs.
+"""Measure jobs, training runs and single ops on this machine's GPU, compare them with predictions, and keep the runs.
 
     python benchmarks/gpu_check.py                             writes to tests/data/gpu/
     python benchmarks/gpu_check.py --device cpu --out FOLDER   tries the script itself, with no GPU
 
-Exit status: 0 all agree, 1 some miss or fail, 2 it could not run, 130 interrupted.
+It installs and downloads nothing, and memfit need not be installed. gpu_check_suite.py lists the cases.
+Exit status: 0 all agree, 1 some miss or fail, 2 it could not run, 3 the time ran out first, 130 interrupted.
 """
 
 import argparse
+import os
+import queue
 import re
 import signal
 import sys
+import tempfile
+import threading
 import time
-from collections import Counter
-from collections.abc import Iterator
+import traceback
+from collections import Counter, deque
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TextIO
 
-from gpu_check_compare import DATA, Comparison, compare, compare_job, op_worker
-from gpu_check_jobs import JOBS, OUT_OF_MEMORY, SAVER_CASES, job_request
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
-from memfit.api.measuring import plan_trial, read_device
-from memfit.api.request import Request
-from memfit.core.errors import InputError, MemfitError
-from memfit.core.measurement import Hardware, Measurement
+from gpu_check_compare import DATA
+from gpu_check_runner import SAVING, Case, Outcome, Runner, Settings, TimedWorker, kill_descendants
+from gpu_check_suite import CASES
+
+from memfit.api.measuring import read_device
+from memfit.core.errors import InputError, MemfitError, summarise
+from memfit.core.measurement import Hardware
 from memfit.core.storing import check_writable
-from memfit.core.units import MIB
-from memfit.profiling.client import Worker
-from memfit.profiling.trials import find_hardware, run_trial
-from memfit.reports.run_file import append_runs, read_runs
-from memfit.reports.run_rows import FORMAT, is_evidence, row_header, run_row
+from memfit.core.units import GIB, MIB
+from memfit.profiling.hardware import this_cpu
+from memfit.profiling.trials import worker_environment
+from memfit.reports.run_file import read_runs
+from memfit.reports.run_rows import FORMAT, row_header
 
-BUDGET_SECONDS = 560
-MAX_HALVINGS = 3
-
-
-class Outcome(NamedTuple):
-    name: str
-    status: Literal["ok", "MISS", "FAILED", "skipped", "measured"]
-    comparison: Comparison = Comparison()
-    remark: str = ""
-
-
-class OutOfTime(BaseException):
-    """Like Ctrl-C, it passes every handler of errors and ends the worker that was running."""
+BUDGET_SECONDS = 520  # With starting and cleaning up, under nine minutes.
+TIMEOUT_SECONDS = 90
+_REQUIRED = "torch", "transformers", "psutil"
+_MAX_WORKERS = 8
+_RAM_PER_WORKER_BYTES = 3 * GIB
+_REMARK_WIDTH = 200
 
 
 def main() -> int:
     arguments = _parse()
+    deadline = time.monotonic() + arguments.seconds
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if missing := _missing(_REQUIRED):
+        print(f"error: {sys.executable} lacks {missing}. Run `make install`, or use another Python.", file=sys.stderr)
+        return 2
+    with tempfile.TemporaryDirectory(prefix="memfit-gpu-check-", ignore_cleanup_errors=True) as scratch:
+        # With a cache of its own, it neither reads nor replaces the user's calibration.
+        os.environ |= {"MEMFIT_CACHE": str(Path(scratch, "cache")), "HF_HUB_OFFLINE": "1"}
+        try:
+            hardware = _find_hardware(read_device(arguments.device), arguments.seconds)
+            file = _data_file(hardware, arguments)
+            with check_writable(file.with_suffix(".log")).open("a") as log:
+                settings = Settings(hardware, file, Path(scratch), arguments.only, arguments.timeout)
+                return _check(settings, arguments.workers or _default_workers(), deadline, log)
+        except MemfitError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            return 130
+        finally:
+            SAVING.acquire(timeout=5)  # No row is left half written, and no other is begun.
+            kill_descendants(os.getpid())
+
+
+def _find_hardware(name: str | None, seconds: int) -> Hardware:
+    if name == "cpu":
+        return this_cpu()
+    with TimedWorker(worker_environment(), seconds) as worker:
+        return worker.call("memfit.profiling.probing:probe", name)
+
+
+def _check(settings: Settings, workers: int, deadline: float, log: TextIO) -> int:
+    """The cases run in other threads, so that this one can keep the deadline whatever they wait for."""
     counts: Counter[str] = Counter()
-    status, started = 0, time.monotonic()
-    signal.signal(signal.SIGALRM, _out_of_time)
-    signal.alarm(arguments.seconds)
+
+    def say(line: str, detail: str = "") -> None:
+        print(f"{line}\n{detail}".rstrip(), file=log, flush=True)
+        print(line, flush=True)
+
+    def report(outcome: Outcome) -> None:
+        counts[outcome.status] += 1
+        say(_line(outcome), outcome.detail)
+
+    hardware, started = settings.hardware, time.monotonic()
+    header = row_header("", hardware)
+    say(f"{hardware.title}, with torch {header['torch']} and transformers {header['transformers']}.")
+    say(f"Runs go to {settings.file}")
+    say(f"{'':32}{'':10}{'worst figure':16}{'measured MiB':>13}{'predicted':>11}{'error':>9}")
+    unfinished = []
+    for case in (case for case in CASES if case.is_group or settings.selects(case.name)):
+        if reason := _reason_to_skip(case, hardware):
+            report(Outcome(case.name, "skipped", remark=reason))
+        else:
+            unfinished.append(case)
+    waiting: deque[Case] = deque(unfinished)
+    results: queue.SimpleQueue[Outcome | Case] = queue.SimpleQueue()
+    for _ in range(workers):
+        threading.Thread(target=_work, args=(Runner(settings), waiting, results), daemon=True).start()
+    status = 0
     try:
-        hardware = find_hardware(read_device(arguments.device))
-        file = _data_file(hardware, arguments)
-        print(
-            f"{hardware.title} {hardware.runtime}".strip() + f", for at most {arguments.seconds} s. Runs go to {file}"
-        )
-        print(f"{'':32}{'':10}{'worst figure':16}{'measured MiB':>13}{'predicted':>11}{'error':>9}")
-        for outcomes in (
-            check_savers(hardware, "equivalence", arguments.only),
-            check_ops(hardware, file, arguments.only),
-            check_jobs(hardware, file, arguments.only),
-            check_savers(hardware, "cost", arguments.only),
-        ):
-            for outcome in outcomes:
-                counts[outcome.status] += 1
-                print(_line(outcome), flush=True)
-    except OutOfTime:
-        print("The time ran out, and the rest was not measured. --seconds allows more, and --only picks cases.")
+        while unfinished:
+            result = results.get(timeout=max(deadline - time.monotonic(), 0))
+            if isinstance(result, Case):
+                unfinished.remove(result)
+            else:
+                report(result)
+    except queue.Empty:
+        status = 3
+        say("The time ran out. --seconds allows more, and --only picks cases.")
     except KeyboardInterrupt:
         status = 130
-    except MemfitError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    finally:
-        signal.alarm(0)
+    waiting.clear()
+    if unfinished:
+        say(f"Not finished: {', '.join(case.name for case in unfinished)}.")
     summary = ", ".join(f"{count} {name}" for name, count in counts.items()) or "Nothing was measured"
-    print(f"{summary}, in {time.monotonic() - started:.0f} s.")
-    return status or (2 if not counts else 1 if counts["MISS"] or counts["FAILED"] else 0)
+    say(f"{summary}, in {time.monotonic() - started:.0f} s.")
+    if status != 130 and (counts["MISS"] or counts["FAILED"]):
+        return 1
+    return status or (0 if counts else 2)
 
 
-def check_savers(hardware: Hardware, kind: str, only: str) -> Iterator[Outcome]:
-    """The savers beside the plain model. Nothing is predicted, so these are printed and not kept."""
-    names = [name for name in SAVER_CASES[kind] if re.search(only, f"saver {name}")]
-    if not names or (kind == "cost" and hardware.kind not in ("cuda", "xpu")):  # benchmarks/savers.py has the CPU's.
-        return
-    with op_worker(hardware.kind == "cpu") as worker:
-        for name in names:
-            try:
-                rows = worker.call(f"gpu_check_savers:{kind}", name, hardware.torch_name)
-            except MemfitError as error:
-                rows = [("FAILED", str(error))]
-            yield from (Outcome(f"saver {name}", status, remark=remark) for status, remark in rows)
-            if not worker.alive:
-                return
-
-
-def check_ops(hardware: Hardware, file: Path, only: str) -> Iterator[Outcome]:
-    if hardware.modelled_as is None:  # There are no rules to check.
-        return
-    with op_worker(hardware.kind == "cpu") as real, op_worker(on_cpu=True) as simulator:
-        for name in real.call("gpu_check_ops:case_names"):
-            if re.search(only, f"op {name}"):
-                yield _check_op(name, hardware, file, real, simulator)
-            if not (real.alive and simulator.alive):
-                yield Outcome("the remaining ops", "FAILED", remark="A worker process died.")
-                return
-
-
-def _check_op(name: str, hardware: Hardware, file: Path, real: Worker, simulator: Worker) -> Outcome:
-    label = f"op {name}"
-    try:
+def _work(runner: Runner, waiting: deque[Case], results: "queue.SimpleQueue[Outcome | Case]") -> None:
+    """A case follows its outcomes, to say that it has ended."""
+    while True:
         try:
-            measured = real.call("gpu_check_ops:measure_op", name, hardware.torch_name)
-        except MemfitError as refusal:
-            try:
-                simulator.call("gpu_check_ops:predict_op", name, hardware.modelled_as)
-            except InputError:
-                return Outcome(label, "skipped", remark="This device has no such kernel, as predicted.")
-            raise refusal
-        row = row_header(name, hardware) | {"op": name, "measured": measured}
-        append_runs(file, [row])
-        return _judged(label, compare(row, simulator))
-    except MemfitError as error:
-        return Outcome(label, "FAILED", remark=str(error))
+            case = waiting.popleft()
+        except IndexError:
+            return runner.close()
+        try:
+            for outcome in case.check(runner, case.name):
+                results.put(outcome)
+        except Exception as error:  # One case's fault must not cost the others their rows.
+            remark = str(error) if isinstance(error, MemfitError) else summarise(error)
+            results.put(Outcome(case.name, "FAILED", remark=remark, detail=traceback.format_exc()))
+        results.put(case)
 
 
-def check_jobs(hardware: Hardware, file: Path, only: str) -> Iterator[Outcome]:
-    for name in JOBS:
-        if re.search(only, f"job {name}"):
-            yield _check_job(name, hardware, file)
+def _reason_to_skip(case: Case, hardware: Hardware) -> str:
+    if missing := _missing(case.packages):
+        return f"It needs {missing}, which is not installed."
+    if case.needs_prediction and hardware.modelled_as is None:
+        return f"Nothing is predicted on {hardware.kind}."
+    return ""
 
 
-def _check_job(name: str, hardware: Hardware, file: Path) -> Outcome:
-    label = f"job {name}"
-    if name == OUT_OF_MEMORY and hardware.kind != "cuda":
-        return Outcome(label, "skipped", remark="Only CUDA's allocator can be capped.")
-    try:
-        request, trial = _shrunk_to_fit(name, hardware)
-    except InputError as error:
-        return Outcome(label, "skipped" if "attention kernel" in str(error) else "FAILED", remark=str(error))
-    except MemfitError as error:
-        return Outcome(label, "FAILED", remark=str(error))
-    try:
-        result = run_trial(request.source, trial)
-        if result.failure and not is_evidence(result):
-            return Outcome(label, "FAILED", remark=result.failure.message)
-        row = run_row(result, request.source.fields)
-        append_runs(file, [row])
-    except MemfitError as error:
-        return Outcome(label, "FAILED", remark=str(error))
-    if result.predicted:
-        return _judged(label, compare_job(row, result.predicted))
-    if hardware.modelled_as:
-        return Outcome(label, "MISS", remark=result.warnings[0])
-    peak = "It ran out of memory." if result.failure else f"{row['measured']['allocated_bytes'] / MIB:,.2f} MiB"
-    return Outcome(label, "measured", remark=peak)
+def _missing(packages: tuple[str, ...]) -> str:
+    return " and ".join(name for name in packages if find_spec(name) is None)
 
 
-def _shrunk_to_fit(name: str, hardware: Hardware) -> tuple[Request, Measurement]:
-    for halvings in range(MAX_HALVINGS + 1):
-        request = job_request(name, hardware, halvings)
-        trial = plan_trial(request, request.recipes[0], hardware)
-        if name == OUT_OF_MEMORY or trial.predicted is None or trial.predicted.verdict == "fits":
-            break
-    return request, trial
+def _default_workers() -> int:
+    """Half the cores stay free, so that the imports and simulations do not slow the steps that are timed."""
+    import psutil
 
-
-def _judged(label: str, comparison: Comparison) -> Outcome:
-    return Outcome(label, "MISS" if comparison.problems else "ok", comparison, comparison.disagreement)
+    by_ram = psutil.virtual_memory().available // _RAM_PER_WORKER_BYTES
+    return max(min((os.cpu_count() or 1) // 2, by_ram, _MAX_WORKERS), 1)
 
 
 def _line(outcome: Outcome) -> str:
     line = f"{outcome.name:32}{outcome.status:10}"
-    if worst := max(outcome.comparison.figures, key=lambda figure: figure.excess, default=None):
+    if worst := max(outcome.figures, key=lambda figure: figure.excess, default=None):
         error = f"{worst.predicted_bytes / worst.measured_bytes - 1:+.2%}" if worst.measured_bytes else ""
         line += f"{worst.name.removesuffix('_bytes').replace('_', ' '):16}"
         line += f"{worst.measured_bytes / MIB:13,.2f}{worst.predicted_bytes / MIB:11,.2f}{error:>9}  "
-    return (line + outcome.remark).rstrip()
+    return (line + " ".join(outcome.remark.split())[:_REMARK_WIDTH]).rstrip()
 
 
 def _data_file(hardware: Hardware, arguments: argparse.Namespace) -> Path:
-    folder = (arguments.out or DATA).resolve()
+    folder = (arguments.out or DATA).expanduser().resolve()
     if hardware.kind == "cpu" and arguments.device is None:
         raise InputError("torch finds no GPU here. To try the script itself, add --device cpu --out FOLDER.")
     if hardware.kind == "cpu" and folder.is_relative_to(DATA.resolve()):
@@ -197,19 +190,20 @@ def _data_file(hardware: Hardware, arguments: argparse.Namespace) -> Path:
     return file
 
 
-def _out_of_time(*_: object) -> None:
-    raise OutOfTime
-
-
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", help="cuda, cuda:N, mps, xpu or cpu (default: the GPU)")
-    parser.add_argument("--out", type=Path, help="the folder for the runs (default: tests/data/gpu)")
-    parser.add_argument("--seconds", type=int, default=BUDGET_SECONDS, help="the time budget (default: %(default)s)")
+    parser.add_argument("--out", type=Path, help="the folder for the runs and the log (default: tests/data/gpu)")
     parser.add_argument("--only", default="", metavar="REGEX", help="pick cases by name: '^op', 'flash|nf4'")
+    parser.add_argument("--seconds", type=int, default=BUDGET_SECONDS, help="the time budget (default: %(default)s)")
+    parser.add_argument(
+        "--timeout", type=int, default=TIMEOUT_SECONDS, help="seconds for one run on the device (default: %(default)s)"
+    )
+    parser.add_argument("--workers", type=int, help="cases prepared at once (default: half the cores, at most 8)")
     arguments = parser.parse_args()
-    if arguments.seconds < 1:
-        parser.error("--seconds must be at least 1")
+    for name in ("seconds", "timeout", "workers"):
+        if (value := getattr(arguments, name)) is not None and value < 1:
+            parser.error(f"--{name} must be at least 1")
     try:
         re.compile(arguments.only)
     except re.error as error:

@@ -1,24 +1,28 @@
 """Set a saved run beside today's prediction. `gpu_check.py` and `tests/accuracy` judge alike through this."""
 
+import math
 import os
 from pathlib import Path
 from typing import NamedTuple
 
 from memfit.core.errors import InputError, SimulationError
 from memfit.core.forecast import Forecast
-from memfit.core.units import KIB
+from memfit.core.units import KIB, MIB
 from memfit.models.sources import ModelSource
-from memfit.profiling.client import Worker, call_simulator
-from memfit.profiling.trials import worker_environment
+from memfit.profiling.client import Worker
 from memfit.reports.run_file import Row
 from memfit.reports.run_rows import saved_device, saved_job
 
-DATA = Path(__file__).parents[1] / "tests" / "data" / "gpu"
+ROOT = Path(__file__).resolve().parents[1]
+DATA = ROOT / "tests" / "data" / "gpu"
+FORECAST = "memfit.profiling.simulated:forecast_job"
 
 ALLOCATED_TOLERANCE = 0.02
 RESERVED_TOLERANCE = 0.10  # The order of equal free blocks alone can move it by 9%.
 OP_TOLERANCE = 0.02
 SLACK_BYTES = 64 * KIB  # The rules leave out scratch space of a few KiB.
+LOSS_TOLERANCE = 1e-3  # A GPU sums gradients in no fixed order.
+STEP_TIME_FACTOR = 1.5
 
 
 class Figure(NamedTuple):
@@ -37,6 +41,7 @@ class Comparison(NamedTuple):
     figures: tuple[Figure, ...] = ()
     disagreement: str = ""
     """One that no figure shows."""
+    remark: str = ""
 
     @property
     def problems(self) -> list[str]:
@@ -48,23 +53,23 @@ class Comparison(NamedTuple):
         return [self.disagreement, *misses] if self.disagreement else misses
 
 
-def op_worker(on_cpu: bool) -> Worker:
-    """One that can import the cases."""
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-    return Worker(worker_environment(on_cpu=on_cpu) | {"PYTHONPATH": path})
+def import_path() -> dict[str, str]:
+    """For a worker that imports the cases, and this checkout's memfit."""
+    folders = ROOT / "benchmarks", ROOT / "src", os.environ.get("PYTHONPATH")
+    return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))}
 
 
-def compare(row: Row, op_simulator: Worker) -> Comparison:
+def compare(row: Row, simulator: Worker) -> Comparison:
     device = saved_device(row)
     assert device is not None
     try:
         if "op" in row:
-            predicted = op_simulator.call("gpu_check_ops:predict_op", row["op"], device)
+            predicted = simulator.call("gpu_check_ops:predict_op", row["op"], device)
             return Comparison(
                 tuple(Figure(key, row["measured"][key], predicted[key], OP_TOLERANCE) for key in predicted)
             )
         config, job, recipe = saved_job(row)
-        forecast = call_simulator("memfit.profiling.simulated:forecast_job", ModelSource(config), job, recipe, device)
+        forecast = simulator.call(FORECAST, ModelSource(config), job, recipe, device)
     except (InputError, SimulationError) as error:
         return Comparison(disagreement=f"it ran, and memfit refuses it: {error}")
     return compare_job(row, forecast)
@@ -72,10 +77,48 @@ def compare(row: Row, op_simulator: Worker) -> Comparison:
 
 def compare_job(row: Row, forecast: Forecast) -> Comparison:
     measured = row["measured"]
-    if measured.get("out_of_memory"):
-        return Comparison(disagreement="it ran out of memory, and was predicted to fit" if forecast.fits else "")
+    # The CPU's allocator cannot be capped, so there a job has run out when it passes its budget.
+    if measured.get("out_of_memory") or measured["allocated_bytes"] > forecast.device.memory_bytes:
+        if forecast.is_worth_trying:
+            return Comparison(disagreement=f"it ran out of memory, and was predicted to fit ({forecast.verdict})")
+        return Comparison(remark=f"Batch {forecast.batch} ran out of memory. The verdict was {forecast.verdict}.")
     figures = (
         Figure("allocated_bytes", measured["allocated_bytes"], forecast.peak_allocated_bytes, ALLOCATED_TOLERANCE),
         Figure("reserved_bytes", measured["reserved_bytes"], forecast.peak_reserved_bytes, RESERVED_TOLERANCE),
     )
-    return Comparison(figures, "" if forecast.fits else "it ran, and was predicted not to fit")
+    disagreements = (
+        "" if forecast.is_worth_trying else f"it ran, and its verdict is {forecast.verdict}",
+        _compare_losses(measured),
+        _compare_time(row, forecast),
+    )
+    return Comparison(figures, "; ".join(filter(None, disagreements)), _remark(measured, forecast))
+
+
+def _compare_losses(measured: Row) -> str:
+    """A resumed run's against those of one that never stopped."""
+    if "uninterrupted_losses" not in measured:
+        return ""
+    resumed, uninterrupted = measured["losses"], measured["uninterrupted_losses"]
+    agree = len(resumed) == len(uninterrupted) and all(
+        math.isclose(*pair, rel_tol=LOSS_TOLERANCE) for pair in zip(resumed, uninterrupted, strict=True)
+    )
+    return "" if agree else f"resumed, its losses are {resumed}, and uninterrupted {uninterrupted}"
+
+
+def _compare_time(row: Row, forecast: Forecast) -> str:
+    """Only a calibration's rates are held to a time. On the CPU, the profiler slows the steps."""
+    if "calibration" not in row or forecast.device.backend == "cpu":
+        return ""
+    seconds, predicted = row["measured"]["step_seconds"], forecast.step_seconds or 0
+    agree = 1 / STEP_TIME_FACTOR <= predicted / seconds <= STEP_TIME_FACTOR
+    return "" if agree else f"a step took {seconds:.4f} s, and the calibration predicts {predicted:.4f}"
+
+
+def _remark(measured: Row, forecast: Forecast) -> str:
+    """What is shown and not judged, each with its prediction."""
+    parts = []
+    if measured["step_seconds"] and forecast.step_seconds:
+        parts.append(f"step {measured['step_seconds'] * 1000:.0f} ms ({forecast.step_seconds * 1000:.0f})")
+    if outside_bytes := measured["outside_allocator_bytes"]:
+        parts.append(f"context {outside_bytes / MIB:.0f} MiB ({forecast.device.outside_bytes / MIB:.0f})")
+    return ", ".join(parts)

@@ -1,10 +1,8 @@
-"""The jobs that `gpu_check.py` measures: presets at their real width, cut to two layers so that any card takes them."""
+"""The jobs of `gpu_check.py`: presets at their real width, most cut to two layers so that any card takes them."""
 
 from typing import Any
 
-from memfit.api.request import Request
 from memfit.core.measurement import Hardware
-from memfit.core.units import GIB
 
 _DECODER = {"num_hidden_layers": 2}
 _BOTH_HALVES = {"encoder_layers": 2, "decoder_layers": 2}
@@ -34,20 +32,24 @@ _CPU_CUTS: dict[str, dict[str, Any]] = {
     },
 }
 
-OUT_OF_MEMORY = "out-of-memory"
+Options = dict[str, Any]
+
 _LLAMA = "smollm2-135m"
 _WINDOWED = {"attention": "windowed", "seq": 4096, "batch": 2}
 
 # The most telling come first, since the time may run out. `half` is bf16 where the card has it, else fp16.
-JOBS: dict[str, tuple[str, dict[str, Any]]] = {
+JOBS: dict[str, tuple[str, Options]] = {
     "causal-lm": (_LLAMA, {"precision": "amp-half"}),
+    "every-layer": (_LLAMA, {"precision": "amp-half", "seq": 2048, "set": {}}),
+    "ddp": (_LLAMA, {"precision": "amp-half", "parallel": "ddp"}),
+    "fsdp": (_LLAMA, {"precision": "amp-half", "parallel": "fsdp"}),
     "unpadded": (_LLAMA, {"precision": "half", "padding": "none"}),
     "masked-lm": ("bert-base", {"precision": "amp-fp16"}),
     "checkpointing": (_LLAMA, {"precision": "amp-half", "checkpointing": True, "seq": 2048}),
     "lora": (_LLAMA, {"precision": "half", "lora": 16, "keep_outputs": True}),
     "nf4": (_LLAMA, {"precision": "amp-half", "lora": 16, "quantize": "nf4", "checkpointing": True}),
     "expandable-segments": (_LLAMA, {"precision": "amp-half", "alloc_conf": "expandable_segments:True"}),
-    OUT_OF_MEMORY: (_LLAMA, {"batch": 16}),
+    "evaluation": (_LLAMA, {"precision": "amp-half", "eval_batch": 16, "eval_examples": 64}),
     "longformer": ("longformer-base", {"task": "sequence-classification", "seq": 2048, "batch": 2}),
     "led": ("led-base", {"precision": "amp-half", "seq": 2048, "global_tokens": 1, "batch": 2}),
     "windowed": ("led-base", _WINDOWED | {"precision": "amp-fp16", "global_tokens": 1}),
@@ -57,7 +59,8 @@ JOBS: dict[str, tuple[str, dict[str, Any]]] = {
     "step-in-backward": ("bert-base", {"step_in_backward": True, "max_grad_norm": 0, "batch": 1}),
     "experts": ("mixtral-8x7b", {"precision": "half"}),
     "vit": ("vit-base", {"precision": "amp-half", "batch": 32}),
-    "seq2seq-adafactor": ("t5-small", {"optimizer": "adafactor"}),
+    # Under sdpa, T5's kernel differs between releases of transformers, and a saved row would not hold for the next.
+    "seq2seq-adafactor": ("t5-small", {"optimizer": "adafactor", "attention": "eager"}),
     "flash": (_LLAMA, {"precision": "half", "attention": "flash"}),
     "efficient": (_LLAMA, {"precision": "amp-fp16", "attention": "efficient"}),
     "eager": ("gpt2", {"precision": "amp-half", "attention": "eager"}),
@@ -66,6 +69,23 @@ JOBS: dict[str, tuple[str, dict[str, Any]]] = {
     "classification-foreach": ("bert-base", {"task": "sequence-classification", "optimizer_impl": "foreach"}),
     "question-answering-sgd": ("bert-base", {"task": "question-answering", "optimizer": "sgd", "precision": "fp16"}),
     "adam-single": ("bert-base", {"optimizer": "adam", "optimizer_impl": "single", "batch": 1}),
+}
+
+_UNPADDED = {"precision": "amp-half", "padding": "none"}
+# Its batch is searched for. Under a limit of half the card, one more example is a small step.
+AT_THE_LIMIT: tuple[str, Options] = _LLAMA, _UNPADDED | {"seq": 1024, "set": {"num_hidden_layers": 8}}
+# Large enough that the kernels, and not their launches, set the pace.
+TIMED: tuple[str, Options] = _LLAMA, _UNPADDED | {"seq": 2048}
+
+# cuDNN's attention has given NaN gradients at lengths of 64 modulo 128.
+_TRAINED = {"precision": "amp-half", "seq": 576}
+# Each is trained, and then stopped halfway and resumed.
+TRAINING_RUNS: dict[str, tuple[str, Options]] = {
+    "full": (_LLAMA, _TRAINED),
+    "ddp": (_LLAMA, _TRAINED | {"parallel": "ddp"}),
+    "fsdp": (_LLAMA, _TRAINED | {"parallel": "fsdp"}),
+    "offload": (_LLAMA, _TRAINED | {"offload": "activations,optimizer", "loss": "chunked"}),
+    "lora": (_LLAMA, _TRAINED | {"precision": "half", "lora": 16}),
 }
 
 _OF_BLOCKS = {"tile_tokens": 100, "checkpoint_mode": "selective", "offload": "activations,optimizer"}
@@ -83,14 +103,16 @@ SAVER_CASES: dict[str, dict[str, Any]] = {
 }
 
 
-def job_request(name: str, hardware: Hardware, halvings: int = 0) -> Request:
-    model, own_options = JOBS[name]
-    options: dict[str, Any] = {"batch": 8, "precision": "fp32", "set": _CUTS.get(model, _DECODER)} | own_options
+def options_on(hardware: Hardware, model: str, own_options: Options) -> Options:
+    options: Options = {"batch": 8, "precision": "fp32", "set": _CUTS.get(model, _DECODER)} | own_options
     card = hardware.modelled_as
     options["precision"] = options["precision"].replace("half", "fp16" if card and card.emulates_bf16 else "bf16")
     if hardware.kind == "cpu":
         options |= {"batch": 2, "set": options["set"] | _CPU_CUTS[model]}
         options |= {"vit-base": {}, "t5-small": {"seq": 32, "target_seq": 16}}.get(model, {"seq": 32})
-    if name == OUT_OF_MEMORY:  # A cap on the allocator makes it run out without filling a card that others may use.
-        options["alloc_conf"] = f"per_process_memory_fraction:{min(GIB / hardware.memory_bytes, 1):.4f}"
-    return Request.read(model, options | {"batch": max(options["batch"] >> halvings, 1)})
+    return options
+
+
+def packages_for(options: Options) -> tuple[str, ...]:
+    is_quantized = "quantize" in options or options.get("optimizer") == "adamw-8bit"
+    return ("peft",) * ("lora" in options) + ("bitsandbytes",) * is_quantized

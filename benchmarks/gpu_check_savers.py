@@ -10,6 +10,10 @@ Rows = list[tuple[str, str]]
 """A status and a remark for each line of the report."""
 
 
+def warm_up() -> None:
+    """Calling it makes a worker import this module."""
+
+
 def equivalence(name: str, device: str) -> Rows:
     model_type, dropout, savers = SAVER_CASES["equivalence"][name]
     job = {"global_tokens": 3} if "attention" in savers else {}
