@@ -105,8 +105,9 @@ def margin(results: list[Result]) -> Blocks:
         ),
     )
     yield prose("""
-        [Findings](../verdicts.md#the-margin) widen it further. It does not cover older libraries, other processes on the card, or a loop that the flags given do not
-        describe. Holding each output into the next step, for one, needs `--keep-previous-output`.
+        [Findings](../verdicts.md#the-margin) widen it further. It does not cover older libraries, other processes on
+        the card, or a loop that the flags given do not describe. Holding each output into the next step, for one,
+        needs `--keep-previous-output`.
     """)
 
 

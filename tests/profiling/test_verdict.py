@@ -1,5 +1,6 @@
 """`fits` is a promise: it takes the margin, which follows the evidence, and no doubt."""
 
+import dataclasses
 import json
 import pickle
 
@@ -169,6 +170,14 @@ def test_a_head_that_stands_in_for_a_larger_one_gives_no_verdict(tmp_path, confi
     forecast = memfit.estimate(tmp_path, "t4")
     assert forecast.verdict == verdict and code in codes(forecast)
     assert pickle.loads(pickle.dumps(forecast)).findings == forecast.findings
+
+
+def test_a_plan_for_a_trainer_with_its_own_loss_is_not_vouched_for_without_the_trainer(model_folder, tmp_path):
+    plan = memfit.plan(model_folder(), "t4", seq=16, global_batch=1, quiet=True)
+    dataclasses.replace(plan, peculiarity="SFTTrainer has its own loss").save(tmp_path / "plan.json")
+    forecast = memfit.estimate(plan=tmp_path / "plan.json")
+    assert memfit.estimate(plan).fits and forecast.verdict == "unknown"
+    assert codes(forecast)["trainer-not-simulated"].text.startswith("SFTTrainer has its own loss")
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adam", "sgd", "adafactor", "adamw-8bit"])

@@ -162,6 +162,17 @@ def test_a_run_names_no_path_and_is_used_from_anywhere(train, base, here, monkey
     assert train("../out", steps=3, resume=True, **job).resumed_from_step == 2
 
 
+def test_adapters_load_when_their_base_lies_apart_from_the_working_directory(train, base, here, monkeypatch):
+    import peft
+
+    job = {"model": Path(base).resolve(), "data": here / "notes.txt", "lora": 2, "steps": 1}
+    monkeypatch.setenv("HOME", str(here / "alice"))
+    monkeypatch.chdir("/")
+    train(here / "out", **job)
+    assert peft.AutoPeftModelForCausalLM.from_pretrained(here / "out").peft_config["default"].r == 2
+    assert str(here) not in (here / "out" / "memfit.json").read_text()
+
+
 def test_a_project_that_has_moved_needs_no_cache(train, base, here, tmp_path_factory, monkeypatch):
     run = train(model="pretrained", lora=2, eval_share=0.1, steps=1)
     moved = tmp_path_factory.mktemp("moved")

@@ -9,12 +9,14 @@ from memfit.api.cards import Devices, Size, read_devices
 from memfit.api.request import LINK_OPTIONS, Model, Request
 from memfit.api.sweeps import Sweep
 from memfit.core.device import Device
+from memfit.core.finding import Finding
 from memfit.core.forecast import Forecast
 from memfit.core.job import Recipe
 from memfit.core.limits import MAX_SIZES, check_at_most
 from memfit.core.plan import Plan
 from memfit.core.result import Results
 from memfit.profiling.client import call_simulator
+from memfit.profiling.verdict import with_finding
 
 _Sizes = list[int] | tuple[int, ...] | range
 
@@ -95,6 +97,12 @@ def forecasts(sweep: Sweep, cards: list[Device]) -> Iterator[Forecast]:
 def forecast(request: Request, recipe: Recipe, device: Device, any_padding: bool = False) -> Forecast:
     arguments = request.source, request.job, recipe, device, any_padding
     result = call_simulator(forecaster(recipe), *arguments)
+    if request.plan and request.plan.peculiarity:
+        text = (
+            f"{request.plan.peculiarity}, which the plan's job does not describe. Apply the plan in your script, and "
+            "simulate that: memfit estimate --device D -- python train.py"
+        )
+        result = with_finding(result, Finding("trainer-not-simulated", text, "no-verdict"))
     assumptions, warnings = (*request.findings, *result.assumptions), (*request.warnings, *result.warnings)
     return dataclasses.replace(result, assumptions=assumptions, warnings=warnings)
 

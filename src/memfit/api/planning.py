@@ -146,6 +146,7 @@ class Question:
     data: Data | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    peculiarity: str | None = None
 
     @classmethod
     def about_model(cls, model: Model, devices: list[Device], options: dict[str, Any]) -> "Question":
@@ -193,11 +194,8 @@ class Question:
                 "flags, --devices, --allow and --maximize seq. Make the change in the trainer, and plan again."
             )
         problem = dataclasses.replace(problem, rehearse=functools.partial(_on_the_trainer, rehearse))
-        note = (
-            f"{found.peculiarity}, so the plan was tried on a simulation of that trainer. "
-            "`memfit estimate --plan` does not run the trainer, and may show less."
-        )
-        return cls(Planner(problem, devices, goal), found.config, notes=(note,), warnings=found.warnings)
+        note = f"{found.peculiarity}, so the plan was tried on a simulation of that trainer."
+        return cls(Planner(problem, devices, goal), found.config, None, (note,), found.warnings, found.peculiarity)
 
     @classmethod
     def about_script(
@@ -235,7 +233,10 @@ class Question:
                 display.note(f"memfit: {text}")
         for text in (*advice.warnings, *([] if best.fits else [refusal(advice)])):
             warnings.warn(text, PlanWarning, stacklevel=3)
-        return Plan.of(advice, self.config, self.data)
+        return self.plan_of(advice)
+
+    def plan_of(self, advice: Advice) -> Plan:
+        return dataclasses.replace(Plan.of(advice, self.config, self.data), peculiarity=self.peculiarity)
 
 
 def _on_the_trainer(rehearse: Rehearse, by_flags: Forecast) -> Forecast:

@@ -23,7 +23,7 @@ from memfit.cli.flags import (
 from memfit.cli.output import Outlet
 from memfit.core.device import Device
 from memfit.core.options import naming_flag
-from memfit.core.plan import Advice, Plan
+from memfit.core.plan import Advice
 from memfit.core.plan_file import check_replaceable, save_plan
 from memfit.core.storing import check_writable
 from memfit.reports.plan import recipe_flags
@@ -61,7 +61,7 @@ class _Planning:
         except KeyboardInterrupt:
             return self._interrupted(question, outlet)
         if advice.results[0].is_worth_trying and self.output:
-            save_plan(Plan.of(advice, question.config, question.data), self.output)
+            save_plan(question.plan_of(advice), self.output)
         outlet.send(advice, self.output)
         return output.exit_status(advice.results[:1])
 

@@ -124,6 +124,8 @@ class Plan(Result):
     warnings: tuple[str, ...] = ()
     advice: Advice | None = field(default=None, compare=False, repr=False)
     """The search that made it. It is not saved."""
+    peculiarity: str | None = None
+    """What its trainer does that the job does not describe."""
 
     @classmethod
     def of(cls, advice: Advice, config: dict[str, Any] | None = None, data: Data | None = None) -> "Plan":

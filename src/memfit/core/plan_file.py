@@ -60,6 +60,7 @@ def plan_fields(plan: Plan) -> dict[str, Any]:
     }
     data = {name: value for name, value in vars(plan.data).items() if value != getattr(Data(), name)}
     optional: dict[str, Any] = {"data": data, "warnings": plan.warnings, "config": plan.config}
+    optional["peculiarity"] = plan.peculiarity
     optional["partition"] = plan.recipe.partition and dataclasses.asdict(plan.recipe.partition)
     return fields | {name: value for name, value in optional.items() if value}
 
@@ -86,7 +87,7 @@ def load_plan(plan: Plan | File) -> Plan:
 def _read(fields: dict[str, Any]) -> Plan:
     if "results" in fields:
         raise InputError("it is the output of --json. A plan is written with -o FILE.")
-    _check_keys(fields, "", [*_REQUIRED, "data", "warnings", "config", "partition"], _REQUIRED)
+    _check_keys(fields, "", [*_REQUIRED, "data", "warnings", "config", "partition", "peculiarity"], _REQUIRED)
     job, recipe = _options(Job, fields, "job", ["model"]), _options(Recipe, fields, "recipe", ["batch", "grad_accum"])
     for name, kind, words in (("model", str, "a name"), ("dense_attention", bool, "true or false")):
         if not isinstance(getattr(job, name), kind):
@@ -114,7 +115,9 @@ def _read(fields: dict[str, Any]) -> Plan:
     data, warnings = _options(Data, {"data": {}} | fields, "data", []), fields.get("warnings", [])
     if not isinstance(warnings, list):
         raise InputError("warnings: it is a list of sentences.")
-    return Plan(job, recipe, (_device(fields["devices"]),), model, forecast, config, data, tuple(map(str, warnings)))
+    peculiarity = str(fields["peculiarity"]) if fields.get("peculiarity") else None
+    devices, warnings = (_device(fields["devices"]),), tuple(map(str, warnings))
+    return Plan(job, recipe, devices, model, forecast, config, data, warnings, peculiarity=peculiarity)
 
 
 def _options(schema: Any, fields: dict[str, Any], section: str, required: list[str]) -> Any:

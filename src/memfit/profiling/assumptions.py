@@ -24,7 +24,7 @@ def job_assumptions(source: ModelSource, asked: Job, workload: Workload) -> Iter
     if job.eval_generate:
         yield "No generated sequence ends early."
     if job.eval_generate and asked.eval_beams is None:
-        yield f"No --eval-beams was given, so it is {job.eval_beams}. generation_config.json is not read."
+        yield f"No --eval-beams was given, so it is {job.eval_beams}."
     if job.lora_targets == ("all-linear",) and not asked.lora_targets:
         yield f"peft has no default targets for {config.model_type}, so every linear layer is adapted."
     if defaulted := ", ".join(_defaulted_sizes(source, job, config)):

@@ -1,6 +1,5 @@
 """Doubts about a job given by flags. Findings bear on its verdict, and warnings say that it is unwise."""
 
-import dataclasses
 import inspect
 import math
 import re
@@ -16,7 +15,7 @@ from memfit.core.job import TOKEN_TASKS, Job
 from memfit.core.trace import Trace
 from memfit.core.units import format_bytes
 from memfit.models.sources import ModelSource
-from memfit.profiling.verdict import shortfall
+from memfit.profiling.verdict import shortfall, with_finding
 from memfit.profiling.workload import Workload
 from memfit.savers.attention_kernel import has_grouped_heads
 
@@ -117,7 +116,7 @@ def worse_padding(padded: Forecast, unpadded: Forecast) -> Forecast:
         f"attention kernel. With a padding token in every batch (--padding padded) it needs "
         f"{format_bytes(padded.peak_device_bytes)}. --attention efficient avoids that kernel too."
     )
-    return dataclasses.replace(unpadded, findings=(*unpadded.findings, Finding("unpadded-batch", text)))
+    return with_finding(unpadded, Finding("unpadded-batch", text))
 
 
 def unpadded_warnings(padded: Forecast, unpadded: Forecast) -> Iterator[str]:

@@ -69,10 +69,22 @@ def _judged(
     margin = margin_bytes(device, findings)
     is_tight = on_card.retries or headroom_bytes < margin
     verdict = worst("does-not-fit" if on_card.out_of_memory else "tight" if is_tight else "fits", best)
-    # Needing more than the trace shows cannot save a job that runs out, nor needing less harm one that does not.
-    if any(each.effect == "no-verdict" and each.overstates == (verdict == "does-not-fit") for each in findings):
-        verdict = "unknown"
-    return Judgement(verdict, on_card, whole_run, headroom_bytes, margin, (*findings, *_device_findings(device)))
+    findings = (*findings, *_device_findings(device))
+    return Judgement(_in_doubt(verdict, findings), on_card, whole_run, headroom_bytes, margin, findings)
+
+
+def with_finding(forecast: Forecast, finding: Finding) -> Forecast:
+    """For one that widens no margin."""
+    verdict = _in_doubt(forecast.verdict, [finding])
+    return dataclasses.replace(forecast, verdict=verdict, findings=(*forecast.findings, finding))
+
+
+def _in_doubt(verdict: Verdict, findings: Iterable[Finding]) -> Verdict:
+    """Needing more than the trace shows cannot save a job that runs out, nor needing less harm one that does not."""
+    runs_out = verdict == "does-not-fit"
+    return (
+        "unknown" if any(each.effect == "no-verdict" and each.overstates == runs_out for each in findings) else verdict
+    )
 
 
 def worst(*verdicts: Verdict) -> Verdict:

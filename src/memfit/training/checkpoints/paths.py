@@ -1,4 +1,4 @@
-"""People publish a run's folder, so its files hold no absolute paths. The user's own cache remembers those."""
+"""People publish a run's folder, so its record holds no absolute paths. The user's own cache remembers those."""
 
 import hashlib
 import os
@@ -36,9 +36,11 @@ def last_name(path: str) -> str:
 
 
 def from_here(path: Path) -> str | None:
-    """As `from_pretrained` finds it from the working directory. None if that spells out the root or a user's home."""
+    """As `from_pretrained` finds it from the working directory. None if that would spell out the user's home."""
     path, here, home = path.resolve(), Path.cwd(), Path.home().resolve()
     shared = next((above for above in (here, *here.parents) if path.is_relative_to(above)), None)
-    if shared is None or shared == shared.parent or (path.is_relative_to(home) and not shared.is_relative_to(home)):
+    if path.is_relative_to(home) and not (shared and shared.is_relative_to(home)):
         return None
+    if shared is None or shared == shared.parent:  # A relative path would hide nothing, and load from fewer places.
+        return str(path)
     return "./" * (shared == here) + Path(os.path.relpath(path)).as_posix()
