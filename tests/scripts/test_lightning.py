@@ -115,7 +115,7 @@ def test_the_batch_size_finder_meets_a_full_card_and_training_goes_on(tmp_path):
     """
     run = run_script(tmp_path, MODULE, script, REPORT, "trainer.fit(model)")
     assert run.printed()["found"] == 32
-    assert run.result["fits"]
+    assert run.result["verdict"] == "tight"
     assert run.script["caught_out_of_memory"] == 1
     assert run.script["peak_by_batch"]["64"] is None
     assert run.script["peak_by_batch"]["32"] == pytest.approx(8 * 2**30, rel=0.01)

@@ -63,6 +63,10 @@ RUNS_OUT = {
             if done % 1000 == 0:
                 size *= 2
     """,
+    "a branch in a second loop": f"""
+        for _ in range(100_000): step(8)
+        for index in range(100_000): step({TOO_MANY} if index == 500 else 8)
+    """,
     "a second loop": f"""
         for _ in range(100_000): step(8)
         for _ in range(100_000): step({TOO_MANY})
@@ -133,6 +137,26 @@ FITS = {
     "a buffer that fills": """
         for _ in range(100_000):
             kept = [*kept[-11:], step(2048)]
+    """,
+    "a schedule that checks its step": """
+        def get_lr(done):
+            if done < 2000:
+                return done / 2000
+            assert 0 <= (done - 2000) / 98_000 <= 1
+            return 1
+
+        def train_batches():
+            while True:
+                for batch in DataLoader(train_rows(), batch_size=8):
+                    yield batch
+
+        train_rows, batches = lambda: torch.ones(64, 4), train_batches()
+        for index in range(100_000):
+            optimizer.param_groups[0]["lr"] = get_lr(index)
+            step(next(batches))
+    """,
+    "data in order of length": """
+        for batch in DataLoader([torch.ones(length, 4) for length in range(1, 4000)]): step(batch)
     """,
     "a packed stream": "for batch in DataLoader(Stream(itertools.repeat(128)), batch_size=4): step(batch)",
     "a truncated stream": """
@@ -250,6 +274,11 @@ def test_a_rare_leak_is_named_with_the_step_at_which_it_fills_the_card(tmp_path,
     assert leak["line"].startswith(line_of(tmp_path, "output = model"))
     assert leak["bytes_each"] == pytest.approx(32 * MIB / 500, rel=0.01)
     assert leak["fills_at"] == pytest.approx(500 * 56, rel=0.06)  # The card has room for 56 beside a step.
+
+
+def test_a_leak_counts_although_another_loop_follows_it(tmp_path):
+    done = run(tmp_path, LEAKS["every 500th step"].replace("500", "50") + "    for _ in range(200): step(8)")
+    assert done.result["verdict"] == "does-not-fit"
 
 
 def test_a_leak_that_ends_in_time_fits(tmp_path):

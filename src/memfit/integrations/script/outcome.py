@@ -174,7 +174,7 @@ def _ending_findings(watcher: Watcher, ending: Ending, error: BaseException | No
             yield _doubt("code-not-reached", f"The script does more at later steps, at {places}.")
         elif pacer.gave_up and pacer.has_more_to_show:
             yield _doubt("code-not-reached", "The script may use the card again, in code that memfit did not reach.")
-    if ending != "finished":
+    if ending != "finished" and (pacer.has_skipped or not pacer.has_run_whole):
         yield from watcher.loaders.findings(watcher.batches)
 
 

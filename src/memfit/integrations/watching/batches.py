@@ -1,11 +1,14 @@
 """The shapes of the batches that a script trains on, and the peak that each size reaches."""
 
+import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+
+from memfit.integrations.watching.longest import is_capped
 
 
 class Batches:
@@ -36,12 +39,9 @@ class Batches:
 
     @property
     def is_open_ended(self) -> bool:
-        """Sizes go up and down, and the largest has not recurred as a limit would."""
+        """Sizes go up and down, and show no limit."""
         series = ([math.prod(shape) for shape in shapes] for shapes in self._shapes.values())
-        return any(
-            len(set(sizes)) > 2 and sizes.count(max(sizes)) < 3 and sizes not in (sorted(sizes), sorted(sizes)[::-1])
-            for sizes in series
-        )
+        return any(len(set(sizes)) > 2 and _wanders(sizes) and not is_capped(Counter(sizes)) for sizes in series)
 
     def note_backward(self) -> int:
         """The number of elements in the batch."""
@@ -69,6 +69,12 @@ class Batches:
     def note_failure(self) -> None:
         if self._size is not None:
             self.peak_by_size[self._size] = None
+
+
+def _wanders(sizes: list[int]) -> bool:
+    """As data does. A schedule, or a search for the batch size, seldom changes its direction."""
+    falls = [later < earlier for earlier, later in itertools.pairwise(sizes) if later != earlier]
+    return sum(one != other for one, other in itertools.pairwise(falls)) >= max(2, len(falls) // 100)
 
 
 def first_tensor(args: Iterable[Any], kwargs: Mapping[Any, Any]) -> torch.Tensor | None:

@@ -74,17 +74,16 @@ def _growth(line: str, held: list[_Held], steps: Sequence[Step]) -> _Growth | No
     longest_wait = period = (
         1.0 if (1, 1, 1) in zip(waits, waits[1:], waits[2:], strict=False) else statistics.median_low(settled)
     )
-    if highs[-1].step - highs[0].step == sum(
-        waits
-    ):  # Nothing was skipped, and the mean serves a leak that comes by chance.
+    if is_whole := highs[-1].step - highs[0].step == sum(waits):  # The mean serves a leak that comes by chance.
         longest_wait, period = max(settled), statistics.mean(settled)
     ends_at = math.inf
     if len(steps) - 1 - highs[-1].step >= 2 * longest_wait or held[-1].blocks < highs[-1].blocks / 2:
         ends_at = steps[highs[-1].step + 1].number
-        if ends_at - steps[highs[-1].step].number <= 1:  # It stopped by itself, so all of it is in the trace.
+        if ends_at - steps[highs[-1].step].number <= 1 and is_whole:  # It stopped by itself, within the trace.
             return None
     gain_bytes = statistics.median(later.size_bytes - earlier.size_bytes for earlier, later in pairs)
-    return _Growth(line, gain_bytes / period, len(highs) * period, ends_at) if gain_bytes > 0 else None
+    steps_so_far = steps[highs[0].step].number - 1 + len(highs) * period
+    return _Growth(line, gain_bytes / period, steps_so_far, ends_at) if gain_bytes > 0 else None
 
 
 def _is_joined(highs: list[_Held], steps: Sequence[Step]) -> bool:

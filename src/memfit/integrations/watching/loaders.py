@@ -147,7 +147,7 @@ class Loaders:
         is_truncated = self._has_read_ahead and len(sizes) > 1 and set(sizes) == {max(self._longest_sizes)}
         if not is_truncated and (batches.sizes_vary or len(self._longest_sizes) < 2):
             yield from (Finding(code, f"{text} {_CAP_LENGTHS}", "no-verdict") for code, text in self._doubts.items())
-        if batches.is_open_ended and not (self.shows_longest or self._doubts):
+        if batches.is_open_ended and not (self.shows_longest or self._doubts or self.recorder.refusals):
             text = "Lengths vary, and no DataLoader showed memfit the longest batch, so a later one may need more."
             yield Finding("lengths-vary", f"{text} {_CAP_LENGTHS}", "no-verdict")
         if self._longest_served and not self._longest_sizes:

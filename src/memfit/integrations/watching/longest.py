@@ -71,7 +71,7 @@ class Stream:
 
     @property
     def is_capped(self) -> bool:
-        return self.is_whole or _is_capped(self._sizes)
+        return self.is_whole or is_capped(self._sizes)
 
 
 def length_of(items: Any) -> int | None:
@@ -81,7 +81,7 @@ def length_of(items: Any) -> int | None:
         return None
 
 
-def _is_capped(sizes: Counter[int]) -> bool:
+def is_capped(sizes: Counter[int]) -> bool:
     """Packing makes all lengths equal, and truncation heaps them up at the limit."""
     counts = [sizes[size] for size in sorted(sizes, reverse=True)[:4]]
     return len(counts) < 2 or counts[0] > 2 * max(counts[1:]) + 2
@@ -106,7 +106,7 @@ def find_longest(loader: DataLoader[Any]) -> Search:
     else:
         worst = _worst_of(batches, lengths)
     return Search(
-        worst, len(lengths), examples, len(lengths) == examples or _is_capped(Counter(map(sum, lengths.values())))
+        worst, len(lengths), examples, len(lengths) == examples or is_capped(Counter(map(sum, lengths.values())))
     )
 
 

@@ -48,6 +48,7 @@ class Loop:
     """A loop within it takes the steps."""
     is_wanted: bool = False
     """A branch in it asks for another turn."""
+    is_ending: bool = False
     reads_loader: bool = False
     held_bytes: int = 0
 
@@ -127,7 +128,7 @@ class Loops:
             if has_cut:
                 yield from self._last_turns(loop, iterator)
             elif loop.steps_each and not pacer.has_skipped and len(self.active) == 1:
-                pacer.is_rising = False  # It ran whole.
+                pacer.is_rising, pacer.has_run_whole = False, True
         finally:
             self.active.remove(loop)
         is_last = loop.steps_each and pacer.is_settled and not self.active
@@ -146,7 +147,7 @@ class Loops:
         loop.length = min(loop.length, self._loaders.stream_length(loop.items) or math.inf)
         for outer in self.active[: self.active.index(loop)]:
             outer.is_outer = True
-        if not (pacer.skipped_steps or pacer.framework_skips):
+        if not (pacer.framework_skips or any(each.is_ending for each in self.active)):
             self._plan()
 
     def _plan(self) -> None:
@@ -189,6 +190,7 @@ class Loops:
                 left, loop.length = stream.count, loop.turns + stream.count
                 self._plan()
         steps = (left - len(last)) * loop.steps_each
+        loop.is_ending = True
         pacer.skip(max(steps, 0) if math.isfinite(steps) else 0)
         takes_exits = loop.items is None or loop is self.active[0]
         if takes_exits and not last and loop.exits:

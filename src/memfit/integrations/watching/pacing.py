@@ -20,7 +20,7 @@ MAX_ALLOCATIONS = 3_000_000
 PATIENCE_ALLOCATIONS, PATIENCE_SECONDS = 400_000, 120
 """How much work is spent on waiting for an evaluation, or on one whose memory grows."""
 
-_SPARE_ALLOCATIONS, _SPARE_SECONDS = 50_000, 20  # So little that running it beats inferring it.
+_SPARE_ALLOCATIONS, _SPARE_SECONDS = 50_000, 30  # So little that running it beats inferring it.
 _MIN_LONG_STEPS, _LONG_STEP_PASSES = 3, 8
 _CACHE_SETTLES_BY_STEP = 12  # Under a leak it never does.
 _MAX_PASSES_IN_A_STEP = 1024
@@ -61,13 +61,15 @@ class Pacer:
         self.skipping = False
         """A peak has settled, and from then on loops may be cut short."""
         self.has_skipped = self.is_settled = self.is_rising = self.gave_up = False
+        self.has_run_whole = False
+        """The last training loop took every one of its steps."""
         self.looks_further = False
         """Something is in doubt that more steps may show."""
         self.is_tuning = False
         """A framework is trying ever larger batches, so no peak is final."""
         self._recorder, self._card = recorder, card
         self._first_step = self._held_until_step = self._step_allocations = self._allocations_before = 0
-        self._settled_at = 0, 0.0
+        self._settled_at, self._settled_step_allocations = (0, 0.0), 0
         self._evaluation_bytes: list[int] = []
 
     @property
@@ -115,6 +117,9 @@ class Pacer:
     def add(self, step: Step, busy: bool) -> bool:
         """Whether the peak settles with it. `busy` says that the longest batches are still to come."""
         self.steps.append(step)
+        self.has_run_whole = False
+        if len(self.steps) == self.limit:
+            self.look_ahead()
         step.number = self.position + self.awaited_steps
         allocations = len(self._recorder.allocations)
         self._step_allocations, self._allocations_before = allocations - self._allocations_before, allocations
@@ -129,7 +134,7 @@ class Pacer:
                 return False
             self.is_rising = True
         self.skipping = self.is_settled = True
-        self._settled_at = allocations, time.monotonic()
+        self._settled_at, self._settled_step_allocations = (allocations, time.monotonic()), self._step_allocations
         self.look_ahead()
         return True
 
@@ -140,6 +145,11 @@ class Pacer:
 
     def rises(self) -> bool:
         """Each of the last steps needed more than the one before, or had a larger batch."""
+        steps = self.steps[self._first_step + 1 :]
+        if any(
+            step.has_longest_batch and step.input_size >= steps[-1].input_size > 0 for step in steps[:-_RISING_STEPS]
+        ):
+            return False  # The data is in order of length, and its end has been seen.
         return any(len(gains) == _RISING_STEPS - 1 and min(gains) > 0 for gains in self._gains())
 
     def rises_ever_faster(self) -> bool:
@@ -148,7 +158,8 @@ class Pacer:
     def ending_before_training(self, passes_in_step: int, loop_skips: bool) -> Ending | None:
         """`loop_skips` says that one of the script's own loops is under way, and will end itself."""
         if self._is_at_limit():
-            self.look_ahead()
+            if len(self.steps) != self.limit:
+                self.look_ahead()
             return "step-limit" if len(self._recorder.allocations) <= MAX_ALLOCATIONS else "size-limit"
         if self.limit is not None:
             return None
@@ -158,21 +169,24 @@ class Pacer:
             return None
         if not loop_skips and self.may_skip and not self.skips_to_end:
             return "settled"
-        self.gave_up = self._has_spent(3 * PATIENCE_ALLOCATIONS) if loop_skips else self.is_out_of_patience
+        self.gave_up = self._has_spent(self._most_allocations()) if loop_skips else self.is_out_of_patience
         return "settled" if self.gave_up else None
 
     def ending_before_evaluation(self) -> Ending | None:
         if self._is_at_limit():
-            self.look_ahead()
             self.expects_evaluation = True
             return "step-limit" if len(self._recorder.allocations) <= MAX_ALLOCATIONS else "size-limit"
-        if self._has_spent(2 * PATIENCE_ALLOCATIONS):
+        if self._has_spent(self._most_allocations() - PATIENCE_ALLOCATIONS):
             self._evaluation_bytes.append(self._card.allocator.allocated_bytes)
-        if not self._has_spent(3 * PATIENCE_ALLOCATIONS):
+        if not self._has_spent(self._most_allocations()):
             return None
+        self.gave_up = not self.evaluated
         half = len(self._evaluation_bytes) // 2
         self.is_rising |= max(self._evaluation_bytes[half:]) > _SAME_PEAK * max(self._evaluation_bytes[: half or 1])
         return "settled"
+
+    def _most_allocations(self) -> int:
+        return 3 * PATIENCE_ALLOCATIONS + MIN_STEPS * self._settled_step_allocations
 
     def _is_at_limit(self) -> bool:
         has_run_all = isinstance(self.limit, int) and len(self.steps) >= self.limit

@@ -22,6 +22,8 @@ _TRAINS = re.compile(r"backward|step|train|optimi|learn|epoch|^fit$|(trainer|age
 _MODEL = re.compile(r"model|net|optim|opt$", re.IGNORECASE)
 _COUNTER = re.compile(r"\b((global|current|train)_)?(step|iter_num|iteration|epoch)\b|\bcompleted_steps\b")
 _EVALUATES = re.compile(r"eval|valid|predict|generate|\btest|no_grad|inference|pipe(line)?$", re.IGNORECASE)
+_RATE = re.compile(r"(\b|_)(lr|learning_rate|momentum|decay)(\b|_)")
+"""Their schedules take no memory, and fail on a step that has not really passed its threshold."""
 _HARMLESS = re.compile(
     r"""(plt|json|os|time|np|math|wandb|logg(er|ing)|shutil|writer|gc|sys|random)\..*|(.*\.)?(
     print\w*|log|log_metrics|log_dict|info|debug|warning|write|flush|close|finish|set_postfix|set_description|format|join
@@ -49,20 +51,19 @@ def compile_script(source: str | bytes, file_name: str) -> CodeType:
 
 def ahead(frame: FrameType | None, in_loop: bool) -> Ahead:
     """Of the code that may run after this frame's statement, or with `in_loop` after the nearest loop around it."""
-    may_use_card = evaluates = False
+    may_use_card = evaluates = evaluates_earlier = False
     for each, line in traceback.walk_stack(frame) if frame else ():
         if file := _files.get(each.f_code.co_filename):
             for parent, block, index in reversed(file.path_to(line)):
-                statement, later = block[index], block[index + 1 :]
-                if isinstance(statement, ast.For | ast.While):
-                    if in_loop and _is_endless(statement):
+                if isinstance(loop := block[index], ast.For | ast.While):
+                    if in_loop and _is_endless(loop):
                         return Ahead(False, False)
-                    if in_loop:  # All that was found so far is in its body, which has run.
-                        in_loop = may_use_card = evaluates = False
-                    else:
-                        later = [statement, *later]
-                may_use_card |= not file.is_harmless(later)
-                evaluates |= file.evaluates(later)
+                    # The body of the nearest has run. That of an outer loop runs again, from its top.
+                    may_use_card, evaluates = not in_loop, (evaluates or evaluates_earlier) and not in_loop
+                    in_loop = evaluates_earlier = False
+                may_use_card |= not file.is_harmless(block[index + 1 :])
+                evaluates |= file.evaluates(block[index + 1 :])
+                evaluates_earlier |= file.evaluates(block[:index])
                 if isinstance(parent, _Function):
                     break
     return Ahead(may_use_card, evaluates)
@@ -101,6 +102,12 @@ class _File:
             for call in self.calls(nodes)
         )
 
+    def is_training_loop(self, loop: ast.For | ast.While) -> bool:
+        """One that yields makes batches."""
+        return self.trains(loop.body) and not any(
+            isinstance(each, ast.Yield | ast.YieldFrom) for each in ast.walk(loop)
+        )
+
     def evaluates(self, nodes: Iterable[ast.AST]) -> bool:
         return any(_EVALUATES.search(_name(call)) for call in self.calls(nodes))
 
@@ -134,6 +141,8 @@ class _Reporting(ast.NodeTransformer):
         self._reset: set[str] = set()
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        if _RATE.search(node.name):
+            return node
         outer = self._in_loop, self._in_training, self._reset
         self._in_loop, self._in_training = False, node.name in self._called or node.name.startswith("on_")
         self._reset = _assigned(node) if self._in_training else set()
@@ -146,14 +155,14 @@ class _Reporting(ast.NodeTransformer):
         return node
 
     def visit_For(self, node: ast.For) -> ast.AST:
-        if not self._file.trains(node.body):
+        if not self._file.is_training_loop(node):
             return self.generic_visit(node)
         self._visit_body(node)
         node.iter = self._call(f"{LOOPS}.turns", node.iter, self._key(node), _noting_items(node.iter))
         return node
 
     def visit_While(self, node: ast.While) -> ast.AST:
-        if node.orelse or not self._file.trains(node.body):
+        if node.orelse or not self._file.is_training_loop(node):
             return self.generic_visit(node)
         leave = ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Break()], [])
         node.body.insert(0, ast.copy_location(leave, node.test))
@@ -164,6 +173,8 @@ class _Reporting(ast.NodeTransformer):
     def visit_If(self, node: ast.If) -> ast.AST:
         both, last = [*node.body, *node.orelse], node.body[-1]
         only_logs = all(isinstance(each, ast.Expr) for each in both) and self._file.is_harmless(both)
+        if _sets_rate(both):
+            return node
         exits = self._in_loop and _exits(last)
         evaluates = self._file.evaluates(node.body)
         test, node.test = node.test, ast.Constant(None)
@@ -256,6 +267,14 @@ def _assigned(node: ast.AST) -> set[str]:
         if isinstance(each, ast.Assign | ast.For)
     )
     return {name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)}
+
+
+def _sets_rate(statements: list[ast.stmt]) -> bool:
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    targets = [ast.unparse(node.targets[0]) for node in nodes if isinstance(node, ast.Assign)]
+    calls = (_name(node) for node in nodes if isinstance(node, ast.Call))
+    has_other = any(re.search(r"batch|size|len|seq", target) for target in targets)
+    return any(map(_RATE.search, targets)) and not has_other and all(map(_HARMLESS.fullmatch, calls))
 
 
 def _is_remainder(node: ast.AST) -> bool:
