@@ -109,6 +109,7 @@ def test_an_interpreter_without_torch_is_named(tmp_path):
     ("ending", "messages"),
     [
         ("{}['key']", ["KeyError: 'key'", "{}['key']", "unlikely to be the cause"]),
+        ("open('missing.csv')", ["No such file or directory: 'missing.csv'", "unlikely to be the cause"]),
         ("raise MemoryError", ["This machine refused memory"]),
         ("torch.load(__file__)", ["memfit may be the cause"]),
         ("assert loss.item() > 5", ["AssertionError", "may be the cause", "is taken as 1.0"]),

@@ -78,7 +78,9 @@ def test_a_signal_gives_what_is_known(tmp_path, send, number, ending):
 def test_a_script_that_holds_the_interpreter_lock_is_killed(tmp_path):
     with started(tmp_path, "sum(range(10**15))") as process:
         process.terminate()
-        assert any("interpreter lock" in each for each in result_of(process)["assumptions"])
+        result = result_of(process)
+    assert any("interpreter lock" in each for each in result["assumptions"])
+    assert result["peak_allocated_bytes"] > 4 * 4 * 1024**2
 
 
 def test_a_daemon_does_not_outlive_a_script_that_ends(tmp_path):

@@ -1,6 +1,7 @@
 """Compiled libraries and other programs open files themselves, so they are given the overlay's paths."""
 
 import functools
+import multiprocessing.spawn
 import os
 import re
 import subprocess
@@ -105,4 +106,10 @@ def _redirect_programs(guard: FileGuard) -> None:
 
     @around(os, "system")
     def start_shell(original: Any, command: Any) -> int:
-        return original(f"export {_OFFLINE}=1; {in_copy(command)}")
+        return original(in_copy(command))
+
+    @around(multiprocessing.spawn, "get_preparation_data")
+    def prepare_worker(original: Any, name: str) -> Any:
+        return original(name) | {"dir": guard.writable(os.getcwd(), keeps_content=True)}
+
+    os.putenv(_OFFLINE, "1")  # Inherited by every new program, and not in this one's `os.environ`.

@@ -29,6 +29,7 @@ class Overlay:
     def __init__(self, root: str) -> None:
         self.root = root
         self._removed: set[str] = set()
+        self._packages: dict[str, Entry] = {}  # Their folders, since importing transformers looks at thousands of files.
         os.makedirs(root, exist_ok=True)
 
     def name_of(self, place: str) -> str:
@@ -47,6 +48,7 @@ class Overlay:
     def own_folder(self, name: str) -> str:
         """The folder under ROOT that stands for it, which is missing if the script would find none."""
         place, own = self._find(name, True).place, self.root + name.rstrip("/")
+        self._packages.clear()
         if place != own and os.path.isdir(place):
             self.own_folder(os.path.dirname(name))
             with suppress(OSError):  # Another process has been quicker.
@@ -113,12 +115,14 @@ class Overlay:
         head, tail = os.path.split(path)
         if head == path:
             return Entry("/", self.root)
-        folder = self._find(head, True)
+        folder = self._packages.get(head) or self._find(head, True)
+        if "-packages" in head:
+            self._packages[head] = folder
         if tail in ("", "."):
             return folder
         if tail == "..":
             return self._find(os.path.dirname(folder.name), True)
-        name, place = os.path.join(folder.name, tail), os.path.join(folder.place, tail)
+        name, place = f"{folder.name.rstrip('/')}/{tail}", f"{folder.place}/{tail}"
         if is_the_kernels(name):
             return Entry(name, name)
         if (target := _target(place)).startswith(_MARK):
@@ -134,7 +138,7 @@ class Overlay:
 
 
 def is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(f"{folder.rstrip('/')}/")
+    return path.startswith(folder) and path[len(folder) : len(folder) + 1] in ("", "/")
 
 
 def is_the_kernels(name: str) -> bool:

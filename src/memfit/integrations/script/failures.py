@@ -1,5 +1,6 @@
 """Say why a script gave no forecast, and whether the simulator may be the cause."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -15,11 +16,12 @@ from memfit.core.secrets import Secrets
 from memfit.integrations.libraries.unsupported import reason_for_missing
 from memfit.integrations.script.runner import with_traceback
 from memfit.integrations.watching.watcher import Watcher
+from memfit.simulator.sites import is_users_own
 
 _MEMFIT = Path(__file__).parents[2]
 _OP_ON_CARD = _MEMFIT / "simulator" / "call.py"
 _REFUSED = re.compile(r"permission denied|readonly database|unable to open database|os error 13\b", re.IGNORECASE)
-_ONLY_WATCHES = "watching", "script"
+_PASS_CALLS_ON = {"script", "watching", "files.py", "imports.py", "patching.py"}
 _GUARDED = "memfit refuses the writes of compiled code and other programs that it cannot send to scratch"
 
 
@@ -106,8 +108,8 @@ def _blame(error: BaseException, watcher: Watcher, withheld: Collection[str]) ->
         return f"The simulator may be the cause, since it has no real values. {guess}"
     if "cuda" in str(error).lower() or "privateuse" in str(error).lower():
         return "The simulator may be the cause: it may lack that part of CUDA."
-    entry = next((index for index, file in enumerate(files) if not _is_ours(str(file))), len(files))
-    if any(_is_ours(str(file)) and file.parent.name not in _ONLY_WATCHES for file in files[entry:]):
+    called = itertools.takewhile(lambda file: not is_users_own(str(file)), reversed(files))
+    if any(_is_ours(str(file)) and _PASS_CALLS_ON.isdisjoint(file.parts[-2:]) for file in called):
         return "memfit may be the cause: the error came through a function that it replaces. --debug shows which."
     if withheld:
         return "memfit guessed no value and did not raise the error, but the script may count on what it withheld."

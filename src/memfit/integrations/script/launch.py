@@ -1,6 +1,5 @@
 """Start the script's interpreter, and wait for its forecast. Nothing here imports torch."""
 
-import contextlib
 import dataclasses
 import math
 import os
@@ -30,11 +29,12 @@ from memfit.profiling.client import NO_GPU
 
 Steps = int | Literal["all"] | None
 Stream = IO[Any] | int | None
-ORDER_FILE, ANSWER_FILE = "order", "answer"
+ORDER_FILE, ANSWER_FILE, PEAK_FILE = "order", "answer", "peak"
 
 _HEARING_SECONDS, _ANSWERING_SECONDS = 4, 120  # A script that is told to stop has that long for each.
 _UNHEARD = (
-    "The script was stuck in compiled code that held Python's interpreter lock, so what it had allocated is not known."
+    "The script was stuck in compiled code that held Python's interpreter lock, and had to be killed. All that is "
+    "known is its allocated peak up to its last optimizer step, which the report shows as one tensor."
 )
 _PACKAGE = Path(__file__).parents[2]
 _UNSUITABLE_FILE = "unsuitable"
@@ -123,9 +123,11 @@ def _run(order: Order, deadline: float, stdout: Stream, stderr: Stream) -> Any:
     finally:
         shutil.rmtree(folder, ignore_errors=True)  # TemporaryDirectory may chmod the real files that its links name.
     answer = order.command.secrets.hide_in(answer)
-    if isinstance(answer, Forecast) and (is_interrupted or (answer.script and answer.script.ending == "interrupted")):
+    if isinstance(answer, Forecast) and answer.script and answer.script.ending == "interrupted":
         raise Interrupted(answer)
-    if is_interrupted:
+    if isinstance(answer, Forecast) and is_interrupted and not answer.is_worth_trying:
+        raise Interrupted(answer)
+    if is_interrupted:  # The script may have ended early on the signal, so a "fits" would prove nothing.
         raise KeyboardInterrupt
     if isinstance(answer, MemfitError):
         raise answer
@@ -186,8 +188,10 @@ def _supervise(folder: Path, deadline: float, was_stopped: bool, stdout: Stream,
 
 
 def _ends(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(None if seconds == math.inf else seconds)
+    """`wait` would hold a Ctrl-C back, while the script acts on its own."""
+    deadline = time.monotonic() + seconds
+    while process.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.02)
     return process.returncode is not None
 
 

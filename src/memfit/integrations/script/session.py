@@ -8,6 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
 from memfit.core.errors import DoesNotFitError, InputError, MemfitError, SimulationError
 from memfit.core.forecast import Forecast
 from memfit.core.plan import FoundJob
@@ -21,7 +24,7 @@ from memfit.integrations.ranks.world import World
 from memfit.integrations.script import failures, supervisor
 from memfit.integrations.script.command import count_cards
 from memfit.integrations.script.handover import Handover
-from memfit.integrations.script.launch import Order
+from memfit.integrations.script.launch import PEAK_FILE, Order
 from memfit.integrations.script.outcome import script_forecast
 from memfit.integrations.script.runner import run_exit_handlers, unexpected
 from memfit.integrations.script.stopping import STOPS, Stopper
@@ -37,6 +40,7 @@ class ScriptSession:
     def __init__(self, order: Order, scratch: Path, stopper: Stopper, answer: Answer) -> None:
         self._order, self._stopper, self._answer = order, stopper, answer
         self._guard = FileGuard(scratch, order.caches, order.temporary_folders)
+        self._peak_file = scratch / PEAK_FILE
         self._landlock_version = int((scratch / supervisor.LANDLOCK_FILE).read_text())
         self._handover = Handover(order, has_used_card=lambda: bool(self._watcher.simulation.recorder.allocations))
         self._unsimulated: list[SimulationError] = []
@@ -51,6 +55,7 @@ class ScriptSession:
             self._install()
             with self._watcher.watching():
                 try:
+                    self._keep_peak()
                     self._stopper.arm(self._conclude)
                     script()
                 except KeyboardInterrupt:
@@ -81,6 +86,19 @@ class ScriptSession:
         def remember(original: Any, error: SimulationError, *args: Any) -> None:
             original(error, *args)
             self._unsimulated.append(error)  # The script may swallow it, and skip the work that it stood for.
+
+    def _keep_peak(self) -> None:
+        """On disk, for the process that answers in this one's place if it has to be killed."""
+        peak_bytes = int(self._peak_file.read_text() or 0) if self._peak_file.exists() else 0
+        if self._stopper.ending and peak_bytes:
+            torch.empty(peak_bytes, dtype=torch.uint8, device="cuda")
+
+        def note(*_: Any) -> None:
+            nonlocal peak_bytes
+            if (now_bytes := torch.cuda.max_memory_allocated()) > peak_bytes:
+                self._peak_file.write_text(str(peak_bytes := now_bytes))
+
+        register_optimizer_step_post_hook(note)
 
     def _train_as_planned(self, module: Any) -> None:
         @around(module.Trainer, "train")

@@ -20,7 +20,7 @@ END_SIGNAL = signal.SIGUSR1
 
 _PR_SET_CHILD_SUBREAPER = 36  # linux/prctl.h
 _SHARED_MEMORY = "/dev/shm"  # Semaphores, and the batches of a DataLoader's workers.
-_DEVICES = "/dev/null /dev/zero /dev/full /dev/tty /dev/ptmx /dev/pts /proc"
+_DEVICES = "null zero full tty ptmx pts nvidia* kfd dri"  # A script may ask nvidia-smi or rocm-smi about the machine.
 
 
 def main(folder: Path) -> None:
@@ -62,8 +62,9 @@ def _landlock(writable: Sequence[str]) -> tuple[int, Callable[[], None] | None]:
     writes = FSAccess.all() & ~(FSAccess.EXECUTE | FSAccess.READ_FILE | FSAccess.READ_DIR | FSAccess.IOCTL_DEV)
     rules = Ruleset(writes)
     rules.allow(*filter(os.path.isdir, (*writable, _SHARED_MEMORY)))
-    files = *filter(os.path.exists, _DEVICES.split()), *filter(os.path.isfile, ("/dev/stdout", "/dev/stderr"))
-    rules.allow(*files, rules=writes & FSAccess.all_file())
+    devices = [device for name in _DEVICES.split() for device in Path("/dev").glob(name)]
+    outputs = filter(os.path.isfile, ("/dev/stdout", "/dev/stderr"))
+    rules.allow(*devices, *outputs, "/proc", rules=writes & FSAccess.all_file())
     return version, rules.apply
 
 
