@@ -102,7 +102,8 @@ def _compare_losses(measured: Row) -> str:
     agree = len(resumed) == len(uninterrupted) and all(
         math.isclose(*pair, rel_tol=LOSS_TOLERANCE) for pair in zip(resumed, uninterrupted, strict=True)
     )
-    return "" if agree else f"resumed, its losses are {resumed}, and uninterrupted {uninterrupted}"
+    shown = [" ".join(f"{loss:.4f}" for loss in losses) for losses in (resumed, uninterrupted)]
+    return "" if agree else f"resumed, its losses are {shown[0]}, and uninterrupted {shown[1]}"
 
 
 def _compare_time(row: Row, forecast: Forecast) -> str:

@@ -24,7 +24,7 @@ RUNS = [
 NO_RUNS = pytest.mark.skip(
     reason="tests/data/gpu holds no runs yet: `make gpu-check` writes them on a machine with a GPU"
 )
-ABSENT = "bitsandbytes", "tyro", "shtab", "trl", "datasets"
+ABSENT = "bitsandbytes", "tyro", "shtab", "trl", "datasets", "landlock"
 
 # Cases of the test's own. `system` makes a grandchild, which would outlive a worker that was killed alone.
 HANGING = """
