@@ -78,7 +78,7 @@ def rerun(run: Run) -> int | None:
     """The allocated bytes that rerun.py prints. None if it runs out of memory."""
     with tempfile.TemporaryDirectory() as folder:
         result = run_script(Path(folder), run.card, DATA / "rerun.py", run.id, steps="all")
-    if result.forecast["script"]["ending"] == "out-of-memory":
+    if result.forecast["out_of_memory"]:
         return None
     (line,) = (line for line in result.output.splitlines() if line.startswith('{"allocated_bytes"'))
     return json.loads(line)["allocated_bytes"]

@@ -94,7 +94,7 @@ def test_find_executable_batch_size_shrinks_the_batch_until_it_fits(tmp_path):
     """
     run = run_script(tmp_path, START, script, flags="--device a100-40gb")
     assert run.printed() == {"batch": 38}
-    assert (run.result["fits"], run.result["batch"], run.script["caught_out_of_memory"]) == (True, 38, 2)
+    assert (run.result["verdict"], run.result["batch"], run.script["caught_out_of_memory"]) == ("tight", 38, 2)
     assert [size for size, peak in run.script["peak_by_batch"].items() if peak] == ["38"]
 
 

@@ -103,6 +103,16 @@ RUNS_OUT = {
                 model(torch.ones({TOO_MANY}, 4, device="cuda"))
                 break
     """,
+    "a diffusers pipeline after the training": """
+        from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+        blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "layers_per_block": 1}
+        unet = UNet2DModel(32, block_out_channels=[32], add_attention=False, **blocks).cuda()
+        optimizer = torch.optim.SGD(unet.parameters())
+        for _ in range(100_000):
+            unet(torch.ones(2, 3, 32, 32, device="cuda"), 1).sample.mean().backward()
+            optimizer.step()
+        DDPMPipeline(unet, DDPMScheduler())(batch_size=4096, num_inference_steps=1, output_type="np")
+    """,
     "sampling in a library, every tenth epoch": f"""
         sampler = eval("torch.no_grad()(lambda: model(torch.ones({TOO_MANY}, 4, device='cuda')))")
         for epoch in range(95):

@@ -71,17 +71,18 @@ def describe_leak(leak: Leak) -> str:
 
 
 def _ran_out_of(leak: Leak, forecast: Forecast) -> bool:
-    failure = forecast.out_of_memory
-    return leak.unit == "step" and failure is not None and leak.fills_at < 1.1 * failure.site.step + 3
+    assert forecast.out_of_memory is not None
+    site = forecast.out_of_memory.site
+    return leak.fills_at < 1.1 * site.step + 3 if leak.unit == "step" else site.phase == "evaluation"
 
 
 def _filled_by(leak: Leak, forecast: Forecast, script: ScriptRun, headline: Headline) -> Headline:
-    fills_at = script.runs_out_at_step if forecast.out_of_memory else leak.fills_at
+    fills_at = (script.runs_out_at_step or 0) if forecast.out_of_memory and leak.unit == "step" else leak.fills_at
     text = f"Does not fit on {estimate.devices_of(forecast)}: a leak fills the card by {leak.unit} {fills_at:,}."
     if leak.planned and leak.planned > leak.fills_at:
         each_bytes = sum(each.bytes_each for each in script.leaks if each.unit == leak.unit)
         needs_bytes = forecast.device.memory_bytes + each_bytes * (leak.planned - leak.fills_at)
-        text += f" All {leak.planned:,} would need about {format_bytes(needs_bytes)}."
+        text += f" All {leak.planned:,} would need at least {format_bytes(needs_bytes)}."
     return Headline(headline.verdict, text, headline.details if forecast.out_of_memory else ())
 
 

@@ -52,7 +52,7 @@ def script_forecast(
     )
     # One that tries ever larger batches until it runs out, and then ends, would never end on a card that grows.
     has_died = ending == "out-of-memory" and (error is not None or not pacer.steps)
-    if has_died and not order.stretches and not any(leak.unit == "step" and may_fill(leak) for leak in script.leaks):
+    if has_died and not order.stretches and not any(map(may_fill, script.leaks)):
         script = dataclasses.replace(script, rerun_after_errors=len(refusals) - 1)
     run = SimulatedRun(
         job=Job(order.command.text, seq=shape[1] if len(shape) in (2, 3) and shape[1] else None),

@@ -27,7 +27,8 @@ _RATE = re.compile(r"(\b|_)(lr|learning_rate|momentum|decay)(\b|_)")
 _HARMLESS = re.compile(
     r"""(plt|json|os|time|np|math|wandb|logg(er|ing)|shutil|writer|gc|sys|random)\..*|(.*\.)?(
     print\w*|log|log_metrics|log_dict|info|debug|warning|write|flush|close|finish|set_postfix|set_description|format|join
-    |save\w*|push_to_hub|state_dict|dumps?|open|Path|mkdir|item|mean|sum|min|max|len|int|float|str|round|sleep|exit
+    |save(fig|_model|_pretrained|_checkpoint|_state|_metrics|_file)?|push_to_hub
+    |state_dict|dumps?|open|Path|mkdir|item|mean|sum|min|max|len|int|float|str|round|sleep|exit
     |(max_)?memory_\w+|synchronize|barrier|destroy_process_group|wait_for_everyone|end_training|unwrap_model)""",
     re.VERBOSE,
 )

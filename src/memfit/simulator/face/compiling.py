@@ -18,6 +18,9 @@ COMPILED = Finding(
     "no-verdict",
     overstates=True,
 )
+_CUDA_GRAPHS = Finding(
+    "cuda-graphs", "That mode of torch.compile keeps CUDA graphs in a pool of their own.", "wider-margin"
+)
 
 
 def install(simulation: Simulation) -> None:
@@ -29,6 +32,8 @@ def install(simulation: Simulation) -> None:
             backend = options.get("backend") or "inductor"
             if isinstance(backend, str) and "eager" not in backend and not options.get("disable"):
                 simulation.find(COMPILED)
+            if options.get("mode") in ("reduce-overhead", "max-autotune"):
+                simulation.find(_CUDA_GRAPHS)
 
         if model is None:
             return functools.partial(compile_nothing, original, **options)
