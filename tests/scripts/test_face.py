@@ -206,4 +206,5 @@ def test_each_guess_is_listed_with_its_line(run, folder):
     assumptions = "\n".join(run.result["assumptions"])
     assert line_of(folder, "if logits.isnan()") in assumptions
     assert line_of(folder, "logits[logits > 0]") in assumptions
-    assert all(text in assumptions for text in ("torch.compile is switched off", "Recurrent layers", "fast path"))
+    assert "torch.compile is switched off" in assumptions
+    assert {"recurrent-workspace", "attention-fast-path"} <= {each["code"] for each in run.result["findings"]}
