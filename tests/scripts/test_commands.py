@@ -6,6 +6,7 @@ import sys
 import textwrap
 
 import pytest
+from script_models import LLAMA, write_model
 from scripting import line_of, run_command, run_script
 
 import memfit
@@ -186,6 +187,21 @@ def test_a_console_script_is_followed_to_the_one_that_trains(tmp_path, body, exp
     (tmp_path / "tool").write_text(f"#!{sys.executable}\nimport os, subprocess, sys\n{body}\n")
     run = run_command(tmp_path, "./tool", "fit")
     assert (run.script["command"], run.script["backward_passes"], run.printed()) == ("./tool fit", 1, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cards", [1, 2])
+def test_trl_sft_gets_a_forecast_and_saves_nothing(tmp_path, monkeypatch, cards):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "no-cache"))
+    write_model(tmp_path / "model", LLAMA)
+    (tmp_path / "rows").mkdir()
+    (tmp_path / "rows" / "train.jsonl").write_text('{"text": "a b c"}\n' * 64)
+    words = ["trl", "sft", "--model_name_or_path", "model", "--dataset_name", "rows", "--output_dir", "out"]
+    run = run_command(tmp_path, *words, flags=f"--device a100-80gb --devices {cards}")
+    assert (run.status, run.script["optimizer_steps"] >= 5) == (0, True), run.output
+    assert any("rank 0" in each for each in run.result["assumptions"]) == (cards == 2)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "rows"]
 
 
 def test_no_output_holds_a_secret(tmp_path):

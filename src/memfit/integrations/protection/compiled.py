@@ -37,7 +37,7 @@ _ARGUMENTS_OF_POPEN = "bufsize executable stdin stdout stderr preexec_fn close_f
 def install(guard: FileGuard) -> None:
     for module, *opener in _OPENERS:
         when_imported(module)(functools.partial(_redirect, guard, *opener))  # type: ignore[arg-type]
-    when_imported("sqlite3.dbapi2")(functools.partial(_redirect_sqlite, guard))
+    when_imported("sqlite3")(functools.partial(_redirect_sqlite, guard))
     _redirect_programs(guard)
 
     @when_imported("transformers.utils.hub")
@@ -67,6 +67,7 @@ def _redirect(guard: FileGuard, function: str, position: int, keyword: str, mode
 
 def _redirect_sqlite(guard: FileGuard, module: Any) -> None:
     @around(module, "connect")
+    @around(module.dbapi2, "connect")
     def connect(original: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
         path, query = os.fsdecode(database), ""
         if kwargs.get("uri") and path.startswith("file:"):

@@ -29,7 +29,7 @@ class Overlay:
     def __init__(self, root: str) -> None:
         self.root = root
         self._removed: set[str] = set()
-        self._packages: dict[str, Entry] = {}  # Their folders, since importing transformers looks at thousands of files.
+        self._packages: dict[str, Entry] = {}  # Their folders: importing transformers looks at thousands of files.
         os.makedirs(root, exist_ok=True)
 
     def name_of(self, place: str) -> str:
