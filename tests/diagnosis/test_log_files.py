@@ -193,3 +193,13 @@ def test_bad_files_exit_2(run, tmp_path, content, words):
         (tmp_path / "log").write_bytes(content)
     status, out, err = run("explain", tmp_path / "log", "--json")
     assert (status, out) == (2, "") and words in err
+
+
+def test_a_token_in_a_log_or_an_error_reaches_no_report(run, tmp_path):
+    token = "hf_" + "aB3" * 12
+    (tmp_path / "train.log").write_text(traceback(f"train.py main model = load(name, token='{token}')") + MESSAGE)
+    status, out, _ = run("explain", tmp_path / "train.log", "--json", "--html", tmp_path / "page.html")
+    assert status == 0 and json.loads(out)["requested_bytes"] == 4 * GIB
+    assert token not in out + (tmp_path / "page.html").read_text()
+    status, _, err = run("explain", f"https://me:{token}@example.com/train.log")
+    assert status == 2 and token not in err and "***" in err

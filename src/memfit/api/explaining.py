@@ -12,6 +12,7 @@ from memfit.core.device import Device
 from memfit.core.diagnosis import Diagnosis
 from memfit.core.errors import InputError
 from memfit.core.options import flag_name, naming_flag
+from memfit.core.secrets import Secrets
 from memfit.core.units import parse_count
 from memfit.diagnosis.concluding import diagnose
 from memfit.diagnosis.incident import Incident, read_exception, read_log
@@ -51,9 +52,11 @@ def explain(
             raise InputError(
                 f"{flag_name(name)} describes a run to reproduce, which needs its model. Add --model MODEL."
             )
-        return _read(failure, compare, device_index)[0]
+        return Secrets().hide_in(_read(failure, compare, device_index)[0])
     diagnosis, incident = _read(failure, compare, device_index)
-    return Fixing.read(model, device, memory, options, quiet).add_to(diagnosis, incident, plans=fixes)
+    return Fixing.read(model, device, memory, options, quiet).add_to(
+        Secrets().hide_in(diagnosis), incident, plans=fixes
+    )
 
 
 def _read(failure: Any, compare: File | None, device_index: Any) -> tuple[Diagnosis, Incident]:

@@ -1,6 +1,5 @@
 """`memfit estimate -- python train.py`."""
 
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +38,6 @@ class EstimateScript:
 
     def run(self, command: Sequence[str]) -> int:
         outlet = output.Outlet.checked(self.json, self.html)
-        before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's Ctrl-C.
         try:
             forecast = estimate_script(
                 command,
@@ -55,8 +53,6 @@ class EstimateScript:
             )
         except Interrupted as interruption:
             forecast = interruption.forecast
-        finally:
-            signal.signal(signal.SIGTERM, before)
         if not self.json:
             print()
         outlet.send([forecast])

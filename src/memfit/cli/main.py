@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -42,6 +43,7 @@ def _run_or_complain(words: list[str]) -> int:
         print(end="", flush=True)  # A closed pipe must show here, and not as Python exits.
         return status
     except KeyboardInterrupt:
+        output.complain("Interrupted.")
         return output.INTERRUPTED
     except BrokenPipeError:
         raise
@@ -71,7 +73,11 @@ def _run(words: list[str], script: list[str] | None) -> int:
         return output.DONE
     if script is not None:
         mistakes.check_no_model(name, arguments)
-        return _parse(name, command, arguments).run(script)
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's Ctrl-C.
+        try:
+            return _parse(name, command, arguments).run(script)
+        finally:
+            signal.signal(signal.SIGTERM, before)
     if name in FOR_SCRIPTS:
         mistakes.check_no_script(name, arguments)
     return _parse(name, command, arguments).run()

@@ -11,6 +11,7 @@ from memfit.core.errors import InputError, MemfitError
 from memfit.core.forecast import Forecast
 from memfit.core.measurement import Measurement
 from memfit.core.options import naming_flag
+from memfit.core.secrets import Secrets
 from memfit.reports import json_output, terminal
 from memfit.reports.html.page import check_page_file, save_page
 from memfit.reports.showing import report_of
@@ -84,5 +85,5 @@ def show(blocks: Iterable[Block]) -> None:
 
 def complain(message: str) -> None:
     Console(stderr=True).print(
-        terminal.literal("error: ", "bold red"), terminal.literal(message), sep="", soft_wrap=True
+        terminal.literal("error: ", "bold red"), terminal.literal(Secrets().hide(message)), sep="", soft_wrap=True
     )

@@ -142,4 +142,4 @@ def _settings(
         elif data.keys() & {"eval_share", "eval_data"}:
             own |= {"eval_data": None, "eval_share": None}
         data = own | data
-    return Job(**dict(job, model=name)), Recipe(**recipe), Data(**data)
+    return Job(**job | {"model": name}), Recipe(**recipe), Data(**data)

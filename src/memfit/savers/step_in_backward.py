@@ -135,7 +135,7 @@ def _takes_over(other: Any, optimizer: torch.optim.Optimizer) -> bool:
     return not set(parameters_of(optimizer)).isdisjoint(parameters_of(other))
 
 
-def _kinds(kind: type = torch.optim.Optimizer) -> list[type]:
+def _kinds(kind: type[torch.optim.Optimizer] = torch.optim.Optimizer) -> list[type]:
     return [kind, *(each for subclass in kind.__subclasses__() for each in _kinds(subclass))]
 
 

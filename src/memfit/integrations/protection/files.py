@@ -37,7 +37,7 @@ class FileGuard:
     def __init__(self, scratch: Path, caches: Mapping[str, str], own_folders: Sequence[str] = ()) -> None:
         self.withheld: dict[str, None] = {}
         self._scratch, self._caches, self._start = scratch.resolve(), caches, os.getcwd()
-        self._own_folders = [os.path.realpath(folder) for folder in (scratch, *own_folders)]
+        self._own_folders = [os.path.realpath(folder) for folder in (str(scratch), *own_folders)]
         self._overlay = Overlay(str(self._scratch / "files"))
         self._diverted: set[str] = set()
         self._thread = threading.local()
@@ -250,7 +250,7 @@ class FileGuard:
         except OSError as error:
             if error.errno != errno.EXDEV or original.__name__ == "link":
                 raise
-            shutil.move(*places)  # Before Linux 5.19, Landlock refuses every move to another folder.
+            shutil.move(places[0], places[1])  # Before Linux 5.19, Landlock refuses every move to another folder.
         if original.__name__ != "link" and not self._is_open(source):
             self._hide(source, "moving")
 

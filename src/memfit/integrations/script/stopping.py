@@ -15,7 +15,7 @@ STOPS: tuple[Ending, ...] = "timeout", "interrupted"
 HEARD_FILE = "heard"
 
 _WAKE = signal.SIGVTALRM
-_DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+_DEFAULTS: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
 _MAIN_THREAD_SECONDS = 1
 
 

@@ -20,10 +20,10 @@ from memfit.simulator.layout import HALF_DTYPES
 _RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 _SWITCHES = {"flash": "flash", "efficient": "mem_efficient", "cudnn": "cudnn", "math": "math"}
 _DEFAULT_ORDER = {  # aten/src/ATen/Context.h, `sdp_priority_order`
-    int(SDPBackend.FLASH_ATTENTION): "flash",
-    int(SDPBackend.EFFICIENT_ATTENTION): "efficient",
-    int(SDPBackend.MATH): "math",
-    int(SDPBackend.CUDNN_ATTENTION): "cudnn",
+    SDPBackend.FLASH_ATTENTION.value: "flash",
+    SDPBackend.EFFICIENT_ATTENTION.value: "efficient",
+    SDPBackend.MATH.value: "math",
+    SDPBackend.CUDNN_ATTENTION.value: "cudnn",
 }
 _CUDNN_MOST_ROWS = 65535
 
