@@ -64,7 +64,9 @@ def read_trainer(trainer: Trainer) -> FoundJob:
         **(_evaluation(trainer, held_out_examples) if evaluates else {}),
     )
     # Images are stacked, and so are of one size.
-    unmeasured: list[str] = [name for name in ("seq", "target_seq") if name in lengths and any(each.doubt for each in readings)]
+    unmeasured: list[str] = [
+        name for name in ("seq", "target_seq") if name in lengths and any(each.doubt for each in readings)
+    ]
     notes = [*_notes(model), *(each.doubt for each in readings if each.doubt and unmeasured)]
     if any(each.examples is None for each in readings[1:]) and _keeps_outputs(trainer):
         unmeasured.append("eval_examples")
