@@ -6,7 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from script_models import INTERPRETERS, LLAMA, T5, assumes, contents, write_model
+from script_models import INTERPRETERS, LLAMA, MIXTRAL, T5, assumes, contents, write_model
 from scripting import run_command
 
 from memfit.core.units import GIB
@@ -56,6 +56,7 @@ def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.paths = []
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        (tmp_path / "cache").mkdir()
         monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
@@ -158,3 +159,14 @@ def test_a_model_that_device_map_would_spill_does_not_fit(python, tmp_path):
     assert run.result["verdict"] == "does-not-fit", run.output
     assert run.result["peak_allocated_bytes"] > 14 * GIB
     assert assumes(run, "would leave part of the model off the card")
+
+
+def test_loading_experts_onto_the_card_holds_a_layers_twice(python, tmp_path):
+    write_model(tmp_path / "model", MIXTRAL)
+    script = """
+        model = AutoModelForCausalLM.from_pretrained("model", device_map=0)
+        print(json.dumps({"extra": torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()}))
+    """
+    run = run_in(python, tmp_path, script)
+    gate_and_up_bytes = 4 * (4 * 2 * 256 * 128)
+    assert run.printed()["extra"] == pytest.approx(gate_and_up_bytes, abs=1024), run.output  # Buffers come later.

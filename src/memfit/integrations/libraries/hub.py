@@ -77,7 +77,7 @@ def _fetch_headers_alone(module: Any, simulation: Simulation, guard: FileGuard) 
             return original(repo_id, filename, **options | {"local_files_only": True})
         hub = huggingface_hub.HfApi(options.get("endpoint"), options.get("token"))
         url = module.hf_hub_url(repo_id, name, revision=revision, endpoint=hub.endpoint)
-        if hub.get_hf_file_metadata(url=url).size < LARGE_FILE_BYTES:  # It may be data.
+        if (hub.get_hf_file_metadata(url=url).size or 0) < LARGE_FILE_BYTES:  # It may be data.
             return original(repo_id, filename, **options)
         guard.withhold("downloading the weights of", repo_id)
         simulation.guess(f"Only the header of {repo_id}'s {name} is fetched, so all its tensors read as zeros.")
