@@ -142,7 +142,7 @@ FITS = {
                 print(sum(kept).item())
                 kept.clear()
     """,
-    "a curriculum with a ceiling": "for index in range(1, 100_000): step(min(index, 8192))",
+    "a curriculum with a ceiling": "for index in range(1, 100_000): step(min(index, 500))",
     "a phase that lies beyond the end": f"for index in range(100_000): step({TOO_MANY} if index > 200_000 else 8)",
     "a buffer that fills": """
         for _ in range(100_000):

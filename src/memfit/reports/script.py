@@ -106,8 +106,10 @@ def _details(forecast: Forecast, script: ScriptRun) -> Iterator[str]:
             size, peak_bytes = max(fitted)
             yield f"The largest batch that did fit is {size}, with {format_bytes(peak_bytes)} allocated."
     if longest := script.longest_batch:
-        usual = longest.usual_peak_allocated_bytes
-        beside = f", against {format_bytes(usual)} in the other steps" if usual else ""
+        usual = longest.usual_peak_allocated_bytes or 0
+        beside = (
+            f", against {format_bytes(usual)} in the other steps" if 0 < usual <= longest.peak_allocated_bytes else ""
+        )
         yield (
             f"Lengths vary, so the longest batch that the loader can yield, {list(longest.shape)}, was slipped in. "
             f"It allocates {format_bytes(longest.peak_allocated_bytes)}{beside}."

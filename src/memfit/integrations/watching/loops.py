@@ -180,7 +180,7 @@ class Loops:
         if pacer.rises_ever_faster() or loop.reads_loader or isinstance(loop.items, itertools.count | None):
             pass
         elif isinstance(loop.items, range):
-            last = _pass_over(iterator, round(left), count)
+            last = _pass_over(loop.items[loop.turns :], iterator, round(left), count)
         elif loop.key not in self._read_ahead:
             self._read_ahead.add(loop.key)
             stream = Stream(iterator, self._loaders.recorder, left, count)
@@ -215,9 +215,9 @@ class Loops:
             self._pacer.hold()
 
 
-def _pass_over(iterator: Iterator[Any], left: int, count: int) -> list[Any]:
-    """The last `count` of the `left` items of a range."""
-    if hasattr(iterator, "__length_hint__") and left > count:  # It is bare, so it can be sliced.
-        _, (whole,), done = iterator.__reduce__()  # type: ignore[misc]
-        return list(whole[done or 0 :][left - count : left])
-    return list(itertools.islice(iterator, max(left - count, 0), left)) if left <= _MAX_TURNS_PASSED_OVER else []
+def _pass_over(rest: range, iterator: Iterator[Any], left: int, count: int) -> list[Any]:
+    """The last `count` of the next `left` items."""
+    start = max(left - count, 0)
+    if type(iterator) is type(iter(rest)):  # Nothing wraps the range.
+        return list(rest[start:left])
+    return list(itertools.islice(iterator, start, left)) if left <= _MAX_TURNS_PASSED_OVER else []
