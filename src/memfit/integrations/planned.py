@@ -21,6 +21,7 @@ from memfit.savers import checkpointing, trailing_padding
 from memfit.savers.forwards import bare_model
 from memfit.savers.optimizer_pieces import bare_optimizer
 from memfit.savers.order import apply_savers, check_targets, remove_savers
+from memfit.simulator.face.patching import require
 from memfit.training.optimizers import IMPL_ARGUMENTS
 
 _TOLERANCE = 0.01
@@ -79,6 +80,7 @@ def put_on_trainer(trainer: Any, plan: Plan) -> None:
     """What `apply` and `training_arguments` would have done, to a trainer that is about to be simulated."""
     args, recipe = trainer.args, plan.recipe
     args.per_device_train_batch_size, args.gradient_accumulation_steps = recipe.batch, recipe.grad_accum
+    require(trainer, TRAINER_BATCH)
     setattr(trainer, TRAINER_BATCH, recipe.batch)
     args.optim = trainer_optim(plan) or args.optim
     for name in CHECKPOINTING_SWITCHES:
