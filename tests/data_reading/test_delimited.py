@@ -111,7 +111,7 @@ def test_one_known_name_marks_a_header_unless_it_is_a_label(save, read):
 
 def test_scores_may_have_a_decimal_comma(save, read):
     name = save("a.csv", "text;score\na;3,8\nb;3.800\nc;5.000\nd;0,125\n")
-    assert [label for *_, label in read(name, TASK)] == ["3.8", "3.800", "5", "0.125"]
+    assert [label for *_, label in read(name, TASK)] == ["3.8", "3.800", "5.000", "0.125"]
 
 
 def test_a_long_cell_is_read(save, read):

@@ -4,45 +4,32 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from corpora import everything, no_progress, said, sentence, word_tokenizer, words
+from corpora import (
+    CLASSES,
+    PAIR,
+    TURNS,
+    everything,
+    folder,
+    learned,
+    no_progress,
+    said,
+    sentence,
+    table,
+    turn,
+    word_tokenizer,
+    words,
+)
 
 from memfit.core.data import Data
 from memfit.core.errors import InputError
 from memfit.core.job import Job
 from memfit.training.data.preparing import as_recorded, prepare, prepare_for_scoring
 
-TURNS = "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
 MARKED = (
     "{% for m in messages %}<turn>{{ m.role }}\n{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<end>"
     "{% endgeneration %}{% else %}{{ m.content }}<end>{% endif %}\n{% endfor %}"
 )
 TOOLS = "{% for tool in tools or [] %}tool {{ tool.name }} {% endfor %}"
-PAIR = {"prompt": "w1", "completion": "w2"}
-CLASSES = {"problem_type": "single_label_classification"}
-
-
-def table(labels, first=0):
-    return "text,label\n" + "".join(f"{sentence(row, 3)},{label}\n" for row, label in enumerate(labels, first))
-
-
-def turn(role, content, **more):
-    return {"role": role, "content": content, **more}
-
-
-def folder(bench, *names):
-    """Each file has its own number of rows: 2, 4, 8 and so on."""
-    for place, name in enumerate(names, 1):
-        (bench.folder / "d" / name).parent.mkdir(parents=True, exist_ok=True)
-        rows = [{"text": sentence(row, 3), "label": row % 2} for row in range(2**place)]
-        bench.write(json.dumps(rows) if name.endswith(".json") else table([0, 1] * 2 ** (place - 1)), f"d/{name}")
-    return bench.folder / "d"
-
-
-def learned(corpus):
-    """Each example's text, and its part that the loss is on."""
-    batch = everything(corpus.training)
-    rows = zip(batch["input_ids"], batch["attention_mask"], batch["labels"], strict=True)
-    return [(words(corpus, ids[mask == 1]), words(corpus, labels)) for ids, mask, labels in rows]
 
 
 @pytest.mark.parametrize("name", ["text", "json", "csv", "parquet", "imagefolder", "text:default"])

@@ -15,6 +15,9 @@ from memfit.training.data.preparing import prepare
 from memfit.training.scoring.evaluating import evaluate
 
 WORDS = [f"w{number}" for number in range(80)]
+TURNS = "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
+PAIR = {"prompt": "w1", "completion": "w2"}
+CLASSES = {"problem_type": "single_label_classification"}
 _SHAPE = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 _ENCODER = _SHAPE | {"num_attention_heads": 2, "pad_token_id": 0}
 _TWO_STACKS = {"vocab_size": 128, "d_model": 32, "pad_token_id": 0, "eos_token_id": 2, "bos_token_id": 1} | {
@@ -113,3 +116,27 @@ def words(corpus, ids):
 
 def said(corpus):
     return "\n".join(corpus.notes)
+
+
+def table(labels, first=0):
+    return "text,label\n" + "".join(f"{sentence(row, 3)},{label}\n" for row, label in enumerate(labels, first))
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def folder(bench, *names):
+    """Each file has its own number of rows: 2, 4, 8 and so on."""
+    for place, name in enumerate(names, 1):
+        (bench.folder / "d" / name).parent.mkdir(parents=True, exist_ok=True)
+        rows = [{"text": sentence(row, 3), "label": row % 2} for row in range(2**place)]
+        bench.write(json.dumps(rows) if name.endswith(".json") else table([0, 1] * 2 ** (place - 1)), f"d/{name}")
+    return bench.folder / "d"
+
+
+def learned(corpus):
+    """Each example's text, and its part that the loss is on."""
+    batch = everything(corpus.training)
+    rows = zip(batch["input_ids"], batch["attention_mask"], batch["labels"], strict=True)
+    return [(words(corpus, ids[mask == 1]), words(corpus, labels)) for ids, mask, labels in rows]

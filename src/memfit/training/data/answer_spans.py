@@ -11,6 +11,7 @@ from typing import Any
 
 Messages = list[dict[str, Any]]
 _STAND_IN = "\ue000"  # For private use, so no answer starts or ends with it.
+_REASONING = ("reasoning_content", "reasoning", "thinking")  # Templates drop that of earlier answers on purpose.
 _MAX_PREAMBLE = 64  # Characters that a template puts between its prompt and the answer, such as an empty <think>.
 
 
@@ -51,8 +52,8 @@ class AnswerFinder:
         for turn, message in enumerate(messages):
             changes: dict[str, dict[str, Any]] = {
                 name: {key: value for key, value in message.items() if key != name}
-                for name in ("tool_calls", "function_call")
-                if message.get(name)
+                for name in ("tool_calls", "function_call", *(_REASONING if turn == len(messages) - 1 else ()))
+                if message.get(name) and str(message[name]).strip()
             }
             found = text.find(message["content"].strip(), place)
             place = max(place, found)

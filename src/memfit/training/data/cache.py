@@ -21,7 +21,7 @@ from memfit.core.errors import InputError
 from memfit.core.units import GIB
 from memfit.training.data.store import Row, Store, write_store
 
-_FORMAT = 2
+_FORMAT = 3
 """Raise it whenever the same records would give other rows."""
 _DAY_SECONDS = 24 * 60 * 60
 _MAX_IDLE_SECONDS = 14 * _DAY_SECONDS

@@ -1,5 +1,6 @@
 """Choose the task from what the data holds and which heads the model has."""
 
+from itertools import islice
 from typing import Any
 
 from memfit.core.errors import InputError
@@ -26,6 +27,8 @@ def task_for(name: str, source: Any, config: Any) -> tuple[Task, str]:
         source.kind(usual)  # Columns that say nothing by themselves may serve the model's own task.
         return usual, f"The task is {usual}, the model's own. --task chooses another."
     possible = [task for task in tasks if _suits(config, task)]
+    if not possible and "seq2seq" in tasks and _holds_classes(source, config):
+        described, possible = "labelled texts", ["sequence-classification"]
     if not possible:
         raise InputError(
             f"{name} holds {described}, which {config.model_type} models cannot be trained on: that takes "
@@ -38,6 +41,17 @@ def task_for(name: str, source: Any, config: Any) -> tuple[Task, str]:
 def is_encoder(config: Any) -> bool:
     """BERT's family has a causal head, but attends both ways unless its config says that it is a decoder."""
     return _has_head(config, "masked-lm") and getattr(config, "is_decoder", None) is False
+
+
+def _holds_classes(source: Any, config: Any) -> bool:
+    """By its name, a column that --label-column gives may be a target. Labels repeat, and translations do not."""
+    task: Task = "sequence-classification"
+    try:
+        source.kind(task)
+    except InputError:
+        return False
+    labels = [record.label for record in islice(source.records(task), 1000)]
+    return _has_head(config, task) and len(set(labels)) <= len(labels) / 2
 
 
 def _suits(config: Any, task: Task) -> bool:

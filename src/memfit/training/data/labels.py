@@ -10,13 +10,15 @@ import torch
 
 from memfit.core.errors import InputError, suggest
 from memfit.core.job import Job
+from memfit.training.data.reading.labels import DECIMAL
 from memfit.training.data.setup import Setup
 from memfit.training.data.store import Store
-from memfit.training.data.tally import MAX_CLASSES, as_number
+from memfit.training.data.tally import MAX_CLASSES, as_number, is_letterless
 
 _SHOWN = 12
 _LABEL_FIELDS = {"problem_type", "num_labels", "id2label"}
 _FEW_FRACTIONS, _FEW_WORDS = 0.25, 0.05  # Of the rows. Even scores in steps of a half are fractions more often.
+_RARE_CLASS = 0.1  # Of the mean class's rows.
 _MANY_CLASSES = 20
 _SAY_WHICH = "--set problem_type=regression, or --set problem_type=single_label_classification"
 
@@ -62,6 +64,7 @@ def labels_for_training(training: Store, evaluation: Store | None, is_shared: bo
     is_settled = _LABEL_FIELDS & set(job.set) or config.problem_type == "regression" or training.facts["label_names"]
     if not (is_settled or setup.options.legacy_reading):
         _refuse_unclear(kinds, len(seen), teaching)
+        _refuse_codes(teaching)
     if _are_scores(seen, kinds["fraction"] > 0, job, config):
         return _scores(stores)
     if len(seen) > MAX_CLASSES:
@@ -96,11 +99,29 @@ def _refuse_unclear(kinds: Counter[str], distinct: int, stores: list[Store]) -> 
             f"{first['word']} is not a number, but {whole:,} of the {rows:,} labels are. Correct it, or keep it as a "
             "class with --set problem_type=single_label_classification."
         )
+    if 0 < sum(store.facts["letterless_labels"] for store in stores) < _RARE_CLASS * rows / distinct:
+        places = [item for store in stores for item in store.facts["labels"].items()]
+        label, where = next(item for item in places if is_letterless(item[0]))
+        raise InputError(
+            f"{where}: the label {label!r} is rare, and the others are words. Correct it, or keep it as a class with "
+            "--set problem_type=single_label_classification."
+        )
     if whole == rows and distinct > max(_MANY_CLASSES, rows / 2):
         raise InputError(
             f"{first['whole']} is one of {distinct:,} different numbers in {rows:,} rows, so they may be scores "
             f"and not classes. Say which they are: {_SAY_WHICH}."
         )
+
+
+def _refuse_codes(stores: list[Store]) -> None:
+    """As scores, 1.1 and 1.10 would be one, and 008.45 would lose its zeros."""
+    spellings: dict[float, str] = {}
+    for label, where in (item for store in stores for item in store.facts["labels"].items()):
+        if DECIMAL.fullmatch(label) and (spellings.setdefault(float(label), label) != label or re.match(r"0\d", label)):
+            raise InputError(
+                f"{where}: the zeros of the label {label!r} matter in a code, and not in a score. Say which the labels "
+                f"are: {_SAY_WHICH}."
+            )
 
 
 def _are_scores(seen: set[str], has_fraction: bool, job: Job, config: Any) -> bool:

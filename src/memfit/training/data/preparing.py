@@ -42,6 +42,8 @@ def prepare(options: Data, job: Job, source: ModelSource, hub_id: str | None, pr
     portions = [Portion(name, data, is_evaluation=False, share=options.eval_share)]
     if options.eval_data:
         portions.append(Portion(options.eval_data, open_source(options.eval_data, options, "evaluation"), True))
+        if not options.legacy_reading:
+            _refuse_leaks(*portions)
     elif options.eval_share:
         portions.append(Portion(name, data, is_evaluation=True, share=options.eval_share))
     elif data.has_evaluation_split:
@@ -54,6 +56,21 @@ def prepare(options: Data, job: Job, source: ModelSource, hub_id: str | None, pr
         )
         return replace(corpus, notes=(*corpus.notes, note))
     return corpus
+
+
+def _refuse_leaks(training: Portion, held_out: Portion) -> None:
+    if held_out.source.has_only_test_split:
+        raise InputError(
+            f"--eval-data {held_out.name} has no validation split, and a test split must not pick the best checkpoint. "
+            f"Give --eval-share in its place, and score the test split with `memfit evaluate OUTPUT --data "
+            f"{held_out.name}`."
+        )
+    trained, scored = ({path.resolve() for path in part.source.files} for part in (training, held_out))
+    if trained != scored and (shared := trained & scored):  # The same data twice checks that a model can learn it.
+        raise InputError(
+            f"{min(shared)} is part of both --data and --eval-data, so it would be trained on and scored as held out. "
+            "Move it out of the folder that should not have it."
+        )
 
 
 def as_recorded(options: Data, job: Job, record: Record) -> tuple[Data, Job]:
@@ -108,6 +125,8 @@ def _prepare(
     if job.padding == "none" and assembly.examples[0].extent.is_padded:
         notes.append("The examples differ in length, so batches are padded in spite of --padding none.")
     evaluation = assembly.examples[-1] if portions[-1].is_evaluation else None
+    if len(portions) > 1 and not options.eval_share and assembly.digests[0] == assembly.digests[1]:
+        notes.append(f"{portions[1].name} has the very examples that are trained on, so its scores are not held out.")
     job = _for_extents(job, assembly)
     if evaluation:
         job = _for_evaluation(job, source)

@@ -18,6 +18,7 @@ class Tally:
         self._labels: dict[str, str] = {}
         self._first_places: dict[str, str] = {}
         self._label_kinds: Counter[str] = Counter()
+        self._letterless_labels = 0
 
     def count(self, what: str, where: str) -> None:
         """`what` ends the sentence "3 of 10 examples ..."."""
@@ -40,6 +41,7 @@ class Tally:
         number = as_number(label)
         kind = "word" if number is None else "whole" if number.is_integer() else "fraction"
         self._label_kinds[kind] += 1
+        self._letterless_labels += is_letterless(label)
         self._first_places.setdefault(kind, f"{where}: the label {label!r}")
 
     def facts(self, name: str) -> dict[str, Any]:
@@ -47,8 +49,13 @@ class Tally:
             f"{name}: {times:,} of {self.records:,} examples {what} (first: {first})."
             for what, (times, first) in self._events.items()
         ]
-        labels = {"labels": self._labels, "label_kinds": self._label_kinds, "first_of_kind": self._first_places}
+        labels: dict[str, Any] = {"labels": self._labels, "label_kinds": self._label_kinds}
+        labels |= {"first_of_kind": self._first_places, "letterless_labels": self._letterless_labels}
         return {"records": self.records, "notes": notes, "cuts": self._cuts, **labels}
+
+
+def is_letterless(label: str) -> bool:
+    return not any(map(str.isalpha, label))
 
 
 def as_number(label: str) -> float | None:

@@ -40,7 +40,8 @@ def place_answers(
         placed.append((start, text))
     usable = [answer for answer in placed if answer[0] >= 0 or not must_be_spans]
     if placed and not usable:
-        raise SkippedError("whose answer is not in the context", f"Mend the answer {excerpt(placed[0][1])}")
+        advice = f"Mend the answer {excerpt(placed[0][1])}. To generate answers, give --task causal-lm or seq2seq"
+        raise SkippedError("whose answer is not in the context", advice)
     if len(usable) < len(placed):
         stray = next(text for start, text in placed if start < 0)
         what = "Left out answers that are not in the context from {} question(s) with others"

@@ -1,21 +1,27 @@
 """Chats in OpenAI's form (role, content) and ShareGPT's (from, value)."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
 from memfit.training.data.reading.cells import CellError, as_structure, as_text, is_missing
 from memfit.training.data.reading.labels import spell_label
-from memfit.training.data.reading.names import HISTORY, SYSTEM, TEMPLATE_ARGUMENTS, key
+from memfit.training.data.reading.names import ANY_SYSTEM, HISTORY, TEMPLATE_ARGUMENTS, key
 from memfit.training.data.reading.notes import Notes, excerpt
 
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text")
 _TEMPLATE_KWARGS = "chattemplatekwargs"
 # As OpenAI, Axolotl, ms-swift, TRL, LLaMA-Factory and torchtune mark what is to be learned, and the value that says no.
-_MARKS = dict.fromkeys(("weight", "train", "training", "loss", "lossmask", "label", "ktotag"), False) | {"masked": True}
-_ROW_MARKS = ("label", "ktotag", "weight")
+_MARKS = {"masked": True} | dict.fromkeys(
+    ("weight", "train", "training", "traindetail", "loss", "lossmask", "lossscale", "label", "labels", "ktotag"), False
+)
+_LABELS = ("label", "labels")
+ROW_MARKS = (*_LABELS, "ktotag", "weight")
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
-_DOUBTFUL_LABELS = ("0", "-1", "no", "bad", "rejected", "negative", "incorrect", "wrong")
+_DOUBTFUL_LABELS = re.compile(  # The last are false as Excel saves it in other languages.
+    r"(?i)0|-1|no|bad|reject(ed)?|negative|incorrect|wrong|undesir(able|ed)|fail(ed)?|falsch|faux|falso|onwaar"
+)
 _SPELLINGS = {
     "system": "system developer",
     "user": "user human prompter",
@@ -40,7 +46,7 @@ def as_messages(value: Any, where: str, notes: Notes) -> list[dict[str, Any]]:
 
 def chat_columns(cells: dict[str, Any], used: Collection[str]) -> list[str]:
     """Those that hold more of a chat than a prompt and its completion."""
-    known = (*SYSTEM, *HISTORY, *TEMPLATE_ARGUMENTS, _TEMPLATE_KWARGS)
+    known = (*ANY_SYSTEM, *HISTORY, *TEMPLATE_ARGUMENTS, _TEMPLATE_KWARGS)
     return [one for one in known if one not in used and not is_missing(cells.get(one)) and as_structure(cells[one])]
 
 
@@ -63,7 +69,7 @@ def as_history(value: Any, where: str, notes: Notes) -> list[dict[str, Any]]:
 
 def template_arguments(cells: dict[str, Any], columns: list[str]) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
-    for column in (column for column in columns if column not in (*SYSTEM, *HISTORY)):
+    for column in (column for column in columns if column not in (*ANY_SYSTEM, *HISTORY)):
         value, name = as_structure(cells[column]), TEMPLATE_ARGUMENTS.get(column)
         members = value if name and isinstance(value, list) else [value]
         if not all(isinstance(member, dict) for member in members):
@@ -77,14 +83,14 @@ def template_arguments(cells: dict[str, Any], columns: list[str]) -> dict[str, A
 def is_rejected(cells: dict[str, Any], used: Collection[str]) -> bool:
     """Whether a row marks its answer as one not to learn. Its `label` may also be a mere topic."""
     marks = {
-        name: spell_label(cells[name]) for name in _ROW_MARKS if name not in used and not is_missing(cells.get(name))
+        name: spell_label(cells[name]) for name in ROW_MARKS if name not in used and not is_missing(cells.get(name))
     }
-    if marks.get("label", "").lower() in _DOUBTFUL_LABELS:
+    for name in (name for name in _LABELS if _DOUBTFUL_LABELS.fullmatch(marks.get(name, ""))):
         raise CellError(
-            f"the label {cells['label']!r} may mark a bad answer. Write false for those and true for the others, or "
+            f"the label {cells[name]!r} may mark a bad answer. Write false for those and true for the others, or "
             "rename the column to train on all"
         )
-    return _is_unwanted({name: mark for name, mark in marks.items() if name != "label" or mark == "false"})
+    return _is_unwanted({name: mark for name, mark in marks.items() if name not in _LABELS or mark == "false"})
 
 
 def weighted(message: dict[str, Any]) -> dict[str, Any]:

@@ -22,10 +22,11 @@ from memfit.training.data.reading.parts import Row
 
 
 class DelimitedTable:
-    def __init__(self, file: File, flagged: Sequence[str]) -> None:
+    def __init__(self, file: File, flagged: Sequence[str], is_legacy: bool) -> None:
         self.name = file.name
         self._file = file
         self._flagged = flagged
+        self._is_legacy = is_legacy
 
     def class_names(self) -> dict[str, tuple[str, ...]]:
         return {}
@@ -40,6 +41,7 @@ class DelimitedTable:
         self._describe(notes)
         columns = self._columns()
         header = [cell.strip() for cell in dialect.header]
+        names = [key(cell) for cell in header] if self._has_header and dialect.known_names else []
         footer: list[Cells] = []
         follows_blank = False
         for line, cells in self._split():
@@ -57,6 +59,13 @@ class DelimitedTable:
                 raise self._wrong_width(*footer[0])
             elif self._has_header and cells[0].strip() == header[0] and [cell.strip() for cell in cells] == header:
                 notes.skip("repeating the header", where)
+            elif not self._is_legacy and max(map(len, cells)) < 80 and sorted(map(key, cells)) == sorted(names):
+                if list(map(key, cells)) != names:
+                    raise InputError(
+                        f"{where}: this is a second header, with the columns in another order. Save each table as a "
+                        "file of its own, and give their folder."
+                    )
+                notes.skip("repeating the header", where)
             elif filled(cells[len(columns) :]) or filled(header[len(cells) :]):
                 raise self._wrong_width(line, cells)
             else:
@@ -72,7 +81,7 @@ class DelimitedTable:
 
     @cached_property
     def _dialect(self) -> Dialect:
-        dialect = guess_dialect(self._file, self._flagged)
+        dialect = guess_dialect(self._file, self._flagged, self._is_legacy)
         return dialect._replace(has_quoting=not (dialect.header and quotes_are_text(self._file, dialect)))
 
     @cached_property

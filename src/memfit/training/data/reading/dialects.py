@@ -18,6 +18,7 @@ _SAMPLE_PIECES = 4
 _TITLE_ROWS = 30
 _TITLE_LINES = 4  # Of those, the most that are as wide as the table.
 _CELL_CHARACTERS = 1 << 26
+_ONE_INDEXED_COLUMN = re.compile(r'(?:"")?([,;\t])"?([^,;\t"]+)"?')  # The header, as pandas and R write it.
 
 Cells = tuple[int, list[str]]
 """A row, after the line on which it starts."""
@@ -63,7 +64,7 @@ def split_rows(lines: Iterable[str], dialect: Dialect, first_line: int = 1, stri
         raise QuotingError(line, first_line + reader.line_num - 1, str(error)) from error
 
 
-def guess_dialect(file: File, flagged: Sequence[str]) -> Dialect:
+def guess_dialect(file: File, flagged: Sequence[str], is_legacy: bool) -> Dialect:
     """From the first rows. Names that memfit knows, or that flags give, mark the header and so the separator."""
     lines = "".join(islice(file.pieces(), _SAMPLE_PIECES)).split("\n")
     separators = sorted(SEPARATORS, key=lambda one: one != ("," if format_suffix(file.path) == ".csv" else "\t"))
@@ -74,6 +75,8 @@ def guess_dialect(file: File, flagged: Sequence[str]) -> Dialect:
         candidates, key=lambda one: (one.known_names, len(one.header) > 1, round(one.regularity, 1), -one.header_line)
     )
     if len(best.header) == 1:
+        if not is_legacy and (indexed := _ONE_INDEXED_COLUMN.fullmatch(lines[best.header_line - 1])):
+            return best._replace(separator=indexed[1], header=("", indexed[2]))
         return best._replace(separator=NO_SEPARATOR)
     padded = _try(lines, Dialect(best.separator, is_padded=True), flagged)
     later_cells = [cell for line, cells in _sample(lines, best) if line >= best.header_line for cell in cells[1:]]

@@ -8,7 +8,7 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
@@ -38,7 +38,18 @@ class File:
         self.path = path
         self.name = str(path)
         self._read_bytes = 0
-        self.encoding = encoding or "utf-8"
+        self._given_encoding = encoding
+
+    @cached_property
+    def encoding(self) -> str:
+        """One flag serves all the files, and only UTF-8 has its byte order mark or is valid as it beyond ASCII."""
+        if not self._given_encoding or self.first_bytes().startswith(codecs.BOM_UTF8):
+            return "utf-8"
+        with self.unpacked() as stream, suppress(UnicodeDecodeError):
+            pieces = codecs.iterdecode(iter(lambda: stream.read(PIECE_CHARACTERS), b""), "utf-8")
+            if sum(not piece.isascii() for piece in pieces):
+                return "utf-8"
+        return self._given_encoding
 
     @cached_property
     def size_bytes(self) -> int:

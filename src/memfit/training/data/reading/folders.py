@@ -10,7 +10,7 @@ from memfit.core.errors import InputError
 from memfit.training.data.reading.files import format_suffix
 from memfit.training.data.reading.formats import TABLE_SUFFIXES
 from memfit.training.data.reading.pictures import IMAGE_SUFFIXES
-from memfit.training.data.reading.splits import Role, Split, choose_role, exact_role, role_in
+from memfit.training.data.reading.splits import Role, Split, choose_role, exact_role, role_in, spaced
 
 _HIDDEN = re.compile(r"\..*|~\$.*|__macosx|__pycache__", re.IGNORECASE)
 _NOT_DATA = re.compile(
@@ -18,7 +18,9 @@ _NOT_DATA = re.compile(
     r"|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow",
     re.IGNORECASE,
 )
-_FILLERS = {"of", "v", "set", "data", "dataset", "split", "part", "shard", "matched", "mismatched"}
+_RUN_RECORDS = ("memfit.json", "checkpoint-*/memfit.json")
+_FILLERS = {"of", "v", "set", "data", "dataset", "split", "file", "part", "shard", "matched", "mismatched"}
+_PAGES = (".md", ".rst", ".html")
 
 
 class Selection(NamedTuple):
@@ -40,10 +42,16 @@ def select(folder: Path, split: Split, is_legacy: bool) -> Selection:
         if exact_role(inner.name) or not inner.is_dir() or all(file.parent == inner for file in files):
             break
         folder = inner
-    if not (roles := _roles_by_folder(folder, files)):
-        roles = _roles_by_name(files)
+    splits = {} if is_legacy else _split_folders(folder, files)
+    roles = _roles_by_folder(folder, files) or {
+        file: role for file in files for parent in file.parents if (role := splits.get(parent))
+    }
+    if not roles and not _are_pages(files, is_legacy):
+        roles = _roles_by_name(files, is_legacy)
         if not is_legacy:
             _refuse_unclear_roles(folder, files, roles)
+    if not is_legacy:
+        _refuse_unclear_folders(folder, [file for file in files if not roles or roles.get(file) == "train"])
     role = choose_role(roles.values(), split)
     if role is None and (not roles or split == "evaluation"):
         return Selection(folder, files)
@@ -54,6 +62,8 @@ def select(folder: Path, split: Split, is_legacy: bool) -> Selection:
     chosen = [file for file in files if roles.get(file) == role]
     tops = {file.relative_to(folder).parts[0] for file in chosen}
     root = folder / top if len(tops) == 1 and exact_role(top := tops.pop()) and (folder / top).is_dir() else folder
+    if root == folder:
+        root = next((one for one in sorted(splits) if all(one in file.parents for file in chosen)), folder)
     unplaced = tuple(file for file in files if file not in roles)
     return Selection(root, chosen, role, choose_role(roles.values(), "evaluation"), unplaced)
 
@@ -85,6 +95,8 @@ def _walk(folder: Path, above: frozenset[Path], is_legacy: bool) -> Iterator[Pat
         if _HIDDEN.fullmatch(entry.name) or (_NOT_DATA.fullmatch(entry.name) and (is_legacy or not may_be_data)):
             continue
         if entry.is_dir():
+            if not is_legacy and any(any(Path(entry.path).glob(record)) for record in _RUN_RECORDS):
+                continue  # An --output inside the data.
             yield from _walk(Path(entry.path), above | {folder.resolve()}, is_legacy)
         elif entry.is_file() or not Path(entry.path).exists():  # A broken link is reported when it is read.
             yield Path(entry.path)
@@ -99,11 +111,46 @@ def _roles_by_folder(folder: Path, files: list[Path]) -> dict[Path, Role]:
     return roles if is_split and ("train" in roles.values() or all(map(exact_role, tops))) else {}
 
 
-def _roles_by_name(files: list[Path]) -> dict[Path, Role]:
+def _split_folders(folder: Path, files: list[Path]) -> dict[Path, Role]:
+    """`seg_train` beside `seg_test`, or `en/train` and `de/test`, but not `bullet_train` and `test_tube`."""
+    alike: dict[object, dict[Path, Role]] = {}
+    for inner in _folders(folder, files):
+        if role := role_in(spaced(inner.name)):
+            alike.setdefault((len(inner.parts), _subject(inner)), {})[inner] = role
+    groups = [group for group in alike.values() if {"train"} < set(group.values())]
+    return {inner: role for group in groups for inner, role in group.items()}
+
+
+def _refuse_unclear_folders(folder: Path, training: list[Path]) -> None:
+    """Deeper down among texts and images, `test` is a class or a chapter."""
+    folders, are_tables = _folders(folder, training), bool(training) and main_files(training)[0] == "tables"
+    places = [place for place in (*sorted(folders), *training) if are_tables or place.parent == folder]
+    for inner in filter(folders.__contains__, places):
+        if (role := role_in(spaced(inner.name))) in (None, "train"):
+            continue
+        if any(_subject(inner) <= _subject(other) for other in places if not other.is_relative_to(inner)):
+            raise InputError(
+                f"{inner} may be the {role} split, or data to train on. To hold it out, call it {role} and put the "
+                "rest in a folder train beside it. To train on it, give it a name that is no split's."
+            )
+
+
+def _folders(folder: Path, files: list[Path]) -> set[Path]:
+    parents = {file.parent for file in files}
+    return {one for parent in parents for one in (parent, *parent.parents) if folder in one.parents}
+
+
+def _are_pages(files: list[Path], is_legacy: bool) -> bool:
+    """A manual's `training.md` and `evaluation.md` are no splits, where it has other pages."""
+    are_pages = all(file.suffix in _PAGES and file.stem.lower() != "train" for file in files)
+    return are_pages and not is_legacy and not all(role_in(spaced(file.name)) for file in files)
+
+
+def _roles_by_name(files: list[Path], is_legacy: bool) -> dict[Path, Role]:
     """Not for a library in which one book is `the-great-train-robbery.txt`."""
     sort, main = main_files(files)
     named = [file for file in files if format_suffix(file) not in IMAGE_SUFFIXES]
-    roles = {file: role for file in named if (role := role_in(file.name))}
+    roles = {file: role for file in named if (role := role_in(file.name if is_legacy else spaced(file.name)))}
     exact = {file: role for file, role in roles.items() if _is_named_exactly(file)}
     if sort == "images":
         return {}
@@ -117,7 +164,7 @@ def _roles_by_name(files: list[Path]) -> dict[Path, Role]:
 def _refuse_unclear_roles(folder: Path, files: list[Path], roles: dict[Path, Role]) -> None:
     """`reviews_test.csv` is a split of `reviews.csv`, but `blood_test_notes.csv` is none of `train.csv`."""
     sort, main = main_files(files)
-    named = {file: role for file in main if (role := role_in(file.name)) and role != "train"}
+    named = {file: role for file in main if (role := role_in(spaced(file.name))) and role != "train"}
     subjects = {_subject(file) for file in main if file not in named}
     for file, role in named.items():
         is_held_out = roles.get(file, "train") != "train"
@@ -132,7 +179,8 @@ def _refuse_unclear_roles(folder: Path, files: list[Path], roles: dict[Path, Rol
 
 def _subject(file: Path) -> frozenset[str]:
     """The words of its name that say neither its split nor its number."""
-    name = re.sub(r"[0-9a-f]{16,}", "", file.name.lower().partition(format_suffix(file) or "/")[0])
+    suffix = re.escape(format_suffix(file) or "/")
+    name = spaced(re.sub(rf"(?i)[0-9a-f]{{16,}}|{suffix}.*", "", file.name))
     return frozenset(word for word in re.findall(r"[^\W\d_]+", name) if not exact_role(word)) - _FILLERS
 
 

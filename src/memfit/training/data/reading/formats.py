@@ -81,10 +81,10 @@ def _table(file: File, options: Data, may_hide_a_table: bool) -> Table | None:
     if (opening.startswith("{") and starts_as_json_lines(opening)) or re.match(r'\[\s*\{\s*"', opening):
         return JsonTable(file)
     if suffix in _DELIMITED:
-        return DelimitedTable(file, flagged)
+        return DelimitedTable(file, flagged, options.legacy_reading)
     if "\n" not in opening:
         return None
     # Excel saves "Unicode text" as a table with the suffix .txt.
-    dialect = guess_dialect(file, flagged)
+    dialect = guess_dialect(file, flagged, options.legacy_reading)
     is_table = dialect.regularity > 0.8 and len(dialect.header) > 1 and (dialect.known_names > 1 or bool(flagged))
-    return DelimitedTable(file, flagged) if is_table else None
+    return DelimitedTable(file, flagged, options.legacy_reading) if is_table else None

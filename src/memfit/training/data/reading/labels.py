@@ -15,6 +15,9 @@ from memfit.training.data.records import Labelled, Picture, Record
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})(?:\.0*|,00?)?")
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d+")
 _THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_MEMBER = re.compile(r"""'[^']*'|"[^"]*"|\d[\d.]*+""")
+_WRITTEN_LIST = re.compile(rf"\s*\[\s*(?:(?:{_MEMBER.pattern})[,\s]*)*+\]\s*")  # As JSON, pandas or numpy writes one.
+DECIMAL = re.compile(r"[+-]?\d*\.\d+")
 _NO_LABEL = frozenset({"", "nan", "null", "n/a", "#n/a", "#ref!", "#value!", "#name?", "#div/0!", "<na>", "\\n"})
 _VOTERS = 256
 
@@ -28,6 +31,8 @@ def spell_label(value: Any, is_legacy: bool = False) -> str:
 
 
 def as_label(value: Any, class_names: tuple[str, ...] | None, is_legacy: bool) -> str:
+    if isinstance(value, str) and not is_legacy and _WRITTEN_LIST.fullmatch(value):
+        value = [member.strip("'\"") for member in _MEMBER.findall(value)]
     if isinstance(value, list) and len(value) <= 1:
         value = value[0] if value else None
     if isinstance(value, list | dict):

@@ -35,6 +35,8 @@ CONTEXT = _keys("context passage paragraph document story")
 ANSWERS = _keys("answers answer answer_text answers.text")
 ANSWER_START = _keys("answer_start answer_starts answers.answer_start start")
 SYSTEM = _keys("system system_prompt")
+ANY_SYSTEM = (*SYSTEM, *_keys("system_message system_instruction"))
+SPLIT = _keys("split set subset partition")
 HISTORY = _keys("history chat_history conversation_history")
 TEMPLATE_ARGUMENTS = {"tools": "tools", "functions": "tools", "documents": "documents"}
 """Columns that chat templates take, with their names there."""

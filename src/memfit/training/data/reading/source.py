@@ -31,6 +31,8 @@ class Source(ABC):
         self.name = name
         self.path: Path | None = None
         """The file, where the source is a single one that is not compressed."""
+        self.files: list[Path] = []
+        """Those whose examples it reads."""
         self._options = options
         self._held_out: Role | None = None
         self._notes = Notes()

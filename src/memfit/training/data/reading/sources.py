@@ -17,9 +17,11 @@ from memfit.training.data.reading.formats import TABLE_SUFFIXES, open_file, why_
 from memfit.training.data.reading.hub import HubTable
 from memfit.training.data.reading.notes import Notes
 from memfit.training.data.reading.parts import Part
+from memfit.training.data.reading.pictures import holds_image
 from memfit.training.data.reading.source import Source
 from memfit.training.data.reading.splits import Split
 from memfit.training.data.reading.tables import TablePart
+from memfit.training.data.records import Picture, Record
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[^/\\]*)?")
 
@@ -48,7 +50,7 @@ class _FileSource(Source):
     def __init__(self, path: Path, options: Data) -> None:
         super().__init__(str(path), options)
         self._file = File(path, options.encoding)
-        self.path = None if self._file.unpacker else path
+        self.path, self.files = None if self._file.unpacker else path, [path]
 
     @cached_property
     def _part(self) -> Part:
@@ -70,8 +72,19 @@ class _FolderSource(Source):
         super().__init__(str(path), options)
         self._selection = select(path, split, options.legacy_reading)
         self._held_out = self._selection.held_out
-        self._sort, main = main_files(self._selection.files)
-        self._files = [File(file, options.encoding) for file in main]
+        self._sort, self.files = main_files(self._selection.files)
+        self._files = [File(file, options.encoding) for file in self.files]
+
+    def _pass(self, task: Task, kind: type[Record], notes: Notes) -> Iterator[Record]:
+        has_list = kind is Picture and self._sort == "tables of images"
+        unlisted = {path.resolve() for path in self._selection.files if has_list and holds_image(path.name)}
+        for record in super()._pass(task, kind, notes):
+            if unlisted and isinstance(record, Picture) and isinstance(record.image, Path):
+                unlisted.discard(record.image.resolve())
+            yield record
+        for path in sorted(unlisted):
+            problem = f"{self.files[0]} has no label for it. Add one, or give that table in place of the folder"
+            notes.lose("Left out {} image(s) that no table labels", str(path), problem)
 
     def _evaluation(self) -> Source:
         return _FolderSource(Path(self.name), self._options, "evaluation")
@@ -86,7 +99,10 @@ class _FolderSource(Source):
             notes.say(self.name, f"read its {selection.role} split.")
         if self._sort != "tables of images":  # There the other files are the images that the tables name.
             for path in selection.unplaced:
-                advice = "Move it out, or give it the name or the folder of a split, as in train-2.csv"
+                advice = (
+                    "Move it out, or give it the name or the folder of a split, as in train-2.csv. If "
+                    f"{selection.files[0]} is in no split either, rename it or its folder"
+                )
                 _leave_out(
                     path, "Left out {} file(s) in no split", f"it is in none of the folder's splits. {advice}", notes
                 )
@@ -103,6 +119,8 @@ class _FolderSource(Source):
                     )
         files = self._files
         if self._sort == "texts":
+            for path in sorted(selection.root.rglob("[Rr][Ee][Aa][Dd][Mm][Ee].md")):
+                notes.count("Left out {} README file(s)", str(path))
             files = [file for file in files if _is_text(file, notes)]
         if files and (self._sort == "images" or (self._sort == "texts" and task == "sequence-classification")):
             classes = ClassFolders(selection.root, files, self._sort == "images", self._options.legacy_reading)

@@ -23,6 +23,12 @@ def role_in(name: str) -> Role | None:
     return next((_ROLES[word] for word in re.findall(r"[a-z]+", name.lower()) if word in _ROLES), None)
 
 
+def spaced(name: str) -> str:
+    """With the split of `trainData`, `devset` or `hold_out` as a word of its own."""
+    name = re.sub(r"hold.?out|held.?out", "test", re.sub(r"(?=[A-Z][a-z])", " ", name).lower())
+    return re.sub(r"(data|set|split|file)s?", r" \1 ", name)
+
+
 def choose_role(present: Iterable[Role], split: Split) -> Role | None:
     wanted: tuple[Role, ...] = ("train",) if split == "train" else ("validation", "test")
     roles = set(present)
