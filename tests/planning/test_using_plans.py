@@ -170,6 +170,8 @@ def test_the_plan_replaces_trls_defaults(cramped_plan, tmp_path, made, precision
 
 
 def test_a_length_that_the_user_chose_is_kept_or_refused(cramped_plan):
+    copied = memfit.training_arguments(with_job(cramped_plan, seq=4096)).to_dict()  # As SFTTrainer copies plain ones.
+    assert trl.SFTConfig(**copied).max_length == 4096
     assert memfit.training_arguments(cramped_plan, trl.SFTConfig, max_length=100).max_length == 100
     with pytest.warns(PlanWarning, match="Longer rows will be cut"):
         assert memfit.training_arguments(cramped_plan, trl.SFTConfig).max_length == 512

@@ -173,6 +173,70 @@ def test_adapters_load_when_their_base_lies_apart_from_the_working_directory(tra
     assert str(here) not in (here / "out" / "memfit.json").read_text()
 
 
+def test_overwrite_spares_a_base_of_the_users_beside_adapters(train, base):
+    shutil.copytree(base, "out/base")
+    before = contents("out/base")
+    for _ in range(2):
+        train(model="pretrained", lora=2, steps=1, overwrite=True)
+    assert contents("out/base") == before
+
+
+@pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "tensorboard/mine.txt"])
+def test_overwrite_refuses_a_file_that_only_has_the_name_of_a_runs(train, name):
+    (mine := Path("out", name)).parent.mkdir(parents=True)
+    mine.write_text('{"text": "mine"}\n')
+    with pytest.raises(InputError, match="no part of a model"):
+        train(steps=1, overwrite=True)
+    assert mine.read_text() == '{"text": "mine"}\n'
+
+
+def test_overwrite_spares_the_runs_own_data_and_files_named_like_weights(train):
+    train(steps=1)
+    Path("out/model-notes.bin").write_text("mine")
+    train(steps=1, overwrite=True)
+    assert Path("out/model-notes.bin").read_text() == "mine"
+    shutil.copy("notes.txt", "out/checkpoint-1")
+    with pytest.raises(InputError, match="which it reads"):
+        train(data="out/checkpoint-1/notes.txt", steps=1, overwrite=True)
+
+
+def test_evaluate_refuses_flags_that_move_the_held_out_rows(train):
+    rows = [{"text": f"the card is full {n}", "other": "" if n == 0 else f"again today {n}"} for n in range(20)]
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    train(data="rows.jsonl", text_column="text", line_by_line=True, eval_share=0.25, steps=1)
+    with pytest.raises(InputError, match="rows that the run trained on"):
+        evaluate(text_column="other", skip_unusable=True)
+
+
+def test_evaluate_notices_that_the_held_out_file_was_replaced(train):
+    Path("held.txt").write_text("the card is full " * 20)
+    run = train(eval_data="held.txt", steps=1)
+    assert evaluate() == pytest.approx(run.metrics)
+    shutil.copy("notes.txt", "held.txt")
+    with pytest.raises(InputError, match="held-out data has changed"):
+        evaluate()
+    assert evaluate("out", "held.txt")["loss"] > 0
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "checkpoint-500/trainer_state.json"])
+def test_resume_replaces_no_file_that_was_put_in_the_run_since(train, name):
+    train(steps=1)
+    (mine := Path("out", name)).parent.mkdir(exist_ok=True)
+    mine.write_text('{"mine": 1}')
+    with pytest.raises(InputError, match="not as this run wrote it"):
+        train(steps=2, resume=True)
+    assert mine.read_text() == '{"mine": 1}'
+
+
+def test_overwrite_spares_a_model_that_is_read_through_links(train):
+    train(steps=1)
+    Path("links").mkdir()
+    for path in Path("out").glob("*.*"):
+        Path("links", path.name).symlink_to(path.resolve())
+    with pytest.raises(InputError, match="--output holds"):
+        train(model="links", lora=2, steps=1, overwrite=True)
+
+
 def test_a_project_that_has_moved_needs_no_cache(train, base, here, tmp_path_factory, monkeypatch):
     run = train(model="pretrained", lora=2, eval_share=0.1, steps=1)
     moved = tmp_path_factory.mktemp("moved")

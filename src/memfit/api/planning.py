@@ -122,7 +122,13 @@ def training_arguments(plan: Plan | File, arguments: Any = None, /, **others: An
     if "optim" not in options:
         wanted = f"{plan.recipe.optimizer_impl} {plan.job.optimizer} {plan.job.optimizer_arg or ''}".rstrip()
         warnings.warn(f"Trainer has no optim for {wanted}. Give it one, in optimizers=.", PlanWarning, stacklevel=2)
-    arguments = arguments or pkgutil.resolve_name("transformers:TrainingArguments")
+    if arguments is None:
+        may_reach_trl = "trl" in sys.modules and plan.job.task == "causal-lm"
+        plain, with_length = (
+            "transformers:TrainingArguments",
+            "memfit.integrations.trl_arguments:TrainingArgumentsWithLength",
+        )
+        arguments = pkgutil.resolve_name(with_length if may_reach_trl else plain)
     return _on_planned_devices(arguments_for(plan, arguments, others), plan)
 
 

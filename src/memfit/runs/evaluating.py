@@ -9,6 +9,7 @@ import torch
 from memfit.core.data import BYTES, Data
 from memfit.core.errors import InputError
 from memfit.core.job import Job, Recipe
+from memfit.core.options import flag_name
 from memfit.core.run import Observer, Score
 from memfit.core.xla import XLA, recipe_for_xla
 from memfit.models.pretrained import Start
@@ -24,6 +25,8 @@ from memfit.training.data.preparing import prepare, prepare_for_scoring
 from memfit.training.scoring.evaluating import evaluate
 
 Options = dict[str, Any]
+
+_DECIDE_ROWS = "text_column", "pair_column", "label_column", "skip_unusable", "line_by_line"
 
 
 def score_models(
@@ -100,6 +103,8 @@ def _check_held_out(name: str, record: Record, origin: Origin, data: Data, given
         return
     trained_on, scored = Path(record.data["data"]), Path(data.resolved().data or "")
     is_own = scored == trained_on or (scored.name == trained_on.name and not trained_on.exists())
+    if not given.keys() & {"data", "eval_share"} and not record.data["eval_share"]:
+        _require_same_held_out_files(name, record, origin, observer)
     if _scores_whole_file(record, given):
         if is_own and scored.is_file():
             observer.note(f"The run trained on {data.data}, so these are not the scores of held-out data.")
@@ -112,13 +117,26 @@ def _check_held_out(name: str, record: Record, origin: Origin, data: Data, given
     if (data.eval_share or 0) > (share := record.data["eval_share"] or 0):
         fix = f"Give --eval-share {share} or less, {instead}" if share else "Give other data, alone, with --data"
         raise InputError(f"--eval-share {data.eval_share} would score rows that the run trained on. {fix}.")
-    job, _, own = _settings(name, record, {}, {}, {"eval_share": share or None})
+    changed = [flag_name(key) for key in _DECIDE_ROWS if key in given and given[key] != record.data.get(key)]
+    if changed and (data.skip_unusable or data.legacy_reading or "--line-by-line" in changed):
+        raise InputError(f"With {changed[0]}, rows that the run trained on may be held out. Leave it out, {instead}.")
+    job, _, own = _settings(name, record, {}, {}, {"eval_share": share or None, "encoding": data.encoding})
     corpus = prepare(replace(own, data=data.data), job, origin.source, str(Path(name).expanduser()), observer.progress)
     if corpus.fingerprint != record.data_fingerprint:
         raise InputError(
             f"{data.data} has changed since the run, so rows that it trained on may now be held out. "
             f"Put it back as it was, {instead}."
         )
+
+
+def _require_same_held_out_files(name: str, record: Record, origin: Origin, observer: Observer) -> None:
+    """Its fingerprint is of the examples as the run prepared them, which takes the training data too."""
+    if record.evaluation_fingerprint and Path(record.data["data"]).exists():
+        job, _, own = _settings(name, record, {}, {}, {"eval_data": record.data["eval_data"]})
+        own = replace(own, data=record.data["data"])
+        corpus = prepare(own, job, origin.source, str(Path(name).expanduser()), observer.progress)
+        if corpus.evaluation_fingerprint != record.evaluation_fingerprint:
+            raise InputError("The run's held-out data has changed. To score a file as it is now, give it with --data.")
 
 
 def _scores_whole_file(record: Record | None, data: Options) -> bool:

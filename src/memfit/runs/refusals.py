@@ -24,5 +24,8 @@ def check_flags(job: Job, recipe: Recipe, data: Data, schedule: Schedule) -> Non
 
 def check_output_spares(output: Path, source: Path, what: str) -> None:
     """--overwrite would remove the very files that are being read."""
-    if source.exists() and source.resolve().is_relative_to(output.resolve()):
+    files = [source, *source.iterdir()] if source.is_dir() else [source]  # They may be links.
+    if source.exists() and any(
+        file.resolve().is_relative_to(output.resolve()) and (file == source or file.is_file()) for file in files
+    ):
         raise InputError(f"--output holds {what}. Give another folder.")

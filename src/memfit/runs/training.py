@@ -87,6 +87,8 @@ class Run:
             quiet_libraries(),
             _own_randomness(hardware),
         ):
+            for file in (self.data.data, self.data.eval_data):
+                self._folder.spare(file)
             latest = ranks.on_first(lambda: self._folder.latest(self._note)) if self.job.resume else None
             if self.job.resume and self.schedule.overwrite and not (latest and latest[1].schedule["overwrite"]):
                 raise InputError("--resume goes on with a run and --overwrite replaces it. Leave one out.")

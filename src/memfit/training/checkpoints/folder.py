@@ -1,6 +1,7 @@
 """The output folder: claim it, add and rotate checkpoints, and publish the final model."""
 
 import dataclasses
+import json
 import math
 import os
 import re
@@ -29,7 +30,7 @@ _LITTER = {_LOCK, ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", "lost+fou
 _BEFORE_A_CHECKPOINT = {METRICS_FILE, TENSORBOARD_FOLDER, BASE_FOLDER, _DIVERGED}
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _DAMAGED = ".damaged"
-_WEIGHTS = r"(adapter_|pytorch_)?model(-.*)?\.(safetensors|bin)"
+_WEIGHTS = r"(adapter_|pytorch_)?model(-\d+(-of-\d+)?)?\.(safetensors|bin)"
 # Left beside a new model, any of these would be loaded in its place, or as part of its tokenizer.
 _MODEL_FILE = re.compile(
     rf"(adapter_|generation_)?config\.json|{_WEIGHTS}(\.index\.json)?"
@@ -137,20 +138,23 @@ class OutputFolder:
             except Damaged as damage:
                 note(f"{path} is damaged: {damage}. Falling back to the checkpoint before it.")
             else:
-                self._require_own_weights(candidates)
+                self._require_own_files(candidates)
                 return path, record
         if candidates:
             raise InputError(f"No checkpoint in {self.path} is whole. --overwrite, without --resume, starts again.")
         return None
 
-    def _require_own_weights(self, checkpoints: list[Path]) -> None:
-        """Another tool may have saved a model here since, which the run's would replace."""
+    def _require_own_files(self, checkpoints: list[Path]) -> None:
+        """The user or another tool may have saved files here since, which the run's would replace."""
         written: set[tuple[str, str]] = set()
         for folder in (self.path, *checkpoints):
             with suppress(Damaged):
                 written |= Record.read(folder).files.items()
+        names = {name for name, _ in written}
         for path in self.path.iterdir():
-            if re.fullmatch(_WEIGHTS, path.name) and (path.name, file_checksum(path)) not in written:
+            is_replaced = path.is_file() and (path.name in names or re.fullmatch(_WEIGHTS, path.name))
+            is_trainers = path in checkpoints and (path / "trainer_state.json").exists()
+            if is_trainers or (is_replaced and (path.name, file_checksum(path)) not in written):
                 raise InputError(f"{path} is not as this run wrote it, and --resume would replace it. Move it away.")
 
     def _set_aside_after(self, step: int) -> None:
@@ -267,6 +271,8 @@ class OutputFolder:
     def _require_room(self, resume: bool, overwrite: bool) -> None:
         names = {path.name for path in self.root.iterdir()} - _LITTER
         is_resumable = any((path / RECORD_FILE).exists() for path in checkpoints_to_resume(self.root))
+        if overwrite:
+            self._require_no_namesake()
         if not names or overwrite or (resume and is_resumable):
             return
         if is_resumable and self._takes_resume:
@@ -284,12 +290,38 @@ class OutputFolder:
                 f"--overwrite{' in place of --resume' * resume}, which replaces any model and checkpoints in it."
             )
 
+    def _require_no_namesake(self) -> None:
+        """--overwrite goes by names, and these are common ones."""
+        config, log = self.root / "config.json", self.root / METRICS_FILE
+        has_model = any(path.name not in (config.name, log.name, TENSORBOARD_FOLDER) for path in self._files_of_a_run())
+        others = [path for path in _files_in(self.root / TENSORBOARD_FOLDER) if "tfevents" not in path.name]
+        others += [config] * (config.is_file() and b'"model_type"' not in config.read_bytes())
+        others += [log] * (log.is_file() and not (has_model or is_own_log(log)))
+        if others and not (has_model and others == [config]):
+            raise InputError(
+                f"{others[0]} is no part of a model or its run, and --overwrite would remove it. Move it away."
+            )
+
+    def spare(self, file: str | None) -> None:
+        """Refuse a file that the run reads, if it is among those that it replaces."""
+        if file and any(Path(file).resolve().is_relative_to(path.resolve()) for path in self._files_of_a_run()):
+            raise InputError(f"The run would replace {file}, which it reads. Move it away, or give another --output.")
+
+    def _has_own_base(self) -> bool:
+        for folder in (self.root, *checkpoints_in(self.root)):
+            with suppress(Damaged):
+                record = Record.read(folder)
+                if record.base_fingerprint or record.model_fingerprint:
+                    return bool(record.base_fingerprint)
+                # Format 2 has no fingerprints, and its adapters name their base by its whole path.
+                with suppress(OSError, ValueError, KeyError, TypeError):
+                    named = Path(json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"])
+                    return named.name == BASE_FOLDER and str(named) != record.model_location
+        return False
+
     def _files_of_a_run(self) -> list[Path]:
         """A copy such as `checkpoint-500-keep` is the user's, and so is a `base` that is no run's model."""
-        log = self.root / METRICS_FILE
-        has_run = (self.root / RECORD_FILE).exists() or (is_own_log(log) and log.stat().st_size)
-        is_whole = any((folder / "config.json").exists() for folder in (self.root, *checkpoints_in(self.root)))
-        has_base = has_run and not is_whole and (self.root / BASE_FOLDER / "config.json").exists()
+        has_base = self._has_own_base()
         fixed = METRICS_FILE, RECORD_FILE, TENSORBOARD_FOLDER, _REPLACEMENT, _DIVERGED, has_base and BASE_FOLDER
         return [
             path

@@ -1,7 +1,7 @@
 """People publish a run's folder, so its record holds no absolute paths. The user's own cache remembers those."""
 
-import hashlib
 import os
+import secrets
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,9 +10,10 @@ from memfit.core.storing import cache_folder
 
 def remember(path: str) -> str:
     """The key by which `recall` finds it, which tells a reader nothing."""
-    key, folder = hashlib.sha256(os.fsencode(path)).hexdigest()[:16], cache_folder() / "paths"
+    key, folder = secrets.token_hex(8), cache_folder() / "paths"  # A path's hash could be found by guessing.
     with suppress(OSError):  # Without it, `recall` still looks near the run.
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        key = next((each.name for each in folder.iterdir() if each.read_bytes() == os.fsencode(path)), key)
         (folder / key).write_bytes(os.fsencode(path))
     return key
 
