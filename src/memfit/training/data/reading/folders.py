@@ -18,7 +18,7 @@ _NOT_DATA = re.compile(
     r"|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow",
     re.IGNORECASE,
 )
-_RUN_RECORDS = ("memfit.json", "checkpoint-*/memfit.json")
+_RUN_RECORDS = (".memfit.lock", "memfit.json", "checkpoint-*/memfit.json")
 _FILLERS = {"of", "v", "set", "data", "dataset", "split", "file", "part", "shard", "matched", "mismatched"}
 _PAGES = (".md", ".rst", ".html")
 
