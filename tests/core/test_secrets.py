@@ -14,6 +14,7 @@ RANDOM = "0a1b2c3d" * 5
         "HF_TOKEN=@ WANDB_API_KEY=@ AWS_SECRET_ACCESS_KEY=@ PGPASSWORD=@ DB_PASS=@ python train.py",
         "train.py --hub_token @ --hub-token=@ --token @ -password @ --apiKey @ --use_auth_token @ --client-secret @",
         "train.py +logger.wandb.api_key=@ ++hf.token=@ --set auth.password=@ --db.pwd @",
+        "WANDB_KEY=@ OPENAI_KEY=@ train.py --wandb-key=@ --hf_key @ wandb.key=@",
         "train.py --model_args pretrained=gpt2,token=@,dtype=half",
         """train.py --options '{"token": "@", "split": "train"}' --header 'Authorization: Bearer @'""",
         "train.py --data 'https://host/x?sig=@&X-Amz-Signature=@&access_token=@&v=2' https://@@host/repo.git",
@@ -41,6 +42,7 @@ def test_a_secret_is_told_by_its_name_or_place(command, secret):
         ("postgres://me:p@ss@db:5432/runs", "postgres://***@db:5432/runs"),
         ("s3://id:a/b+c@bucket/key", "s3://***@bucket/key"),
         ("PASSWORD=a b,c", "PASSWORD=***"),
+        ("--key=sekretCCC333", "--key=***"),
         ("TOKEN=ab", "TOKEN=***"),
     ],
 )

@@ -18,6 +18,9 @@ _SECRET_NAME = re.compile(
 _VOCABULARY = "pad|eos|bos|eot|unk|sep|cls|mask|special|start|end|stop|image|placeholder|initializer|next|per|max|num"
 _PLAIN_NAME = re.compile(rf"pwd|(.*_)?(({_VOCABULARY})_token|(forward|backward|single|first|second|two)_pass)")
 _KEY_NAME = re.compile(r"(.*_)?([a-z]*key|tokens?)(_.*)?")  # Often a column or a count, so the value decides.
+_LAST_WORD_KEY = re.compile(r"(.*_)?key")
+_SERVICE = re.compile(r"wandb|openai|anthropic|hf|hub|comet|neptune|mlflow|clearml|kaggle|aws|azure|gcp|s3")
+_COLUMN = re.compile(r"[a-z_./-]+\d?")
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9][\w+/=-]{15,}")
 _PLAIN_VALUE = re.compile(r"true|false|none|null|yes|no|bearer|basic|token|[01]?|\*+", re.IGNORECASE)
 _RECOGNISABLE = re.compile(
@@ -106,6 +109,10 @@ def _is_secret(name: str, value: str) -> bool:
     words = "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)).lower()
     if _PLAIN_VALUE.fullmatch(value) or (_PLAIN_NAME.fullmatch(words) and name.lstrip("-") != "pwd"):
         return False
+    if _LAST_WORD_KEY.fullmatch(words) and (
+        any(map(_SERVICE.fullmatch, words.split("_"))) or (len(value) >= 8 and not _COLUMN.fullmatch(value))
+    ):
+        return True
     return bool(_SECRET_NAME.fullmatch(words) or (_KEY_NAME.fullmatch(words) and _RANDOM.fullmatch(value)))
 
 
