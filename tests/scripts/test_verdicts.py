@@ -1,5 +1,9 @@
 """What a script does long after its first steps decides its verdict. The loops here are too long to run whole."""
 
+import subprocess
+import sys
+import textwrap
+
 import pytest
 from scripting import line_of, run_script
 
@@ -62,6 +66,68 @@ RUNS_OUT = {
             done += 1
             if done % 1000 == 0:
                 size *= 2
+    """,
+    "a size computed from a while loop's counter": """
+        done = 0
+        while done < 20_000:
+            step(min(300_000, 512 * 2 ** (done // 2000)))
+            done += 1
+    """,
+    "a size computed from a counter that spans epochs": """
+        def rows_at(done):
+            return 8 + 5000 * (done // 1000)
+
+        state = {"done": 0}
+        for epoch in range(50):
+            for batch in DataLoader(torch.ones(8000, 4), batch_size=8):
+                step(rows_at(state["done"]))
+                state["done"] += 1
+    """,
+    "milestones in a dict": f"""
+        sizes = {{0: 8, 2000: {TOO_MANY}, 4000: 16}}
+        for index in tqdm(range(100_000)):
+            if index in sizes:
+                rows = sizes[index]
+            step(rows)
+    """,
+    "milestones in a list": f"""
+        for index in range(100_000):
+            for start, size in [(0, 8), (2000, 16), (4000, {TOO_MANY}), (6000, 8)]:
+                if index >= start:
+                    rows = size
+            step(rows)
+    """,
+    "a rare random size": f"for _ in range(100_000): step({TOO_MANY} if random.random() < 0.001 else 8)",
+    "one long example of a list": f"""
+        examples = [torch.ones({TOO_MANY} if index == 2500 else 8, 4) for index in range(3000)]
+        for index in range(100_000): step(examples[index % len(examples)])
+    """,
+    "a curriculum in an object": """
+        class Curriculum:
+            done = 0
+
+            def advance(self):
+                self.done += 1
+
+            @property
+            def rows(self):
+                return 8 + 2000 * (self.done // 1000)
+
+        curriculum = Curriculum()
+        for _ in range(100_000):
+            step(curriculum.rows)
+            curriculum.advance()
+    """,
+    "a size that is drawn now and then": f"""
+        rows = 8
+        for index in range(100_000):
+            if index % 100 == 99:
+                rows = random.choice([8] * 500 + [{TOO_MANY}])
+            step(rows)
+    """,
+    "a generator that `next` draws on": f"""
+        batches = iter(Stream([8] * 9000 + [{TOO_MANY}] + [8] * 91_000))
+        for _ in range(100_000): step(next(batches))
     """,
     "a branch in a second loop": f"""
         for _ in range(100_000): step(8)
@@ -143,6 +209,29 @@ FITS = {
                 kept.clear()
     """,
     "a curriculum with a ceiling": "for index in range(1, 100_000): step(min(index, 500))",
+    "a batch that shrinks as its sequences grow": """
+        for done, _ in enumerate(DataLoader(torch.ones(90_000, 4))):
+            rows = 4096 >> done // 10_000
+            length = 2 ** (done // 10_000)
+            step(torch.ones(rows, length, 4))
+    """,
+    "a size that follows the step within an epoch": """
+        for epoch in range(1000):
+            for index, _ in enumerate(DataLoader(torch.ones(4000, 4))):
+                step(8 + index // 1000 * 1000)
+    """,
+    "random offsets and crops of one size": """
+        data, place = torch.ones(9000, 4), 0
+        for done in range(100_000):
+            starts = torch.randint(len(data) - 64, (4,))
+            batch = torch.stack([data[start : start + 64] for start in starts]) + data[place : place + 64]
+            left = random.randint(0, 32)
+            step(batch[:, left : left + 32])
+            place += 64
+            if place + 64 > len(data):
+                place = 0
+            optimizer.param_groups[0]["lr"] = 1 / (1 + done // 4)
+    """,
     "a phase that lies beyond the end": f"for index in range(100_000): step({TOO_MANY} if index > 200_000 else 8)",
     "a buffer that fills": """
         for _ in range(100_000):
@@ -212,6 +301,21 @@ UNKNOWN = {
         size = 8
         for _ in range(10**6):
             step(size := size + 1)
+    """,
+    "size-changes-later": """
+        rows = 8
+        for epoch in range(20):
+            for _ in range(100_000): step(rows)
+            rows *= 2
+    """,
+    "guessed-size": """
+        def predict():
+            return step(8).sum().item(), 3
+
+        loss, _ = predict()
+        settings = {}
+        settings["rows"] = int(loss) * 4
+        step(settings["rows"])
     """,
     "data-streamed": """
         lengths = (int(random.lognormvariate(3, 1)) + 1 for _ in itertools.count())
@@ -289,6 +393,69 @@ def test_a_rare_leak_is_named_with_the_step_at_which_it_fills_the_card(tmp_path,
 def test_a_leak_counts_although_another_loop_follows_it(tmp_path):
     done = run(tmp_path, LEAKS["every 500th step"].replace("500", "50") + "    for _ in range(200): step(8)")
     assert done.result["verdict"] == "does-not-fit"
+
+
+@pytest.mark.parametrize(
+    ("each_step", "each_epoch", "fills_at"),
+    [
+        ("if epoch * 500 + index > 1000: kept.append(output)", "pass", 1000 + 56),
+        ("if epoch == 50: kept.append(output)", "pass", 50 * 500 + 56),
+        ("pass", "if epoch >= 10: kept.append(output)", (10 + 56) * 500),
+    ],
+)
+def test_a_leak_that_begins_late_is_found(tmp_path, each_step, each_epoch, fills_at):
+    loop = f"""
+        for epoch in range(200):
+            for index, batch in enumerate(DataLoader(torch.ones(2048 * 500, 4), batch_size=2048)):
+                output = step(batch)
+                {each_step}
+            {each_epoch}
+    """
+    done = run(tmp_path, loop)
+    assert done.result["verdict"] == "does-not-fit"
+    assert done.script["leaks"][0]["fills_at"] == pytest.approx(fills_at, rel=0.1)
+
+
+def test_an_oom_error_that_is_caught_each_time_is_tight_in_the_last_step_too(tmp_path):
+    loop = f"""
+        for index in range(1, 100_001):
+            step(8)
+            if index % 1000 == 0:
+                try:
+                    with torch.no_grad():
+                        model(torch.ones({TOO_MANY}, 4, device="cuda"))
+                except torch.OutOfMemoryError:
+                    pass
+    """
+    assert run(tmp_path, loop).result["verdict"] == "tight"
+
+
+def test_check_takes_a_later_branch_in_a_callback_of_the_main_script(tmp_path):
+    script = f"""
+        import memfit, transformers
+
+        class Scorer(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(4, 4096)
+
+            def forward(self, rows):
+                return {{"loss": self.layer(rows).mean()}}
+
+        class Sampling(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, model, **_):
+                if state.global_step % 1000 == 0:
+                    with torch.no_grad():
+                        model(torch.ones({TOO_MANY}, 4, device=args.device))
+
+        arguments = transformers.TrainingArguments("out", max_steps=5000, use_cpu=True)
+        rows = [{{"rows": torch.ones(4)}}] * 64
+        trainer = transformers.Trainer(Scorer(), arguments, train_dataset=rows, callbacks=[Sampling()])
+        memfit.check(trainer, memory="2GiB")
+    """
+    (tmp_path / "train.py").write_text("import torch\nfrom torch import nn\n" + textwrap.dedent(script))
+    done = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert "DoesNotFitError: Does not fit" in done.stderr and "runs out in evaluation" in done.stderr
 
 
 def test_a_leak_that_ends_in_time_fits(tmp_path):

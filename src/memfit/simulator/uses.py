@@ -4,18 +4,17 @@ import ast
 import functools
 import linecache
 from collections.abc import Iterator
-from typing import Any
 
-from memfit.simulator.sites import reading_frame
+from memfit.simulator.flow import Flow, called
+from memfit.simulator.sites import is_users_own, reading_frame
 
 _SIZED_BY_ALL = "arange empty expand narrow new_empty new_ones new_zeros ones rand randn range repeat reshape"
 _SIZED_BY_ALL += " split topk view zeros"
 _SIZED_BY_FIRST = "full new_full"
-_ARITHMETIC = "abs ceil floor int max min round sum"
 
 
 def sizes_something(may_be_index: bool) -> bool:
-    """The value, or a number computed from it in the same function, bounds a slice or gives a size."""
+    """The value, or a number computed from it in the same file, bounds a slice or gives a size."""
     frame = reading_frame()
     return _sizes_something(frame.f_code.co_filename, frame.f_lineno, may_be_index)
 
@@ -50,48 +49,30 @@ def _sizes_something(file: str, line: int, may_be_index: bool) -> bool:
         return True
     if not _reads_a_tensor(header):  # A tensor can stand for a number there, as in `x[:, :count]`.
         return may_be_index and any(isinstance(node, ast.Name) for size in _sizes_in(header) for node in ast.walk(size))
+    # In a library's long files, many unrelated attributes and functions share a name.
     scope = next(each for each in reversed(nodes) if isinstance(each, (ast.Module, ast.FunctionDef)))
-    names = _assigned(statement)
-    later = [each for each in ast.walk(scope) if isinstance(each, ast.Assign) and each.lineno > line]
-    for assignment in sorted(later, key=lambda each: each.lineno):
-        if names & _operands(assignment.value):
-            names |= _assigned(assignment)
-    return any(names & _operands(size) for size in _sizes_in(scope))
+    sources = _sources_of_sizes(nodes[0] if is_users_own(file) else scope)
+    return any(each.lineno <= line <= (each.end_lineno or 0) and _reads_a_tensor(each) for each in sources)
 
 
-def _sizes_in(tree: ast.AST) -> Iterator[ast.AST]:
+@functools.cache
+def _sources_of_sizes(scope: ast.AST) -> list[ast.expr]:
+    return Flow(scope).upstream(_sizes_in(scope))[0]
+
+
+def _sizes_in(tree: ast.AST) -> Iterator[ast.expr]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Slice):
             yield from filter(None, (node.lower, node.upper))
-        elif isinstance(node, ast.Call) and _called(node) in _SIZED_BY_ALL.split():
+        elif isinstance(node, ast.Call) and called(node) in _SIZED_BY_ALL.split():
             yield from node.args
-        elif isinstance(node, ast.Call) and _called(node) in _SIZED_BY_FIRST.split():
+        elif isinstance(node, ast.Call) and called(node) in _SIZED_BY_FIRST.split():
             yield from node.args[:1]
 
 
 def _reads_a_tensor(tree: ast.AST) -> bool:
-    calls = (_called(node) for node in ast.walk(tree) if isinstance(node, ast.Call))
+    calls = (called(node) for node in ast.walk(tree) if isinstance(node, ast.Call))
     return not {"item", "tolist", "int", "float", "cpu"}.isdisjoint(calls)
-
-
-def _operands(node: ast.AST) -> set[str]:
-    """The names that a number is computed from. `len(x)` and `x.shape` say nothing of the values of `x`."""
-    if isinstance(node, ast.Name):
-        return {node.id}
-    if isinstance(node, ast.Call):
-        parts: list[Any] = node.args if _called(node) in _ARITHMETIC.split() else []
-    else:
-        parts = [] if isinstance(node, ast.Attribute) else list(ast.iter_child_nodes(node))
-    return {name for part in parts for name in _operands(part)}
-
-
-def _assigned(statement: Any) -> set[str]:
-    targets = statement.targets if isinstance(statement, ast.Assign) else [getattr(statement, "target", ast.Pass())]
-    return {name for target in targets if not isinstance(target, ast.Subscript) for name in _operands(target)}
-
-
-def _called(call: ast.Call) -> str:
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
 @functools.cache

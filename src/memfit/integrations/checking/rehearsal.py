@@ -8,11 +8,13 @@ import sys
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
+from types import FunctionType
 
 import torch
 
 from memfit.core.finding import Finding
 from memfit.integrations.checking import internals
+from memfit.integrations.watching.source import recompile
 from memfit.simulator import state
 from memfit.simulator.session import label
 from memfit.simulator.sites import is_users_own
@@ -88,6 +90,8 @@ def _rehearse(settings: Settings, folder: Path) -> None:
         patches, train = pickle.load(file)[1:]
     for owner, name, function in patches:
         setattr(owner, name, function)
+    functions = (each for each in gc.get_objects() if type(each) is FunctionType)
+    recompile(each for each in functions if is_users_own(each.__code__.co_filename))
     _register_models()
     train(str(folder / "output"))
 

@@ -1,6 +1,7 @@
 """Turn what was watched into a Forecast."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -91,9 +92,9 @@ def script_forecast(
     if failure := forecast.out_of_memory:
         numbers = [*(step.number for step in pacer.steps), pacer.position + pacer.awaited_steps + 1]
         step = failure.site.step
-        script = dataclasses.replace(
-            script, runs_out_at_step=round(numbers[min(step, len(numbers)) - 1]) if step else 0
-        )
+        last = max(pacer.planned_steps or math.inf, pacer.position + 1)
+        number = round(min(numbers[min(step, len(numbers)) - 1], last)) if step else 0
+        script = dataclasses.replace(script, runs_out_at_step=number)
     # After a real error, nobody knows what the rest of the script would have asked for.
     return dataclasses.replace(
         forecast, script=script, better_alloc_conf=None if refusals else forecast.better_alloc_conf
@@ -176,6 +177,7 @@ def _ending_findings(watcher: Watcher, ending: Ending, error: BaseException | No
             yield _doubt("code-not-reached", "The script may use the card again, in code that memfit did not reach.")
     if ending != "finished" and (pacer.has_skipped or not pacer.has_run_whole):
         yield from watcher.loaders.findings(watcher.batches)
+        yield from watcher.loops.sizes.findings()
 
 
 def _findings(watcher: Watcher, script: ScriptRun, forecast: Forecast) -> Iterator[Finding]:

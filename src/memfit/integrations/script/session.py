@@ -127,6 +127,8 @@ class ScriptSession:
         if asked := self._stopper.ending:  # Whatever the script has done since may be its answer to the signal.
             stop, error = asked, None
         try:
+            if error is None and stop in (None, "settled"):
+                self._watcher.survive_repeats()
             self._watcher.close()
             if isinstance(error, InputError) and self._order.command.is_console_script:  # From its launcher.
                 raise error

@@ -17,6 +17,8 @@ class Batches:
         self.refusals_seen = 0
         self._shapes: defaultdict[int, list[tuple[int, ...]]] = defaultdict(list)
         """Those that each module has trained on, since two networks may each have a fixed shape of their own."""
+        self._own_sizes: defaultdict[int, list[int]] = defaultdict(list)
+        """The same in elements, without the steps whose sizes memfit chose."""
         self._in_pass: tuple[int, tuple[int, ...]] | None = None
         self._largest_by_size: dict[int, tuple[int, ...]] = {}
         self._size: int | None = None
@@ -40,15 +42,16 @@ class Batches:
     @property
     def is_open_ended(self) -> bool:
         """Sizes go up and down, and show no limit."""
-        series = ([math.prod(shape) for shape in shapes] for shapes in self._shapes.values())
+        series = self._own_sizes.values()
         return any(len(set(sizes)) > 2 and _wanders(sizes) and not is_capped(Counter(sizes)) for sizes in series)
 
-    def note_backward(self) -> int:
+    def note_backward(self, is_chosen: bool) -> int:
         """The number of elements in the batch."""
         if self._in_pass is None:
             return 0
         (module, shape), self._in_pass = self._in_pass, None
         self._shapes[module].append(shape)
+        self._own_sizes[module] += [] if is_chosen else [math.prod(shape)]
         return math.prod(shape)
 
     def begin(self, module: torch.nn.Module, batch: torch.Tensor | None, refusals: int) -> None:

@@ -94,9 +94,11 @@ class Branches:
         beyond = test(0 if name in ("eq", "ne") else -branch.side, 0)
         if gap * branch.side <= 0:
             branch.is_due = False
-            self._take(branch)
+            self._stay_beyond(branch)
             return test(left, right)
-        if branch.passed_at is not None and branch.value >= branch.passed_at and name not in ("eq", "ne"):
+        has_passed = branch.passed_at is not None and branch.value >= branch.passed_at
+        if has_passed and (name not in ("eq", "ne") or branch.value == branch.passed_at):  # As all of one epoch is.
+            self._stay_beyond(branch)
             return beyond
         steps = abs(gap) * branch.steps_each
         step = branch.first[1] - branch.first[0] * branch.steps_each
@@ -152,6 +154,12 @@ class Branches:
         if self._pacer.steps:  # Before that, the optimizer has no state.
             branch.taken += 1
             branch.before = self._memory()
+
+    def _stay_beyond(self, branch: Branch) -> None:
+        """A leak that begins at a threshold needs a few turns to show, and more if the loop held its first anyway."""
+        self._take(branch)
+        if branch.taken <= _TIMES_FOR_A_LEAK + 2 and branch.keeps_more:
+            self._ask_for_turn()
 
     def _takes_early(self, branch: Branch, will_come: bool) -> bool:
         """Once. Then again while it keeps memory, to measure the leak, or for as long as it raises the peak."""

@@ -14,7 +14,7 @@ from memfit.integrations.watching.pacing import Pacer, Step
 
 # A loop may rightly hold the last step's output and the next one's batch, so two rises prove nothing.
 _HIGHS = 4
-_LONG_RUN_STEPS = 1_000_000
+LONG_RUN_STEPS = 1_000_000
 
 
 class _Growth(NamedTuple):
@@ -50,7 +50,7 @@ def training_leaks(pacer: Pacer, trace: Trace, usable_bytes: int) -> list[Leak]:
 
 
 def may_fill(leak: Leak) -> bool:
-    return leak.fills_at <= (leak.planned or _LONG_RUN_STEPS)
+    return leak.fills_at <= (leak.planned or LONG_RUN_STEPS)
 
 
 def line_of(site: Site) -> str:
@@ -71,9 +71,10 @@ def _growth(line: str, held: list[_Held], steps: Sequence[Step]) -> _Growth | No
     pairs = list(itertools.pairwise(highs))
     waits = [round(steps[later.step].number - steps[earlier.step].number) for earlier, later in pairs]
     settled = waits[2:] if len(waits) > _HIGHS else waits[-1:]
-    longest_wait = period = (
-        1.0 if (1, 1, 1) in zip(waits, waits[1:], waits[2:], strict=False) else statistics.median_low(settled)
-    )
+    threes = list(zip(waits, waits[1:], waits[2:], strict=False))
+    is_each_step = (1, 1, 1) in threes
+    # The last wait may span turns that were skipped.
+    longest_wait = period = 1.0 if is_each_step else statistics.median_low(waits[-max(len(settled), 2) :])
     if is_whole := highs[-1].step - highs[0].step == sum(waits):  # The mean serves a leak that comes by chance.
         longest_wait, period = max(settled), statistics.mean(settled)
     ends_at = math.inf
@@ -82,7 +83,9 @@ def _growth(line: str, held: list[_Held], steps: Sequence[Step]) -> _Growth | No
         if ends_at - steps[highs[-1].step].number <= 1 and is_whole:  # It stopped by itself, within the trace.
             return None
     gain_bytes = statistics.median(later.size_bytes - earlier.size_bytes for earlier, later in pairs)
-    steps_so_far = steps[highs[0].step].number - 1 + len(highs) * period
+    # It may begin long after the line first holds something.
+    first = threes.index((1, 1, 1)) if is_each_step else waits.index(round(period)) if period in waits else 0
+    steps_so_far = steps[highs[first].step].number - 1 + (len(highs) - first) * period
     return _Growth(line, gain_bytes / period, steps_so_far, ends_at) if gain_bytes > 0 else None
 
 

@@ -196,9 +196,9 @@ def _arrow_lengths(dataset: Any) -> list[Lengths]:
 def _lengths(example: Any) -> Lengths:
     """Text counts unless its token ids are there too, since the collator or the loop must then be reading it."""
     fields = list(_fields(example))
-    numbers = [_size(each) for each in fields if not isinstance(each, str)]
+    numbers = [size_of(each) for each in fields if not isinstance(each, str)]
     if max(numbers, default=0) <= 1:
-        return tuple(map(_size, fields))
+        return tuple(map(size_of, fields))
     if isinstance(example, Mapping) and _has_token_ids(example):
         return tuple(numbers)
     texts = (len(each) for each in fields if isinstance(each, str))
@@ -217,14 +217,14 @@ def _fields(example: Any) -> Iterator[Any]:
     return iter([example])
 
 
-def _size(value: Any) -> int:
+def size_of(value: Any) -> int:
     if hasattr(value, "shape"):
         return torch.Size(value.shape).numel()
     if hasattr(value, "width") and hasattr(value, "height"):
         return value.width * value.height
     if isinstance(value, Mapping):
-        return sum(map(_size, value.values()))
+        return sum(map(size_of, value.values()))
     if isinstance(value, Sequence):
         is_flat = isinstance(value, (str, bytes)) or not value or isinstance(value[0], (int, float))
-        return len(value) if is_flat else sum(map(_size, value))
+        return len(value) if is_flat else sum(map(size_of, value))
     return 1

@@ -1,6 +1,7 @@
 """Follow a script's own training loops: learn how long they are, and skip to their last turns once they repeat."""
 
 import builtins
+import inspect
 import itertools
 import math
 import os
@@ -8,11 +9,15 @@ import re
 import runpy
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.machinery import SourceFileLoader
+from types import GeneratorType
 from typing import Any, NoReturn
+
+import torch
 
 from memfit.core.script import Ending
 from memfit.integrations.watching import source
@@ -20,6 +25,8 @@ from memfit.integrations.watching.branches import Branches, Key
 from memfit.integrations.watching.loaders import Loaders
 from memfit.integrations.watching.longest import Stream, length_of
 from memfit.integrations.watching.pacing import Pacer
+from memfit.integrations.watching.size_source import SIZES
+from memfit.integrations.watching.sizes import Sizes
 from memfit.simulator.card import LiveCard
 from memfit.simulator.face.patching import around
 from memfit.simulator.sites import is_users_own
@@ -49,6 +56,8 @@ class Loop:
     is_wanted: bool = False
     """A branch in it asks for another turn."""
     is_ending: bool = False
+    has_gap: bool = False
+    """Some of its turns were skipped."""
     reads_loader: bool = False
     held_bytes: int = 0
 
@@ -61,12 +70,15 @@ class Loops:
     def __init__(self, pacer: Pacer, card: LiveCard, loaders: Loaders, stop: Callable[[Ending], NoReturn]) -> None:
         self.branches = Branches(pacer, card, self._ask_for_turn, self._note_exit)
         self.active: list[Loop] = []
+        self.sizes = Sizes(pacer, self.active, self._ask_for_turn)
         self._pacer, self._card, self._loaders, self._stop = pacer, card, loaders, stop
         self._items: Any = None
         self._steps_begun = 0
         self._owner = os.getpid(), threading.get_ident()
         self._stages: set[tuple[Key, ...]] = set()
         self._read_ahead: set[Key] = set()
+        self._searched: weakref.WeakKeyDictionary[Any, Iterator[Any] | None] = weakref.WeakKeyDictionary()
+        """What each generator that `next` draws on serves from now on. None if it reads a loader."""
 
     @property
     def have_ended(self) -> bool:
@@ -75,7 +87,7 @@ class Loops:
         return self._pacer.skipping and self._pacer.has_skipped and not is_training
 
     def install(self) -> None:
-        vars(builtins).update({source.LOOPS: self, source.BRANCHES: self.branches})
+        vars(builtins).update({source.LOOPS: self, source.BRANCHES: self.branches, SIZES: self.sizes})
 
         @around(SourceFileLoader, "get_code")
         def get_code(original: Any, loader: SourceFileLoader, name: str) -> Any:
@@ -105,6 +117,33 @@ class Loops:
         loop = Loop(key, items, math.inf if length is None else length, self._pacer.position, self._steps_begun)
         return self._follow(loop, iterator)
 
+    def pulled(self, iterator: Any) -> Any:
+        """For `next(batches)`. Once the peak has settled, a generator is read ahead and serves its largest item."""
+        is_ours = (os.getpid(), threading.get_ident()) == self._owner and self.active and torch.is_grad_enabled()
+        if not (is_ours and isinstance(iterator, GeneratorType)):
+            return iterator
+        if iterator in self._searched:
+            return self._searched[iterator] or iterator
+        has_begun = inspect.getgeneratorstate(iterator) == inspect.GEN_SUSPENDED
+        pacer, served = self._pacer, self._loaders.served
+        item = list(itertools.islice(iterator, 1))
+        if self._loaders.served > served:
+            self._searched[iterator] = None
+        elif item and has_begun and pacer.may_intervene:
+            passes = max(pacer.steps[-1].passes, 1)
+            limit = ((pacer.planned_steps or math.inf) - pacer.position) * passes
+            stream = Stream(iterator, self._loaders.recorder, limit)
+            self._loaders.note_stream(stream)
+            largest = stream.largest[:1] * (2 * passes if len(stream.largest) > 1 else 0)
+            # The search may have used it up, and the script still has steps to take.
+            again = stream.largest[-1:] if stream.is_whole else []
+            self._searched[iterator] = itertools.chain(largest, weakref.proxy(iterator), itertools.cycle(again))
+            pacer.has_skipped = True
+            pacer.hold()
+        elif item and has_begun:
+            self._ask_for_turn()
+        return iter(item)
+
     def before_step(self) -> None:
         self.branches.is_early = False
         self._steps_begun += 1
@@ -129,6 +168,7 @@ class Loops:
                 yield from self._last_turns(loop, iterator)
             elif loop.steps_each and not pacer.has_skipped and len(self.active) == 1:
                 pacer.is_rising, pacer.has_run_whole = False, True
+                self.sizes.forget()
         finally:
             self.active.remove(loop)
         is_last = loop.steps_each and pacer.is_settled and not self.active
@@ -190,7 +230,7 @@ class Loops:
                 left, loop.length = stream.count, loop.turns + stream.count
                 self._plan()
         steps = (left - len(last)) * loop.steps_each
-        loop.is_ending = True
+        loop.is_ending, loop.has_gap = True, steps > 0
         pacer.skip(max(steps, 0) if math.isfinite(steps) else 0)
         takes_exits = loop.items is None or loop is self.active[0]
         if takes_exits and not last and loop.exits:

@@ -9,8 +9,12 @@ import itertools
 import re
 import traceback
 from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType
+from contextlib import suppress
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType
 from typing import Any, Literal, NamedTuple
+
+from memfit.integrations.watching.size_source import SIZES, SizeReporting
 
 LOOPS, BRANCHES = "__memfit_loops__", "__memfit_branches__"
 """The built-in names through which compiled code reports."""
@@ -25,14 +29,16 @@ _EVALUATES = re.compile(r"eval|valid|predict|generate|\btest|no_grad|inference|p
 _RATE = re.compile(r"(\b|_)(lr|learning_rate|momentum|decay)(\b|_)")
 """Their schedules take no memory, and fail on a step that has not really passed its threshold."""
 _HARMLESS = re.compile(
-    r"""(plt|json|os|time|np|math|wandb|logg(er|ing)|shutil|writer|gc|sys|random)\..*|(.*\.)?(
+    r"""(plt|json|os|time|np|math|wandb|logg(er|ing)|shutil|writer|gc|sys|random|__memfit_sizes__)\..*|(.*\.)?(
     print\w*|log|log_metrics|log_dict|info|debug|warning|write|flush|close|finish|set_postfix|set_description|format|join
     |save(fig|_model|_pretrained|_checkpoint|_state|_metrics|_file)?|push_to_hub
     |state_dict|dumps?|open|Path|mkdir|item|mean|sum|min|max|len|int|float|str|round|sleep|exit
     |(max_)?memory_\w+|synchronize|barrier|destroy_process_group|wait_for_everyone|end_training|unwrap_model)""",
     re.VERBOSE,
 )
-_FIXED = re.compile(r"len|isinstance|hasattr|getattr|.*\.(get|exists|startswith|endswith)|.*(rank|main|master).*")
+_FIXED = re.compile(
+    rf"{SIZES}.*|len|isinstance|hasattr|getattr|.*\.(get|exists|startswith|endswith)|.*(rank|main|master).*"
+)
 _WRAPS_ITEMS = re.compile(r"enumerate|(.*\.)?(tqdm|track)")
 _COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.In: "in"}
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -46,8 +52,29 @@ class Ahead(NamedTuple):
 
 def compile_script(source: str | bytes, file_name: str) -> CodeType:
     _files[file_name] = file = _File(ast.parse(source, file_name), file_name)
-    tree = _Reporting(file).visit(ast.parse(source, file_name))
+    tree = ast.parse(source, file_name)
+    tree = SizeReporting(tree, file_name, file.is_training_loop, file.in_loops).visit(tree)
+    tree = _Reporting(file).visit(tree)
     return compile(ast.fix_missing_locations(tree), file_name, "exec", dont_inherit=True)
+
+
+def recompile(functions: Iterable[FunctionType]) -> None:
+    """Those that another process has sent as bytecode, unless their file is gone or has changed."""
+    compiled: dict[str, tuple[set[CodeType], dict[tuple[str, int], CodeType]]] = {}
+    for function in [each for each in functions if each.__code__.co_filename not in _files]:
+        code = function.__code__
+        with suppress(OSError, SyntaxError):
+            if (name := code.co_filename) not in compiled:
+                text = Path(name).read_bytes()
+                places = {(each.co_name, each.co_firstlineno): each for each in _within(compile_script(text, name))}
+                compiled[name] = set(_within(compile(text, name, "exec", dont_inherit=True))), places
+            if code in compiled[name][0] and code.co_name.isidentifier():
+                function.__code__ = compiled[name][1][code.co_name, code.co_firstlineno]
+
+
+def _within(code: CodeType) -> Iterator[CodeType]:
+    for each in code.co_consts:
+        yield from (each, *_within(each)) if isinstance(each, CodeType) else ()
 
 
 def ahead(frame: FrameType | None, in_loop: bool) -> Ahead:
@@ -86,6 +113,8 @@ class _File:
         for node in ast.walk(tree):
             if isinstance(node, _Function):
                 self.functions.setdefault(node.name, []).append(node)
+        loops = [node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While) and self.trains([node])]
+        self.in_loops = {_name(call).rpartition(".")[2] for call in self.calls(loops)}
 
     def calls(self, nodes: Iterable[ast.AST]) -> Iterator[ast.Call]:
         """With those in the functions of this file that they lead to."""
@@ -136,8 +165,6 @@ class _Reporting(ast.NodeTransformer):
 
     def __init__(self, file: _File) -> None:
         self._file, self._numbers = file, itertools.count()
-        loops = [node for node in ast.walk(file.tree) if isinstance(node, ast.For | ast.While) and file.trains([node])]
-        self._called = {_name(call).rpartition(".")[2] for call in file.calls(loops)}
         self._in_loop = self._in_training = False
         self._reset: set[str] = set()
 
@@ -145,11 +172,21 @@ class _Reporting(ast.NodeTransformer):
         if _RATE.search(node.name):
             return node
         outer = self._in_loop, self._in_training, self._reset
-        self._in_loop, self._in_training = False, node.name in self._called or node.name.startswith("on_")
+        self._in_loop, self._in_training = False, node.name in self._file.in_loops or node.name.startswith("on_")
         self._reset = _assigned(node) if self._in_training else set()
         self.generic_visit(node)
         self._in_loop, self._in_training, self._reset = outer
         return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if (
+            _name(node) == f"{SIZES}.follow"
+        ):  # It is computed for steps that are not run, which would mislead `Branches`.
+            return node
+        match node:
+            case ast.Call(func=ast.Name(id="next"), args=[ast.Name() | ast.Attribute() as items]) if self._in_training:
+                node.args = [self._call(f"{LOOPS}.pulled", node, items)]
+        return self.generic_visit(node)
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
         node.body = [self.visit(each) if isinstance(each, _Function | ast.ClassDef) else each for each in node.body]

@@ -85,6 +85,12 @@ class Watcher:
         self.host_bytes_by_stage["training" if self._sites.step else "load"] = self.simulation.host.take_peak_bytes()
         self.trace = self._recorder.trace()
 
+    def survive_repeats(self) -> None:
+        """For a script that raised nothing: it has gone on before from an OOM error on the very same requests."""
+        requests = [(each.request.size_bytes, each.request.site.line) for each in self._recorder.refusals]
+        if set(requests) == set(requests[: self._refusals_survived]):
+            self._refusals_survived = len(requests)
+
     def leaks(self) -> list[Leak]:
         return training_leaks(self.pacer, self._recorder.trace(), self.simulation.device.usable_bytes)
 
@@ -199,7 +205,7 @@ class Watcher:
     def _after_backward(self) -> None:
         self.passes += 1
         self._step.passes += 1
-        input_size = self.batches.note_backward()
+        input_size = self.batches.note_backward(self.loops.sizes.is_ahead)
         self._step.input_size = max(self._step.input_size, input_size)
         self._step.has_longest_batch |= self.loaders.note_pass(input_size)
         if not self.optimizer_steps:
