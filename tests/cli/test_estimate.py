@@ -35,7 +35,7 @@ def test_a_sweep_names_the_largest_batch_that_fits(run, model_folder):
 
 def test_a_narrow_terminal_cuts_no_figure(run, model_folder, monkeypatch):
     monkeypatch.setenv("COLUMNS", "40")
-    out = run("estimate", model_folder(), "--memory", "4GB", "--batch", "1,4096")[1]
+    out = run("estimate", model_folder(), "--memory", "4GB", "--batch", "1,4096", "--padding", "padded")[1]
     [row] = [line for line in out.splitlines() if line.split()[:1] == ["4096"]]
     assert "does not fit" in row and row.count("GiB") == 4
 
@@ -59,7 +59,7 @@ def test_json_is_one_object_with_the_fixed_keys(run, model_folder):
 
 
 def test_the_printed_flags_give_the_same_job_again(run, model_folder):
-    words = ["estimate", model_folder(), "--device", "t4"]
+    words = ["estimate", model_folder(num_key_value_heads=4), "--device", "t4"]
     flags = ["--lora", "4", "--optimizer-arg", "betas=0.8,0.9", "--set", "hidden_act=gelu", "--checkpointing"]
     out = run(*words, *flags)[1]
     printed = shlex.split(out[out.index("--batch") : out.index("- PyTorch runs")])

@@ -79,6 +79,7 @@ def test_flags_in_prose_exist(run):
     helps += "".join(
         run(*words)[1] for words in [["--help"], *([each, "--help"] for each in ("evaluate", "merge", "devices"))]
     )
+    helps += run("estimate", "--help", "--")[1] + (ROOT / "benchmarks" / "gpu_check.py").read_text()
     known = set(re.findall(_FLAG, helps)) | _LAUNCHERS_FLAGS
     for page in PAGES:
         spans = [span for span in code_spans_of(page) if span.startswith(("--", "memfit "))]

@@ -62,8 +62,10 @@ def test_a_setting_that_alone_makes_it_fit_is_named_and_does():
     roomy = memfit.estimate("tinyllama-1.1b", "t4", **job)
     memory = roomy.peak_allocated_bytes + roomy.device.context_bytes + 150 * MIB
     fragmented = memfit.estimate("tinyllama-1.1b", "t4", memory=memory, **job)
-    assert (fragmented.fits, fragmented.better_alloc_conf) == (False, "expandable_segments:True")
-    assert memfit.estimate("tinyllama-1.1b", "t4", memory=memory, alloc_conf="expandable_segments:True", **job).fits
+    assert (fragmented.verdict, fragmented.better_alloc_conf) == ("does-not-fit", "expandable_segments:True")
+    assert memfit.estimate(
+        "tinyllama-1.1b", "t4", memory=memory, alloc_conf="expandable_segments:True", **job
+    ).is_worth_trying
 
 
 def test_no_setting_is_tried_that_pytorch_would_refuse_beside_the_users(model_folder):
@@ -128,7 +130,7 @@ def test_host_memory_is_a_second_budget(forecast):
 def test_a_batch_that_would_not_fit_without_its_mask_is_a_warning(model_folder):
     job = {"batch": 1, "seq": 16384, "extend_positions": True, "precision": "fp16"}
     unpadded = memfit.estimate(model_folder(), "t4", padding="none", **job)
-    padded = memfit.estimate(model_folder(), "t4", **job)
+    padded = memfit.estimate(model_folder(), "t4", padding="padded", **job)
     assert padded.fits
     assert any("which does not fit" in text for text in padded.warnings) == (not unpadded.fits)
     assert unpadded.fits == (torch.__version__ >= "2.14")  # Its efficient kernel takes grouped heads.
@@ -145,7 +147,9 @@ def test_a_batch_that_would_not_fit_without_its_mask_is_a_warning(model_folder):
 )
 def test_what_memfit_fills_in_is_said(model_folder, fields, options, said):
     forecast = memfit.estimate(model_folder(**fields), "t4", **options)
-    assert any(said in text for text in forecast.warnings + forecast.assumptions)
+    assert any(
+        said in text for text in (*forecast.warnings, *forecast.assumptions, *(each.text for each in forecast.findings))
+    )
 
 
 def test_sizes_missing_from_a_config_are_named(tmp_path):

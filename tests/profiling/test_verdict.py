@@ -141,7 +141,7 @@ def test_a_vision_language_model_is_not_sized_as_text_alone(run, vision_language
     assert memfit.estimate(vision_language, "t4", batch=64, seq=32768).verdict == "does-not-fit"
 
 
-@pytest.mark.parametrize("goal", [["--global-batch", 2], ["--maximize", "batch"]])
+@pytest.mark.parametrize("goal", [["--global-batch", 2], ["--maximize", "batch", "--global-batch", 2]])
 def test_nor_is_it_planned_as_text_alone(run, vision_language, goal):
     plan = vision_language / "plan.json"
     status, out, _ = run("plan", vision_language, "--device", "t4", *goal, "-o", plan)

@@ -56,13 +56,16 @@ def test_a_page_never_takes_the_plans_file(run):
 
 
 def test_a_sweep_of_lengths_names_the_longest_that_fits(run, model_folder):
-    status, out, _ = run("estimate", model_folder(), "--memory", "1500MiB", "--batch", "256", "--seq", "1k,16,64")
+    flags = "--memory 1500MiB --padding padded --batch 256 --seq 1k,16,64"
+    status, out, _ = run("estimate", model_folder(), *flags.split())
     assert status == 0 and out.startswith("The longest of these lengths") and out.splitlines()[0].endswith("is 64.")
     assert "--seq 1024 --global-batch 256" in out
 
 
 def test_a_sweep_of_several_options_says_how_far_each_line_reaches(run, model_folder):
-    out = run("estimate", model_folder(), "--memory", "2GiB", "--batch", "256,64k", "--seq", "64,128")[1]
+    out = run(
+        "estimate", model_folder(), "--memory", "2GiB", "--batch", "256,64k", "--seq", "64,128", "--padding", "padded"
+    )[1]
     assert "With --batch 256, the longest that fits is --seq 128." in out and "With --batch 65536, none fits." in out
 
 
@@ -110,7 +113,8 @@ def test_a_job_that_was_not_run_has_no_measured_verdict(run):
 
 
 def test_a_sweep_of_cards_says_which_batch_fits_each(run, model_folder, tmp_path):
-    out = run("estimate", model_folder(), "--device", "t4,a100-80gb", "--batch", "1024,4096", "--html", "a.html")[1]
+    flags = "--device t4,a100-80gb --batch 1024,4096 --padding padded --html a.html"
+    out = run("estimate", model_folder(), *flags.split())[1]
     assert "With --device t4, the largest that fits is --batch 1024." in out
     assert "With --device a100-80gb, the largest that fits is --batch 4096." in out
     assert all(f"the limit of {card}" in (tmp_path / "a.html").read_text() for card in ("t4", "a100-80gb"))

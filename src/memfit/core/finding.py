@@ -14,7 +14,7 @@ class Finding:
     """One with no verdict ends by saying what would settle it."""
     effect: Effect = "none"
     margin_bytes: int = 0
-    """What a `wider-margin` adds. Left at zero, it becomes as much again as a checked job's margin."""
+    """What a `wider-margin` adds. Left at zero, it becomes 5% of the card."""
     overstates: bool = False
     """The figures may be too high rather than too low, so it is running out that proves nothing."""
 

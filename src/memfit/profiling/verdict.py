@@ -21,8 +21,8 @@ MIN_GPU_MARGIN_BYTES = 256 * MIB
 # A bound on the CPU's tensors meets no fragmentation or context.
 # This covers the worst error in docs/benchmarks/architectures.md.
 _TENSORS_MARGIN_SHARE = 0.02
-# A real card's context also counts other processes, which are measured and in no doubt.
-_MOST_CONTEXT_DOUBT_BYTES = 512 * MIB
+# Small cards have small contexts. And a real card's also counts other processes, which are measured.
+_MOST_CONTEXT_DOUBT_SHARE, _MOST_CONTEXT_DOUBT_BYTES = 0.02, 512 * MIB
 _MEMORY_DOUBT_SHARE = 0.01  # An estimate is already the least total seen in logs, which differ by up to 3%.
 
 _WORST_FIRST: tuple[Verdict, ...] = ("does-not-fit", "unknown", "tight", "fits")
@@ -111,7 +111,7 @@ def checked_margin_bytes(device: Device) -> int:
 
 def _device_findings(device: Device) -> Iterator[Finding]:
     """A size that nobody measured may be twice its estimate. Kernels that nobody checked get the margin twice."""
-    estimated, whole_margin = device.estimated_figures, checked_margin_bytes(device)
+    estimated, whole_margin = device.estimated_figures, int(MARGIN_SHARE * device.memory_bytes)
     doubts = (
         ("rocm", device.backend == "rocm", whole_margin, "No run on ROCm has checked its kernels or its allocator."),
         ("estimated-kernels", "specs" in estimated, whole_margin, "The card's architecture is an estimate."),
@@ -124,7 +124,7 @@ def _device_findings(device: Device) -> Iterator[Finding]:
         (
             "estimated-context",
             "context" in estimated,
-            min(device.context_bytes, _MOST_CONTEXT_DOUBT_BYTES),
+            min(device.context_bytes, int(_MOST_CONTEXT_DOUBT_SHARE * device.memory_bytes), _MOST_CONTEXT_DOUBT_BYTES),
             "The memory outside PyTorch's allocator is an estimate.",
         ),
         ("nccl", device.collective_bytes, device.collective_bytes, "No run has checked what NCCL holds."),
@@ -142,7 +142,7 @@ def _sized(finding: Finding, trace: Trace, run: Replay, device: Device) -> Findi
             cached_bytes = reserved - allocated
         return dataclasses.replace(finding, margin_bytes=cached_bytes)
     if finding.effect == "wider-margin" and not finding.margin_bytes:
-        return dataclasses.replace(finding, margin_bytes=checked_margin_bytes(device))
+        return dataclasses.replace(finding, margin_bytes=int(MARGIN_SHARE * device.memory_bytes))
     return finding
 
 

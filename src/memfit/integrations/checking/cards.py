@@ -18,7 +18,7 @@ Size = str | int | None
 
 
 def choose_device(
-    home: torch.device, device: str | Device | None, memory: Size, host_memory: Size, margin: Size
+    home: torch.device, device: str | Device | None, memory: Size, host_memory: Size, margin: Size = None
 ) -> Device:
     """The one that is named, or else the one that the trainer will use."""
     if device is None and home.type == "cuda":
