@@ -1,5 +1,6 @@
 """What a script does long after its first steps decides its verdict. The loops here are too long to run whole."""
 
+import dataclasses
 import subprocess
 import sys
 import textwrap
@@ -7,7 +8,10 @@ import textwrap
 import pytest
 from scripting import line_of, run_script
 
+import memfit
+from memfit.core.script import Leak
 from memfit.core.units import GIB, MIB
+from memfit.reports.script import script_headline
 
 pytestmark = pytest.mark.slow
 
@@ -456,6 +460,17 @@ def test_check_takes_a_later_branch_in_a_callback_of_the_main_script(tmp_path):
     (tmp_path / "train.py").write_text("import torch\nfrom torch import nn\n" + textwrap.dedent(script))
     done = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert "DoesNotFitError: Does not fit" in done.stderr and "runs out in evaluation" in done.stderr
+
+
+def test_the_headline_names_a_leak_that_fragmentation_cuts_short(tmp_path):
+    (tmp_path / "train.py").write_text(textwrap.dedent(MODEL) + "for _ in range(99): kept.append(step(10_000))")
+    forecast = memfit.estimate_script([sys.executable, str(tmp_path / "train.py")], "t4", memory="2GiB")
+    step = forecast.out_of_memory.site.step
+    leak = Leak("step", "train.py:1", 300 * MIB, fills_at=2 * step, planned=1000)
+    headline = script_headline(
+        dataclasses.replace(forecast, script=dataclasses.replace(forecast.script, leaks=(leak,)))
+    )
+    assert f"a leak fills the card by step {step}. At that rate, all 1,000 would need" in headline.text
 
 
 def test_a_leak_that_ends_in_time_fits(tmp_path):

@@ -73,7 +73,8 @@ def describe_leak(leak: Leak) -> str:
 def _ran_out_of(leak: Leak, forecast: Forecast) -> bool:
     assert forecast.out_of_memory is not None
     site = forecast.out_of_memory.site
-    return leak.fills_at < 1.1 * site.step + 3 if leak.unit == "step" else site.phase == "evaluation"
+    # Fragmentation brings the error well before the step at which tensors alone fill the card.
+    return leak.fills_at < 2 * site.step + 3 if leak.unit == "step" else site.phase == "evaluation"
 
 
 def _filled_by(leak: Leak, forecast: Forecast, script: ScriptRun, headline: Headline) -> Headline:
@@ -82,7 +83,7 @@ def _filled_by(leak: Leak, forecast: Forecast, script: ScriptRun, headline: Head
     if leak.planned and leak.planned > leak.fills_at:
         each_bytes = sum(each.bytes_each for each in script.leaks if each.unit == leak.unit)
         needs_bytes = forecast.device.memory_bytes + each_bytes * (leak.planned - leak.fills_at)
-        text += f" All {leak.planned:,} would need at least {format_bytes(needs_bytes)}."
+        text += f" At that rate, all {leak.planned:,} would need {format_bytes(needs_bytes)}."
     return Headline(headline.verdict, text, headline.details if forecast.out_of_memory else ())
 
 

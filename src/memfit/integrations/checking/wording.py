@@ -20,6 +20,7 @@ _SETTLED_BY_RUNNING = (
     "failed-after-cut",
     "longest-batch-not-reached",
     "peak-still-rising",
+    "size-changes-later",
 )
 _SETTLED_BY_A_LENGTH = "data-not-searched", "data-partly-searched", "data-streamed", "lengths-vary"
 _REMEDIES = dict.fromkeys(_SETTLED_BY_RUNNING, _RUN_WHOLE) | dict.fromkeys(
