@@ -83,7 +83,7 @@ def test_find_executable_batch_size_shrinks_the_batch_until_it_fits(tmp_path):
         def train(batch):
             accelerator.free_memory()
             print(json.dumps({"batch": batch}))
-            model, optimizer, loader = accelerator.prepare(*make(batch))
+            model, optimizer, loader = accelerator.prepare(*make(batch, 38_000))
             for (rows,) in loader:
                 loss = model(rows).mean()
                 torch.empty(batch, 2**30, dtype=torch.uint8, device=accelerator.device)

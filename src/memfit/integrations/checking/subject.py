@@ -45,5 +45,5 @@ def refuse_several_cards(what: str, remedy: str) -> NoReturn:
 
 def own_callbacks(callbacks: Sequence[Any]) -> list[Any]:
     """The frameworks' own only log, save and stop, and a copy of the check would start another."""
-    known = "transformers.", "lightning.", "pytorch_lightning."
+    known = "memfit.", "transformers.", "lightning.", "pytorch_lightning."
     return [each for each in callbacks if not (type(each).__module__.startswith(known) or isinstance(each, Check))]
