@@ -160,4 +160,5 @@ def _settings(
         elif data.keys() & {"eval_share", "eval_data"}:
             own |= {"eval_data": None, "eval_share": None}
         data = own | data
-    return Job(**job | {"model": name}), Recipe(**recipe), Data(**data)
+    job = job | {"model": name}
+    return Job(**job), Recipe(**recipe), Data(**data)
