@@ -155,9 +155,10 @@ def _large(results: dict[str, Rows]) -> Blocks:
     ]
     yield table("device | job | time > | simulations >", rows)
     yield prose(f"""
-        The longest context is predicted, with the margin, for `--maximize seq
+        The longest context is predicted for `--margin 5% --maximize seq
         {spell_options(planning_parts.LONG_CONTEXT)}`. Unsloth's figures are the ones that it publishes for its own
-        kernels, on real cards.
+        kernels, on real cards. Under the default margin the H100's plan is `tight`, since no run has checked the
+        workspace of cuDNN's attention.
     """)
     rows = [
         (

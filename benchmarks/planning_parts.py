@@ -186,7 +186,7 @@ def search_time() -> Rows:
 
 def long_context(devices: list[str]) -> Rows:
     for device in devices:
-        plan = memfit.plan(LARGE_MODEL, device, maximize="seq", quiet=True, **LONG_CONTEXT)
+        plan = memfit.plan(LARGE_MODEL, device, maximize="seq", margin="5%", quiet=True, **LONG_CONTEXT)
         yield {
             "device": device,
             "seq": plan.job.seq,

@@ -41,6 +41,7 @@ def started(folder, ending):
     """Yields memfit's process. Afterwards the script, its daemon and the temporary folders must be gone."""
     words = [sys.executable, "-m", "memfit", "estimate", "--json", "--device", "t4", "--", sys.executable, "-c"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
     with subprocess.Popen([*words, TRAINS + ending], env=os.environ | {"TMPDIR": str(folder)}, **options) as process:
         try:
             ids = next(line for line in process.stderr if line.startswith("started")).split()[1:]
