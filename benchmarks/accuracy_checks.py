@@ -14,7 +14,7 @@ from reference_runs import Run
 from memfit.core.catalogue import devices, find_device
 from memfit.core.forecast import Forecast
 from memfit.core.units import GIB
-from memfit.profiling.verdict import MARGIN_SHARE, MIN_GPU_MARGIN_BYTES, margin_bytes
+from memfit.estimation.verdict import MARGIN_SHARE, MIN_GPU_MARGIN_BYTES, margin_bytes
 
 _PACKAGES = ("memfit", "torch", "transformers", "peft", "bitsandbytes")
 _EXAMPLE_CARDS = ("t4", "rtx-4090", "a100-40gb", "h100-80gb")

@@ -14,8 +14,8 @@ from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.catalogue import find_device
 from memfit.core.trace import Trace
 from memfit.core.units import MIB
-from memfit.profiling.client import call_simulator
-from memfit.profiling.verdict import judge
+from memfit.estimation.verdict import judge
+from memfit.process.worker import call_simulator
 
 EDGES = DATA / "measurements" / "edges.json"
 LEADS = 1, 1.25, 1.5
@@ -67,7 +67,9 @@ def loaded_ahead(trace: Trace, lead: float) -> Trace:
 def _with_older_loading(edge: Edge, batch: int) -> list[int | None]:
     """The whole device's peak for each lead, or None where it runs out."""
     request, card = Request.read(edge.model, edge.options | {"batch": batch}), find_device("t4")
-    run = call_simulator("memfit.profiling.simulated:simulate_job", request.source, request.job, *request.recipes, card)
+    run = call_simulator(
+        "memfit.estimation.estimator:simulate_job", request.source, request.job, *request.recipes, card
+    )
     replays = (judge(loaded_ahead(run.trace, lead), card, AllocatorSettings()).on_card for lead in LEADS)
     return [None if each.out_of_memory else each.peak_reserved_bytes + card.context_bytes for each in replays]
 

@@ -26,11 +26,11 @@ from memfit.core.catalogue import find_device
 from memfit.core.errors import SimulationError, summarise
 from memfit.core.job import Job, Recipe
 from memfit.core.units import GIB
+from memfit.estimation.estimator import forecast_job
+from memfit.measurement.steps import cpu_peak_bytes
 from memfit.models.config import make_config
 from memfit.models.sources import ModelSource
-from memfit.models.tasks import choose_task, model_types
-from memfit.profiling.measured import cpu_peak_bytes
-from memfit.profiling.simulated import forecast_job
+from memfit.tasks.task import choose_task, model_types
 
 ROOT = Path(__file__).parents[1]
 BATCH, SEQ, TARGET_SEQ = 2, 128, 32

@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 
 import memfit
-from memfit.allocator.sizes import block_bytes, segment_bytes
+from memfit.allocator.blocks import block_bytes, segment_bytes
 from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.diagnosis import Match
 from memfit.core.forecast import Forecast

@@ -28,15 +28,14 @@ from gpu_check_compare import DATA
 from gpu_check_runner import SAVING, Case, Outcome, Runner, Settings, TimedWorker, kill_descendants
 from gpu_check_suite import CASES
 
-from memfit.api.measuring import read_device
+from memfit.api.measure import read_device
 from memfit.core.errors import InputError, MemfitError, summarise
+from memfit.core.hardware import this_cpu
 from memfit.core.measurement import Hardware
 from memfit.core.storing import check_writable
 from memfit.core.units import GIB, MIB
-from memfit.profiling.hardware import this_cpu
-from memfit.profiling.trials import worker_environment
-from memfit.reports.run_file import read_runs
-from memfit.reports.run_rows import FORMAT, row_header
+from memfit.measurement.saved_runs import FORMAT, read_runs, row_header
+from memfit.measurement.trials import worker_environment
 
 BUDGET_SECONDS = 520  # With starting and cleaning up, under nine minutes.
 TIMEOUT_SECONDS = 90
@@ -76,7 +75,7 @@ def _find_hardware(name: str | None, seconds: int) -> Hardware:
     if name == "cpu":
         return this_cpu()
     with TimedWorker(worker_environment(), seconds) as worker:
-        return worker.call("memfit.profiling.probing:probe", name)
+        return worker.call("memfit.training.meters:probe", name)
 
 
 def _check(settings: Settings, workers: int, deadline: float, log: TextIO) -> int:

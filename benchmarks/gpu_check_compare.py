@@ -8,14 +8,13 @@ from typing import NamedTuple
 from memfit.core.errors import InputError, SimulationError
 from memfit.core.forecast import Forecast
 from memfit.core.units import KIB, MIB
+from memfit.measurement.saved_runs import Row, saved_device, saved_job
 from memfit.models.sources import ModelSource
-from memfit.profiling.client import Worker
-from memfit.reports.run_file import Row
-from memfit.reports.run_rows import saved_device, saved_job
+from memfit.process.worker import Worker
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = ROOT / "tests" / "data" / "gpu"
-FORECAST = "memfit.profiling.simulated:forecast_job"
+FORECAST = "memfit.estimation.estimator:forecast_job"
 
 ALLOCATED_TOLERANCE = 0.02
 RESERVED_TOLERANCE = 0.10  # The order of equal free blocks alone can move it by 9%.

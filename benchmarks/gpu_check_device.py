@@ -10,14 +10,13 @@ import memfit
 from memfit.core.errors import MemfitError
 from memfit.core.measurement import Hardware, MeasuredPhase, Measurement
 from memfit.core.run import RunSummary
-from memfit.core.seat import Seat
+from memfit.measurement.steps import measure_trial
+from memfit.measurement.trials import pending
 from memfit.models.sources import ModelSource
-from memfit.parallel.joining import join
-from memfit.parallel.ranks import ALONE, Ranks
-from memfit.profiling.client import call_simulator
-from memfit.profiling.measured import measure_trial
-from memfit.profiling.probing import open_meter
-from memfit.profiling.trials import pending
+from memfit.parallel.ranks import ALONE, Ranks, join
+from memfit.process.ranks import RankInfo
+from memfit.process.worker import call_simulator
+from memfit.training.meters import open_meter
 
 
 def warm_up() -> None:
@@ -25,9 +24,9 @@ def warm_up() -> None:
 
 
 def warm_up_training() -> None:
-    import memfit.runs.training  # noqa: F401
+    import memfit.training.train  # noqa: F401
 
-    call_simulator("memfit.profiling.simulated:warm_up")
+    call_simulator("memfit.estimation.estimator:warm_up")
 
 
 def measure(source: ModelSource, trial: Measurement, scratch: Path, steps: int | None) -> Measurement:
@@ -65,4 +64,4 @@ def train(model: str, options: dict[str, Any], hardware: Hardware, scratch: Path
 
 def _join_alone(hardware: Hardware, scratch: Path) -> Ranks:
     """A process group of one rank: NCCL's on a card, and gloo's on the CPU."""
-    return join(Seat(0, 1, 0, 1, str(Path(tempfile.mkdtemp(dir=scratch), "store"))), hardware.kind)
+    return join(RankInfo(0, 1, 0, 1, str(Path(tempfile.mkdtemp(dir=scratch), "store"))), hardware.kind)

@@ -11,9 +11,8 @@ from gpu_check_cases import CASES, FIRST_PRODUCT
 
 from memfit.core.device import Device
 from memfit.core.errors import MemfitError, summarise
-from memfit.profiling.meters import GpuMeter
-from memfit.profiling.probing import open_meter
-from memfit.simulator.session import simulate
+from memfit.simulator.device import simulate
+from memfit.training.meters import GpuMeter, open_meter
 
 Figures = dict[str, int]
 

@@ -19,10 +19,10 @@ import memfit
 from memfit.core.errors import WorkerError
 from memfit.core.measurement import Hardware
 from memfit.core.units import MIB
-from memfit.profiling.client import Worker
-from memfit.profiling.launching import rank_environment
-from memfit.profiling.trials import worker_environment
-from memfit.reports.run_file import Row, append_runs
+from memfit.measurement.saved_runs import Row, append_runs
+from memfit.measurement.trials import worker_environment
+from memfit.process.ranks import rank_environment
+from memfit.process.worker import Worker
 
 SAVING = threading.Lock()
 _DEVICE = threading.Lock()  # Two processes on the card would spoil each other's step times and driver figures.
@@ -117,7 +117,7 @@ class Runner:
         sockets = {name: value for name, value in rank_environment(1).items() if name.endswith("_IFNAME")}
         environment = worker_environment(alloc_conf, self.hardware.kind == "cpu") | sockets | variables
         with TimedWorker(environment, _OFF_DEVICE_PATIENCE * self.settings.timeout_seconds) as worker:
-            worker.call("memfit.profiling.worker:be_killed_first")
+            worker.call("memfit.process.worker:be_killed_first")
             worker.call(prepare)
             worker.timeout_seconds = self.settings.timeout_seconds
             with _DEVICE, worker:  # It has ended, and freed the card, before the next one's turn.

@@ -20,9 +20,8 @@ from memfit.core.forecast import Forecast
 from memfit.core.measurement import Hardware, Measurement
 from memfit.core.run import RunSummary
 from memfit.core.units import MIB
-from memfit.profiling.trials import pending
-from memfit.reports.run_file import Row
-from memfit.reports.run_rows import is_evidence, row_header, run_row
+from memfit.measurement.saved_runs import Row, is_evidence, row_header, run_row
+from memfit.measurement.trials import pending
 
 MAX_HALVINGS = 3
 MAX_BATCH = 512

@@ -21,7 +21,7 @@ from small_configs import small_config
 import memfit
 from memfit.api.request import Request
 from memfit.core.catalogue import find_device
-from memfit.profiling.client import call_simulator
+from memfit.process.worker import call_simulator
 from memfit.reports.flags import spell_options
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/benchmarks/parallel.md"
@@ -68,7 +68,7 @@ def scale() -> list[dict[str, Any]]:
 
 
 def seconds_to_estimate(layout: dict[str, Any]) -> float:
-    from memfit.profiling.simulated import forecast_job
+    from memfit.estimation.estimator import forecast_job
 
     request, start = Request.read("llama-3.1-70b", SCALE_JOB | layout), time.process_time()
     forecast_job(request.source, request.job, request.recipes[0], find_device("h100-80gb"))

@@ -89,7 +89,7 @@ def _parameter_counts(run: Run) -> tuple[int, int]:
     """All, and the trainable. The formulas are given exact counts, in place of their own."""
     import torch
 
-    from memfit.profiling.workload import Workload
+    from memfit.training.workload import Workload
 
     flags = {name: value for name, value in options(run).items() if not name.startswith("optimizer")}
     request = Request.read(run.config_folder, flags)

@@ -14,9 +14,9 @@ from transformers.initialization import no_init_weights
 
 from memfit.api.request import Request
 from memfit.core.catalogue import find_device
-from memfit.models.batches import example_batch
-from memfit.profiling.workload import Workload
+from memfit.tasks.batches import example_batch
 from memfit.training.step import TrainingStep
+from memfit.training.workload import Workload
 
 STEPS = 2
 MICRO_STEPS = 2

@@ -17,7 +17,7 @@ from page_markdown import Blocks, prose, save, signed, table
 
 import memfit
 from memfit.core.units import format_bytes, format_seconds
-from memfit.profiling.client import call_simulator
+from memfit.process.worker import call_simulator
 from memfit.reports.flags import spell_options
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/benchmarks/pipelines.md"

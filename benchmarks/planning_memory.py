@@ -15,8 +15,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 import memfit
-from memfit.models.batches import example_batch
-from memfit.models.tasks import auto_class
+from memfit.tasks.batches import example_batch
+from memfit.tasks.task import auto_class
 
 _STEPS = 2
 _SPECIAL = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>", "mask_token": "<mask>"}
@@ -45,7 +45,7 @@ def through_apply(case: Case, plan: memfit.Plan) -> int:
 
 def through_train(case: Case, plan: memfit.Plan) -> int:
     """On rows that fill the plan's lengths. The simulator's process is kept, to save its start."""
-    with tempfile.TemporaryDirectory() as folder, mock.patch("memfit.api.training.close_simulator"):
+    with tempfile.TemporaryDirectory() as folder, mock.patch("memfit.api.train.close_simulator"):
         data, output = _write_data(case, plan, Path(folder)), Path(folder, "out")
         return peak_bytes(lambda: memfit.train(plan, data, output, steps=_STEPS, from_scratch=True, quiet=True))
 

@@ -16,16 +16,16 @@ from planning_timing import timed
 
 import memfit
 from memfit import Forecast, Plan, Recipe
-from memfit.api.cards import read_devices
-from memfit.api.planning import Question
+from memfit.api.plan import Question
+from memfit.api.request import read_devices
 from memfit.core.catalogue import find_device
+from memfit.estimation.verdict import margin_bytes
+from memfit.measurement.calibration import Bench, speed_from
 from memfit.models.sources import find_model
-from memfit.planning.calibrating import Bench, speed_from
-from memfit.planning.splits import splits_of
-from memfit.profiling.verdict import margin_bytes
-from memfit.profiling.workload import Workload
+from memfit.planning.knobs import splits_of
 from memfit.reports.plan import recipe_flags
-from memfit.training.heap import keeping_freed_memory
+from memfit.training.engine import keeping_freed_memory
+from memfit.training.workload import Workload
 
 Rows = Iterator[dict[str, Any]]
 

@@ -16,8 +16,8 @@ from planning_grid import Case
 from memfit import Job, Recipe
 from memfit.core.catalogue import find_device
 from memfit.models.sources import find_model
-from memfit.profiling.workload import Workload
-from memfit.training.heap import keeping_freed_memory
+from memfit.training.engine import keeping_freed_memory
+from memfit.training.workload import Workload
 
 _FORKING = multiprocessing.get_context("fork")  # Each starts with the same heap, and without the wait for imports.
 _WARM_UP_STEPS = 2

@@ -15,7 +15,7 @@ from reference_runs import HEADLESS, SIXTEEN_BIT_AUTOCAST, Run, options
 
 from memfit.api.request import Request
 from memfit.core.catalogue import find_device
-from memfit.profiling.client import NO_GPU, Worker
+from memfit.process.worker import NO_GPU, Worker
 
 
 @dataclass(frozen=True)

@@ -16,17 +16,17 @@ import torch
 from memfit.api.request import Request
 from memfit.core.device import Device
 from memfit.core.forecast import Forecast
-from memfit.models.precision import AUTOCAST_DTYPES
-from memfit.profiling import rehearsal, simulated
-from memfit.profiling.workload import Workload
+from memfit.estimation import estimator
+from memfit.models.config import AUTOCAST_DTYPES
 from memfit.simulator import state, storage
+from memfit.training.workload import Workload
 
 
 def forecast(request: Request, device: Device, habits: list[str]) -> Forecast:
     with ExitStack() as patches:
         for habit in habits:
             globals()[habit](patches)
-        return simulated.forecast_job(request.source, request.job, request.recipes[0], device)
+        return estimator.forecast_job(request.source, request.job, request.recipes[0], device)
 
 
 def zero_gradients_in_place(patches: ExitStack) -> None:
@@ -72,7 +72,7 @@ def remove_head(patches: ExitStack) -> None:
 
 
 def inherit_workspaces(patches: ExitStack) -> None:
-    move_to_device = rehearsal.move_to_device
+    move_to_device = estimator.move_to_device
 
     def move(model: torch.nn.Module) -> None:
         square = torch.ones(2, 2, device=state.current().torch_device, requires_grad=True)
@@ -80,11 +80,11 @@ def inherit_workspaces(patches: ExitStack) -> None:
         del square
         move_to_device(model)
 
-    patches.enter_context(patch.object(rehearsal, "move_to_device", move))
+    patches.enter_context(patch.object(estimator, "move_to_device", move))
 
 
 def build_in_bf16_then_cast(patches: ExitStack) -> None:
-    move_to_device = rehearsal.move_to_device
+    move_to_device = estimator.move_to_device
 
     def move(model: torch.nn.Module) -> None:
         device = state.current().torch_device
@@ -94,7 +94,7 @@ def build_in_bf16_then_cast(patches: ExitStack) -> None:
             del halves[0]
         move_to_device(model)
 
-    patches.enter_context(patch.object(rehearsal, "move_to_device", move))
+    patches.enter_context(patch.object(estimator, "move_to_device", move))
 
 
 class _Saved(torch.autograd.Function):

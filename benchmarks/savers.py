@@ -22,8 +22,8 @@ from savers_ratio import Ratio
 import memfit
 from memfit.core.catalogue import find_device
 from memfit.core.units import format_bytes
-from memfit.profiling.measured import cpu_peak_bytes
-from memfit.profiling.simulated import forecast_job
+from memfit.estimation.estimator import forecast_job
+from memfit.measurement.steps import cpu_peak_bytes
 
 PAGE = Path(__file__).parents[1] / "docs/benchmarks/savers.md"
 

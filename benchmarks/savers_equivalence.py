@@ -18,10 +18,10 @@ from architectures import _isolated, small_case
 
 import memfit
 from memfit.core.catalogue import find_device
-from memfit.models.batches import Batch
-from memfit.models.tasks import model_types
-from memfit.profiling.workload import Workload
 from memfit.savers.order import SAVERS
+from memfit.tasks.batches import Batch
+from memfit.tasks.task import model_types
+from memfit.training.workload import Workload
 
 TOLERANCE = 1e-4
 _SURVEYED = {

@@ -15,10 +15,9 @@ from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, NoReturn
 
-from memfit.allocator.blocks import Block
+from memfit.allocator.blocks import SMALL_REQUEST_BYTES, SMALL_SEGMENT_BYTES, Block, block_bytes
 from memfit.allocator.caching import CachingAllocator
-from memfit.allocator.expandable import ExpandableSegments
-from memfit.allocator.sizes import SMALL_REQUEST_BYTES, SMALL_SEGMENT_BYTES, block_bytes
+from memfit.allocator.segments import ExpandableSegments
 from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.units import MIB
 

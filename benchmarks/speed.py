@@ -40,8 +40,8 @@ def simulate(model: str, batch: str, seq: str) -> float:
 
     from memfit import Job, Recipe
     from memfit.core.catalogue import find_device
+    from memfit.estimation.estimator import forecast_job
     from memfit.models.sources import find_model
-    from memfit.profiling.simulated import forecast_job
 
     _ = transformers.LlamaForCausalLM, transformers.LEDForConditionalGeneration  # Imported on first use.
     gc.freeze()
@@ -58,7 +58,7 @@ def track() -> float:
     from torch.distributed._tools.mem_tracker import MemTracker
     from transformers import AutoConfig, LlamaForCausalLM
 
-    from memfit.models.presets import presets
+    from memfit.models.sources import presets
 
     started = time.perf_counter()
     config = AutoConfig.for_model(**presets()[MODEL].fields, use_cache=False)

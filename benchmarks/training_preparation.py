@@ -35,8 +35,8 @@ def _prepare(name: str, times: int) -> None:
     """Always into an empty cache. The peak is taken after reading 200 batches from all over the text."""
     from memfit.core.data import Data
     from memfit.core.job import Job
+    from memfit.data.preparing import prepare
     from memfit.models.sources import find_model
-    from memfit.training.data.preparing import prepare
 
     turns, totals, peaks = Turns(), [], []
     with tempfile.TemporaryDirectory(dir=".") as caches:

@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _only_marked_tests_simulate_here(request):
     def is_registered():
-        backend = sys.modules.get("memfit.simulator.backend")
+        backend = sys.modules.get("memfit.simulator.device")
         return backend is not None and backend.register.cache_info().currsize > 0
 
     was_registered = is_registered()

@@ -13,10 +13,9 @@ from gpu_check_compare import DATA, ROOT, Comparison, Figure, compare, compare_j
 from memfit.core.calibration import calibration_file
 from memfit.core.catalogue import find_device
 from memfit.core.units import GIB
-from memfit.profiling.client import Worker
-from memfit.profiling.trials import worker_environment
-from memfit.reports.run_file import read_runs
-from memfit.reports.run_rows import saved_device
+from memfit.measurement.saved_runs import read_runs, saved_device
+from memfit.measurement.trials import worker_environment
+from memfit.process.worker import Worker
 
 RUNS = [
     pytest.param(row, id=f"{file.stem}:{row['id']}") for file in sorted(DATA.glob("*.json")) for row in read_runs(file)

@@ -8,7 +8,7 @@ from reference_results import LED_LOG_ALLOCATED_BYTES, errors, median, predict, 
 from reference_runs import ABSENT, RUNS_FILE, load_runs, options
 
 from memfit.core.catalogue import devices
-from memfit.profiling.verdict import margin_bytes
+from memfit.estimation.verdict import margin_bytes
 
 pytestmark = pytest.mark.skipif(not RUNS_FILE.exists(), reason=ABSENT)
 

@@ -1,6 +1,5 @@
 from memfit.allocator.caching import CachingAllocator
-from memfit.allocator.host import HostAllocator
-from memfit.allocator.replay import replay
+from memfit.allocator.replay import HostAllocator, replay
 from memfit.core.trace import Allocation, Site, Trace
 from memfit.core.units import MIB
 

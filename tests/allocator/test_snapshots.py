@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import snapshots
 
-from memfit.allocator import fixed
+from memfit.allocator import segments
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def test_the_model_retries_by_itself_where_the_card_filled(results):
 
 
 def test_a_wrong_rule_is_noticed(results, monkeypatch):
-    monkeypatch.setattr(fixed.FixedSegments, "should_split", lambda self, block, size: block.size_bytes > size)
+    monkeypatch.setattr(segments.FixedSegments, "should_split", lambda self, block, size: block.size_bytes > size)
     assert any(row.same_address < row.requests for row in snapshots.compare_all())
 
 

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from memfit.api.fixing import Fixing
+from memfit.api.explain import Fixing
 from memfit.diagnosis.incident import Incident
-from memfit.diagnosis.logs.messages import Figures, Wording
+from memfit.diagnosis.messages import Figures, Wording
 
 
 @pytest.mark.parametrize(

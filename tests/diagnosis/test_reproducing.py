@@ -10,9 +10,9 @@ from memory_errors import message, traceback
 
 import memfit
 from memfit.core.units import GIB, MIB
-from memfit.diagnosis.logs.messages import Figures
-from memfit.diagnosis.reproducing.cards import as_found, infer_card
-from memfit.profiling.measured import measure_trial
+from memfit.diagnosis.messages import Figures
+from memfit.diagnosis.reproducing.setups import as_found, infer_card
+from memfit.measurement.steps import measure_trial
 from memfit.training.step import TrainingStep
 
 WIDE = {"hidden_size": 512, "intermediate_size": 4096, "vocab_size": 256000, "max_position_embeddings": 8192}
@@ -126,6 +126,6 @@ def test_train_explains_its_own_failure(crowded, model_folder, tmp_path):
 
 
 def test_measure_explains_its_own_failure(crowded, model_folder, monkeypatch, run):
-    monkeypatch.setattr("memfit.api.measuring.run_trial", measure_trial)  # In this process, where the card is crowded.
+    monkeypatch.setattr("memfit.api.measure.run_trial", measure_trial)  # In this process, where the card is crowded.
     status, out, _ = run("measure", model_folder(), "--device", "cpu", "--batch", 1, "--seq", 16)
     assert status == 1 and "by other processes" in " ".join(out.split())

@@ -14,10 +14,9 @@ from memory_errors import DATA, Recorder, needs_shared_data
 
 import memfit
 from memfit.core.units import MIB
-from memfit.diagnosis.snapshots import plain_pickle
-from memfit.diagnosis.snapshots.judging import diagnose_snapshot
-from memfit.diagnosis.snapshots.plain_pickle import load_plain
-from memfit.diagnosis.snapshots.recording import read_recordings
+from memfit.diagnosis import snapshots as plain_pickle
+from memfit.diagnosis.snapshot_causes import diagnose_snapshot
+from memfit.diagnosis.snapshots import load_plain, read_recordings
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 plain_data = st.recursive(

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from docs.pages import RUN_PAGES, blocks_of, name_of
 
-from memfit.profiling.client import NO_GPU, Worker
+from memfit.process.worker import NO_GPU, Worker
 
 pytestmark = pytest.mark.slow
 

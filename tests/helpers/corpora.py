@@ -9,10 +9,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from memfit.core.data import Data
 from memfit.core.job import Job, Recipe
+from memfit.data.preparing import prepare
 from memfit.models.build import build_model
 from memfit.models.sources import ModelSource
-from memfit.training.data.preparing import prepare
-from memfit.training.scoring.evaluating import evaluate
+from memfit.training.scoring import evaluate
 
 WORDS = [f"w{number}" for number in range(80)]
 TURNS = "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"

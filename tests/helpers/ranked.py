@@ -15,24 +15,23 @@ import transformers
 from safetensors.torch import load_file
 
 import memfit
-from memfit.api.measuring import plan_trial
+from memfit.api.measure import plan_trial
 from memfit.api.request import Request
+from memfit.core.hardware import this_cpu
 from memfit.core.job import Job, Recipe
 from memfit.core.partition import Crossing, Partition, Stage
-from memfit.models.batches import example_batch
+from memfit.measurement.steps import measure_rank
 from memfit.models.build import build_model
 from memfit.models.pretrained import load_model
 from memfit.models.sources import find_model
-from memfit.parallel.joining import join
-from memfit.parallel.pipeline.pipelined import Pipelined
-from memfit.parallel.pipeline.post import RankPost
-from memfit.parallel.rows import Rows
-from memfit.parallel.sharded import Sharded
-from memfit.parallel.trimming import keeping_only
-from memfit.profiling.hardware import this_cpu
-from memfit.profiling.launching import run_on_ranks
-from memfit.profiling.measured import measure_rank
-from memfit.training.async_step import AsyncStep
+from memfit.parallel.fsdp import Sharded
+from memfit.parallel.ranks import join
+from memfit.parallel.shards import Rows, keeping_only
+from memfit.pipeline.channel import RankPost
+from memfit.pipeline.stages import Pipelined
+from memfit.pipeline.step import AsyncStep
+from memfit.process.ranks import run_on_ranks
+from memfit.tasks.batches import example_batch
 from memfit.training.step import TrainingStep
 
 NO_DROPOUT = {
@@ -56,14 +55,14 @@ def on_ranks(count, function, *arguments):
 def train(options):
     """Only a pipeline needs its forecast, and one simulator serves them all."""
     skipped = ["_warm_up_simulator", "close_simulator" if options.get("parallel") == "pipeline" else "_foresee"]
-    with mock.patch.multiple("memfit.api.training", **dict.fromkeys(skipped, lambda *_: None)):
+    with mock.patch.multiple("memfit.api.train", **dict.fromkeys(skipped, lambda *_: None)):
         return memfit.train(device="cpu", quiet=True, **options)
 
 
-def train_each(seat, jobs):
+def train_each(rank_info, jobs):
     """As under torchrun. A refusal is a result."""
-    join(seat, "cpu")
-    os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.size), MASTER_ADDR="unused")
+    join(rank_info, "cpu")
+    os.environ.update(RANK=str(rank_info.rank), WORLD_SIZE=str(rank_info.size), MASTER_ADDR="unused")
     results = {}
     for name, options in jobs.items():
         try:
@@ -105,8 +104,8 @@ def update_error(start, expected, found):
     return float((apart / moved).sqrt())
 
 
-def measure_each(seat, trials):
-    return [measure_rank(seat, source, trial, None) for source, trial in trials]
+def measure_each(rank_info, trials):
+    return [measure_rank(rank_info, source, trial, None) for source, trial in trials]
 
 
 def measured_on_ranks(count, model, cases):
@@ -116,9 +115,9 @@ def measured_on_ranks(count, model, cases):
     return list(zip(*on_ranks(count, measure_each, trials), strict=True))
 
 
-def fail_on_last_rank(seat, how):
+def fail_on_last_rank(rank_info, how):
     """The others are then waiting for it."""
-    ranks = join(seat, "cpu")
+    ranks = join(rank_info, "cpu")
     if ranks.rank < ranks.size - 1:
         ranks.wait_for_all()
     elif how == "dies":
@@ -126,9 +125,9 @@ def fail_on_last_rank(seat, how):
     raise ValueError("the last rank's own trouble")
 
 
-def on_host_ranks(seat, folder):
+def on_host_ranks(rank_info, folder):
     """What needs a group and no training: how much RAM a load takes, where it listens, and offload."""
-    ranks = join(seat, "cpu")
+    ranks = join(rank_info, "cpu")
     listening = [each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"]
     return {"listening": listening, "load": _load_share(ranks, folder), "offload": _offloaded_updates(folder)}
 
@@ -165,15 +164,15 @@ def _offloaded_updates(folder):
         recipe = Recipe(batch=1, devices=2, parallel="fsdp", offload=offload, optimizer_impl="fused")
         model, job = build_model(find_model(folder), Job(folder, seq=8, set={"num_hidden_layers": 1}), recipe)
         cpu = torch.device("cpu")
-        step = TrainingStep(model, job, recipe, cpu, spread=Sharded(model, job, recipe, cpu))
+        step = TrainingStep(model, job, recipe, cpu, strategy=Sharded(model, job, recipe, cpu))
         step([example_batch(job, model.config, 1)])
         heads.append(model.lm_head.weight.to_local().sum().item())
     return heads
 
 
-def asynchronous_weights(seat, cases, ids, micro_batches):
+def asynchronous_weights(rank_info, cases, ids, micro_batches):
     """Of a Llama of two layers, cut between them."""
-    ranks, cpu, results = join(seat, "cpu"), torch.device("cpu"), []
+    ranks, cpu, results = join(rank_info, "cpu"), torch.device("cpu"), []
     first = Stage(0, ("model.embed_tokens", "model.layers.0"), 1, (Crossing("model.layers.0", 0, (), "float32", True),))
     partition = Partition((first, Stage(1, ("model.layers.1", "model.norm", "lm_head"))))
     batches = [{"input_ids": each, "labels": each} for each in torch.tensor(ids)]

@@ -8,7 +8,7 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-from memfit.profiling.client import NO_GPU, Worker
+from memfit.process.worker import NO_GPU, Worker
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -6,8 +6,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from memfit.core.catalogue import find_device
+from memfit.simulator.device import simulate
 from memfit.simulator.internals import memory_changes
-from memfit.simulator.session import simulate
 
 SIM = "sim"
 

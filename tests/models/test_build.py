@@ -7,11 +7,10 @@ import transformers
 from memory_errors import DATA, needs_shared_data
 
 from memfit import InputError, Job, Recipe
-from memfit.models.batches import example_batch
 from memfit.models.build import build_model
 from memfit.models.config import make_config
-from memfit.models.presets import preset_for_hub_id, presets
-from memfit.models.sources import find_model
+from memfit.models.sources import find_model, preset_for_hub_id, presets
+from memfit.tasks.batches import example_batch
 
 
 def build(name, attention=None, **options):

@@ -11,10 +11,10 @@ import memfit
 from memfit.core.catalogue import find_device
 from memfit.core.errors import InputError
 from memfit.core.job import Job, Recipe
+from memfit.measurement.steps import cpu_peak_bytes
 from memfit.models.sources import find_model
-from memfit.profiling.measured import cpu_peak_bytes
-from memfit.profiling.workload import Workload
 from memfit.training.step import TrainingStep
+from memfit.training.workload import Workload
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 CPU = torch.device("cpu")

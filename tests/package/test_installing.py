@@ -26,7 +26,7 @@ import atexit, os, sys
 def testify():
     with open(os.environ["WITNESS"], "a") as file:
         print("torch" in sys.modules, sys.modules["memfit"].__file__, file=file)
-sys.addaudithook(lambda event, args: event == "import" and args[0] == "memfit.simulator.session" and testify())
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "memfit.simulator.device" and testify())
 atexit.register(testify)
 """
 

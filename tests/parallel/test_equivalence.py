@@ -145,7 +145,7 @@ class Runs:
         self.folder, self.jobs, self._resumed = folder, jobs_in(folder), resumed
         used = dict.fromkeys(job for job, *_ in cases.values())
         self.alone = {job: ranked.train(self._options(job, f"alone {job}", 1, {})) for job in used}
-        self.spread = {}
+        self.strategy = {}
         for count in sorted({ranks for _, ranks, _ in cases.values()}):
             wanted = {
                 name: self._options(job, name, count, layout)
@@ -167,9 +167,9 @@ class Runs:
                 shutil.copytree(self._output_of(job, *first) / "checkpoint-2", self.folder / name / "checkpoint-2")
                 wanted[name] = self._options(job, name, count, layout) | {"resume": True}
         if count == 1:
-            self.spread |= {name: ranked.train(options) for name, options in wanted.items()}
+            self.strategy |= {name: ranked.train(options) for name, options in wanted.items()}
         else:
-            self.spread |= ranked.on_ranks(count, ranked.train_each, wanted)[0]
+            self.strategy |= ranked.on_ranks(count, ranked.train_each, wanted)[0]
 
     def _output_of(self, job, count, layout):
         """Of an earlier run of that job and kind."""
@@ -203,7 +203,7 @@ def runs(request):
 @pytest.mark.parametrize("name", slow_except(QUICK_CASES, CASES))
 def test_updates_losses_and_scores_equal_one_process(runs, name):
     job, count, _ = CASES[name]
-    alone, spread = runs.alone[job], runs.spread[name]
+    alone, spread = runs.alone[job], runs.strategy[name]
     assert not isinstance(spread, Exception), spread
     assert spread.world_size == count
     assert runs.error(job, name) < TOLERANCE
@@ -215,9 +215,9 @@ def test_updates_losses_and_scores_equal_one_process(runs, name):
 
 @pytest.mark.slow
 def test_the_pipelines_were_cut_as_their_names_say(runs):
-    assert [stage.rank for stage in runs.spread["t5, interleaved"].recipe.partition.stages] == [0, 1, 0, 1]
-    assert max(len(stage.sends) for stage in runs.spread["t5 interleaved on 4"].recipe.partition.stages) >= 4
-    assert any(part.endswith(".mlp") for part in runs.spread["cuts inside blocks"].recipe.partition.parts)
+    assert [stage.rank for stage in runs.strategy["t5, interleaved"].recipe.partition.stages] == [0, 1, 0, 1]
+    assert max(len(stage.sends) for stage in runs.strategy["t5 interleaved on 4"].recipe.partition.stages) >= 4
+    assert any(part.endswith(".mlp") for part in runs.strategy["cuts inside blocks"].recipe.partition.parts)
 
 
 @pytest.mark.slow
@@ -233,7 +233,7 @@ def test_the_tolerance_tells_runs_apart(runs):
 
 @pytest.mark.parametrize("name", slow_except(QUICK_RESUMED, RESUMED))
 def test_a_run_resumes_in_another_layout(runs, name):
-    assert runs.spread[name].resumed_from_step == 2
+    assert runs.strategy[name].resumed_from_step == 2
     assert runs.error(RESUMED[name][0], name) < TOLERANCE
 
 

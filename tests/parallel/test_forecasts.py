@@ -9,7 +9,7 @@ from reference_runs import ABSENT, RUNS_FILE, load_runs
 
 import memfit
 from memfit.core.catalogue import find_device
-from memfit.core.links import collective_bytes
+from memfit.core.device import collective_bytes
 from memfit.core.units import MIB
 
 WIDE = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8}

@@ -13,15 +13,15 @@ import torch
 import transformers
 
 import memfit
-from memfit.core.seat import Seat
-from memfit.parallel.joining import join
-from memfit.profiling.probing import probe
+from memfit.parallel.ranks import join
+from memfit.process.ranks import RankInfo
+from memfit.training.meters import probe
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux takes pages back")
 
 
 def ranks_under(pid):
-    return [child for child in psutil.Process(pid).children() if "memfit.profiling.worker" in " ".join(child.cmdline())]
+    return [child for child in psutil.Process(pid).children() if "memfit.process.worker" in " ".join(child.cmdline())]
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def test_more_cards_than_exist_are_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(memfit.InputError, match="--devices is 4 on this machine, which has 2 cuda devices"):
-        probe("cuda", Seat(0, 4, 0, 4))
+        probe("cuda", RankInfo(0, 4, 0, 4))
 
 
 def test_a_port_in_use_is_refused(monkeypatch):
@@ -87,7 +87,7 @@ def test_a_port_in_use_is_refused(monkeypatch):
         monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
         monkeypatch.setenv("MASTER_PORT", str(taken.getsockname()[1]))
         with pytest.raises(memfit.InputError, match="is in use"):
-            join(Seat(0, 2, 0, 2), "cpu")
+            join(RankInfo(0, 2, 0, 2), "cpu")
 
 
 def test_devices_must_agree_with_the_launcher(monkeypatch, model_folder, tmp_path):

@@ -8,8 +8,7 @@ from memfit.core.job import Job, Recipe
 from memfit.models.pretrained import load_model
 from memfit.models.sources import find_model
 from memfit.parallel.ranks import Ranks
-from memfit.parallel.rows import Rows
-from memfit.parallel.trimming import keeping_only
+from memfit.parallel.shards import Rows, keeping_only
 
 
 @pytest.mark.parametrize(

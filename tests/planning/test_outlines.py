@@ -9,7 +9,7 @@ from small_configs import small_config
 from memfit import Job
 from memfit.core.catalogue import find_device
 from memfit.models.sources import find_model
-from memfit.planning.problem import Problem
+from memfit.planning.knobs import Problem
 from memfit.planning.search import Search
 
 SIX = {"num_hidden_layers": 6}

@@ -6,7 +6,7 @@ from small_configs import small_config
 
 import memfit
 from memfit import InputError
-from memfit.planning.splits import splits_of
+from memfit.planning.knobs import splits_of
 
 SMALL_8B = {"set": {"num_hidden_layers": 4}, "precision": "bf16", "seq": 4096}
 

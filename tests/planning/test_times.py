@@ -12,14 +12,14 @@ import memfit
 from memfit import Job, Recipe
 from memfit.core.calibration import calibration_file
 from memfit.core.catalogue import find_device
+from memfit.estimation.timing import launching_seconds
 from memfit.models.sources import find_model
-from memfit.profiling.client import call_simulator
-from memfit.profiling.timing import launching_seconds
+from memfit.process.worker import call_simulator
 
 
 def kernels(folder, device, recipe, **options):
     arguments = find_model(folder), Job(folder, seq=64, **options), recipe, find_device(device)
-    trace = call_simulator("memfit.profiling.simulated:simulate_job", *arguments).trace
+    trace = call_simulator("memfit.estimation.estimator:simulate_job", *arguments).trace
     return [kernel for section in trace.sections for kernel in section.kernels]
 
 

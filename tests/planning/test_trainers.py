@@ -11,8 +11,8 @@ from transformers import Adafactor, AutoConfig, AutoModelForCausalLM, Trainer, T
 
 import memfit
 from memfit.core.trainer_options import OPTIMIZERS
-from memfit.integrations import trainer_data
-from memfit.integrations.trainer_job import read_trainer
+from memfit.scripts import trainer_job
+from memfit.scripts.trainer_job import read_trainer
 
 SCRIPT = """
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
@@ -115,7 +115,7 @@ def streaming(llama, tmp_path, lengths, **arguments):
 def quick_scans(monkeypatch):
     """Each batch takes a fiftieth of a second, by this clock."""
     ticks = itertools.count()
-    monkeypatch.setattr(trainer_data, "time", types.SimpleNamespace(monotonic=lambda: next(ticks) / 50))
+    monkeypatch.setattr(trainer_job, "time", types.SimpleNamespace(monotonic=lambda: next(ticks) / 50))
 
 
 @pytest.mark.usefixtures("quick_scans")

@@ -9,7 +9,7 @@ from PIL import Image, ImageStat
 
 import memfit
 from memfit.core.units import GIB, format_bytes
-from memfit.reports.html.page import save_page
+from memfit.reports.html import save_page
 from memfit.reports.view import STEP_TIME, WHOLE_DEVICE, Limit, OnPage, Plot, Point, Report, Series
 
 MARKUP = "</title></svg><script>alert(1)</script><img src=x onerror=alert(2)>&amp;$x^2$\"'"

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import memfit
-from memfit.api.sweeps import Sweep
+from memfit.api.request import Sweep
 from memfit.training.logs import read_losses
 
 COMMANDS = (

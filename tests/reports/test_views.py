@@ -8,14 +8,13 @@ import pytest
 
 import memfit
 from memfit.core.diagnosis import Diagnosis, Match, Reproduction
-from memfit.core.partition import Stage
+from memfit.core.partition import Stage, async_timetable
 from memfit.core.run import StepReport
-from memfit.core.timetable import async_timetable
 from memfit.core.trace import Site
 from memfit.reports import json_output, progress
-from memfit.reports.drilldown import drilldown
-from memfit.reports.fixes import fixes_view
-from memfit.reports.html.page import fragment
+from memfit.reports.estimate import drilldown
+from memfit.reports.explain import fixes_view
+from memfit.reports.html import fragment
 from memfit.reports.showing import plain_text, report_of
 from memfit.reports.view import Gantt, OnPage, Plot, Report, Timeline
 

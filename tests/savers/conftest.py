@@ -3,7 +3,7 @@ import contextlib
 import pytest
 import torch
 
-from memfit.savers import transfers
+from memfit.savers import devices
 
 
 class LateStream(torch.overrides.TorchFunctionMode):
@@ -54,7 +54,7 @@ class LateStreams:
 @pytest.fixture
 def cpu_as_device(monkeypatch):
     """Makes offload copy the CPU's tensors as it would a GPU's, through streams that are as late as they may be."""
-    monkeypatch.setattr(transfers, "is_host", lambda _: False)
-    monkeypatch.setattr(transfers, "streams_of", lambda _: LateStreams)
+    monkeypatch.setattr(devices, "is_host", lambda _: False)
+    monkeypatch.setattr(devices, "streams_of", lambda _: LateStreams)
     monkeypatch.setattr(LateStreams, "copies", 0)
     return LateStreams

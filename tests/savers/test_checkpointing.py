@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import memfit
-from memfit.core.block_choice import chosen_blocks
-from memfit.savers import selective
+from memfit.core.job import chosen_blocks
+from memfit.savers import checkpointing
 from memfit.savers.checkpointing import find_blocks
 
 
@@ -62,7 +62,7 @@ def test_selective_lies_between_in_memory_and_repeats_no_matrix_product():
 
 
 def selectively(function, *inputs):
-    return checkpoint(function, *inputs, use_reentrant=False, context_fn=selective.selective_contexts)
+    return checkpoint(function, *inputs, use_reentrant=False, context_fn=checkpointing.selective_contexts)
 
 
 def gradient(run, backwards=1):
@@ -83,7 +83,7 @@ def test_a_product_that_is_overwritten_is_computed_again():
 
 def test_dropout_after_a_kept_random_op_draws_the_same_mask(monkeypatch):
     """On a GPU the kept op is fused attention with dropout. The CPU's takes none, so another stands in."""
-    monkeypatch.setattr(selective, "KEPT_OPS", {"native_dropout"})
+    monkeypatch.setattr(checkpointing, "KEPT_OPS", {"native_dropout"})
 
     def block(hidden):
         return torch.nn.functional.dropout(torch.native_dropout(hidden, 0.5, True)[0], 0.5).sin()

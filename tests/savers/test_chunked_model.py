@@ -13,7 +13,7 @@ from simulating import SIM, on
 
 from memfit import InputError
 from memfit.savers import chunked_loss
-from memfit.simulator.session import move_to_device, off_the_record
+from memfit.simulator.device import move_to_device, off_the_record
 
 pytestmark = pytest.mark.simulates
 

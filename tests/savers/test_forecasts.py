@@ -11,9 +11,8 @@ import memfit
 from memfit.cli.main import main
 from memfit.core.catalogue import find_device
 from memfit.core.units import GIB
-from memfit.profiling.measured import cpu_peak_bytes
-from memfit.profiling.rehearsal import rehearsing
-from memfit.profiling.simulated import forecast_job
+from memfit.estimation.estimator import forecast_job, simulating
+from memfit.measurement.steps import cpu_peak_bytes
 from memfit.savers.internals import tree_map_only
 
 pytestmark = pytest.mark.simulates
@@ -119,7 +118,7 @@ def test_tiling_drops_the_adapters_copies_and_keeps_no_16_bit_weights(model_fold
 def test_offloaded_state_that_is_loaded_never_gathers_on_the_card(optimizer):
     case = small_case("llama", optimizer=optimizer, set={"hidden_size": 256, "num_hidden_layers": 8})
     recipe = dataclasses.replace(case.recipe, offload=("optimizer",))
-    with rehearsing(case.source, case.job, recipe, find_device("t4")) as run:
+    with simulating(case.source, case.job, recipe, find_device("t4")) as run:
         run.train()
         saved, made = run.step.optimizer.state_dict(), run.workload.training_step(run.step.device).optimizer
         made.load_state_dict(tree_map_only(torch.Tensor, torch.Tensor.cpu, saved))
@@ -146,6 +145,6 @@ def test_cudnn_is_kept_out_of_forward_backward_and_evaluation_only_on_request(sa
 def test_the_loss_scale_is_on_the_host_with_fsdps_offloaded_gradients():
     case = small_case("llama", precision="amp-fp16")
     recipe = dataclasses.replace(case.recipe, devices=2, parallel="fsdp", offload=("optimizer",))
-    with rehearsing(case.source, case.job, recipe, find_device("t4")) as run:
+    with simulating(case.source, case.job, recipe, find_device("t4")) as run:
         run.train()
         assert run.step.scaler.is_enabled() and run.step.scaler._scale.is_cpu

@@ -9,12 +9,12 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import memfit
-from memfit.savers import lean_dropout, switches
+from memfit.savers import forwards, lean_dropout
 from memfit.savers.windowed import tiles
 
 
 def lean():
-    return switches.under_mode(lean_dropout._Answering)
+    return forwards.under_mode(lean_dropout._Answering)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -140,7 +140,7 @@ def test_tiles_draw_the_same_masks_again(model_type, monkeypatch):
     alone = train(model, batch, lean_dropout=True)
     assert worst_difference(alone, train(model, batch, lean_dropout=True, tile_tokens=10**6))[0] < TOLERANCE
     if model_type == "bart":  # Its dropout is a function, where the others' are modules that enter the mode again.
-        monkeypatch.setattr(switches, "under_mode", lambda _: torch.enable_grad(), raising=True)
+        monkeypatch.setattr(forwards, "under_mode", lambda _: torch.enable_grad(), raising=True)
         assert worst_difference(alone, train(model, batch, lean_dropout=True, tile_tokens=10**6))[0] > TOLERANCE
 
 

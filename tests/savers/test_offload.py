@@ -9,7 +9,7 @@ from bitsandbytes.optim import AdamW8bit
 from savers_equivalence import small_model, train, worst_difference
 
 import memfit
-from memfit.savers import transfers
+from memfit.savers import devices
 from memfit.savers.checkpointing import find_blocks
 
 OPTIMIZERS = {
@@ -52,13 +52,13 @@ def test_the_update_is_the_same_to_the_bit(cpu_as_device, name, step_in_backward
 
 def test_the_tests_notice_a_missing_wait(cpu_as_device, monkeypatch):
     model, batch = small_model("llama")
-    monkeypatch.setattr(transfers.Copy, "wait", lambda copy: copy.on_device)
+    monkeypatch.setattr(devices.Copy, "wait", lambda copy: copy.on_device)
     assert worst_difference(train(model, batch), train(model, batch, offload="optimizer"))[0] > 1
 
 
 def test_nothing_moves_on_the_cpu(monkeypatch):
     model, batch = small_model("llama")
-    monkeypatch.delattr(transfers, "host_buffer")
+    monkeypatch.delattr(devices, "host_buffer")
     assert worst_difference(train(model, batch), train(model, batch, offload="activations,optimizer"))[0] < 1e-6
 
 

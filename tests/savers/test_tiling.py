@@ -7,9 +7,8 @@ from savers_ratio import peak_bytes
 from torch import nn
 
 import memfit
-from memfit.savers.inline_feed_forward import find_inline
 from memfit.savers.rowwise import NotRowwise, prove
-from memfit.savers.tiles import run_in_tiles
+from memfit.savers.tiling import find_inline, run_in_tiles
 
 FAMILIES = ["llama", "gemma2", "qwen3", "phi3", "gpt2", "opt", "bert", "longformer", "bart", "led", "t5", "vit"]
 FAMILIES += ["bloom", "albert", "biogpt", "apertus", "falcon"]

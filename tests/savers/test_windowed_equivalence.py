@@ -10,7 +10,8 @@ import transformers
 from windowed_models import batch, led, longformer
 
 from memfit.savers import checkpointing, windowed_attention
-from memfit.savers.windowed import fused, kernels
+from memfit.savers.windowed import kernels
+from memfit.savers.windowed import kernels as fused
 
 TOLERANCE = 1e-4
 both_models = pytest.mark.parametrize("build", [longformer, led])

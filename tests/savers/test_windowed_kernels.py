@@ -9,8 +9,9 @@ from windowed_models import batch, longformer
 
 from memfit.savers import windowed_attention
 from memfit.savers.internals import has_hooks
-from memfit.savers.windowed import fused, kernels
-from memfit.savers.windowed.pattern import GlobalTokens, Window
+from memfit.savers.windowed import kernels
+from memfit.savers.windowed import kernels as fused
+from memfit.savers.windowed.tiles import GlobalTokens, Window
 
 KERNELS = pytest.mark.parametrize("attend", [kernels.attend_in_window, fused.attend_in_blocks], ids=["tiles", "fused"])
 

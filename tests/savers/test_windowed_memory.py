@@ -13,8 +13,8 @@ from transformers.models.led import modeling_led
 from windowed_models import batch, led, longformer
 
 from memfit.core.catalogue import find_device
-from memfit.profiling.measured import cpu_peak_bytes
-from memfit.profiling.simulated import forecast_job
+from memfit.estimation.estimator import forecast_job
+from memfit.measurement.steps import cpu_peak_bytes
 from memfit.savers import windowed_attention
 from memfit.savers.internals import TorchDispatchMode
 

@@ -18,8 +18,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallb
 
 import memfit
 from memfit.core.units import GIB, MIB
-from memfit.integrations.checking import cards, packing
-from memfit.integrations.checking.subject import Subject
+from memfit.scripts.check import cards, packing
+from memfit.scripts.check.subject import Subject
 from memfit.simulator.internals import backend_name, memory_changes
 
 CARD = "a100-40gb"

@@ -11,7 +11,7 @@ from scripting import line_of, run_command, run_script
 
 import memfit
 from memfit.cli.main import main
-from memfit.integrations.script.command import Command
+from memfit.scripts.command import Command
 
 TRAINS = """
     import sys, torch

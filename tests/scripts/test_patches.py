@@ -9,14 +9,14 @@ import pytest
 from script_models import INTERPRETERS
 from scripting import run_command, run_script
 
+from memfit.core import patches
 from memfit.core.errors import SimulationError
-from memfit.simulator.face import patching
-from memfit.simulator.face.patching import PatchError, around, is_at_least, replace, replacing
+from memfit.core.patches import PatchError, around, is_at_least, replace, replacing
 
 EVERY_LIBRARY = """
 import contextlib, importlib, json, torch
-from memfit.integrations.imports import awaited_modules
-from memfit.simulator.face.patching import patched
+from memfit.scripts.imports import awaited_modules
+from memfit.core.patches import patched
 
 for name in awaited_modules():
     with contextlib.suppress(ModuleNotFoundError):
@@ -63,7 +63,7 @@ def test_patches_are_listed(library):
     with replacing(library, kept=lambda: "ours"):
         assert library.kept() == "ours"
     assert library.kept() == "real"
-    assert "library.kept" in patching.patched
+    assert "library.kept" in patches.patched
 
 
 def test_releases_compare_as_numbers(library):

@@ -9,7 +9,7 @@ import pytest
 from scripting import line_of, run_script
 
 import memfit
-from memfit.core.script import Leak
+from memfit.core.forecast import Leak
 from memfit.core.units import GIB, MIB
 from memfit.reports.script import script_headline
 

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from script_models import assumes
 from scripting import run_script
 
-from memfit.core.address_space import host_memory_error
 from memfit.core.errors import InputError
+from memfit.core.limits import host_memory_error
 from memfit.core.units import GIB
 
 LIMITS = ["-v", "-d"]

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from simulating import SIM, on, simulated_changes, unknown
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from memfit.simulator.rules import autocast_lists
+from memfit.simulator import autocast
 
 pytestmark = pytest.mark.simulates
 
@@ -25,7 +25,7 @@ OPS = {
 }
 
 
-@pytest.mark.parametrize(("key", "ours"), [("AutocastCUDA", autocast_lists.CUDA), ("AutocastCPU", autocast_lists.CPU)])
+@pytest.mark.parametrize(("key", "ours"), [("AutocastCUDA", autocast.CUDA), ("AutocastCPU", autocast.CPU)])
 def test_the_lists_are_pytorchs(key, ours):
     names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
     theirs = {name[6:] for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)}

@@ -12,7 +12,7 @@ from memfit import InputError
 from memfit.core.catalogue import find_device
 from memfit.core.units import MIB
 from memfit.simulator import internals
-from memfit.simulator.rules import attention_choice
+from memfit.simulator.rules import attention
 from memfit.simulator.rules.platforms import platform_of
 
 pytestmark = pytest.mark.simulates
@@ -86,7 +86,7 @@ def test_cudnn_cannot_be_pinned_where_pytorch_has_none(card):
 )
 def test_each_release_has_its_own_rules_for_cudnn(card, problem, releases, monkeypatch):
     def kernel(minor):
-        monkeypatch.setattr(attention_choice, "_RELEASE", (2, minor))
+        monkeypatch.setattr(attention, "_RELEASE", (2, minor))
         with on(card) as simulation:
             attend(BF16, **problem)
         return next(iter(simulation.attention_kernels))

@@ -6,9 +6,9 @@ import torch
 from memfit import InputError, Job, Recipe
 from memfit.core.catalogue import find_device
 from memfit.models.sources import find_model
-from memfit.profiling.workload import Workload
 from memfit.savers.attention_kernel import ungroup_heads
 from memfit.training.step import TrainingStep
+from memfit.training.workload import Workload
 
 CPU = torch.device("cpu")
 

@@ -13,4 +13,4 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llv
 def _needs_torch_xla(monkeypatch):
     if find_spec("torch_xla") is None:
         pytest.skip("torch_xla needs its own release of torch: `make test-xla` runs these")
-    monkeypatch.setattr("memfit.api.training._warm_up_simulator", lambda: None)
+    monkeypatch.setattr("memfit.api.train._warm_up_simulator", lambda: None)

@@ -60,9 +60,9 @@ def test_a_graph_that_runs_out_of_memory_stops_the_run(train, monkeypatch):
 
 
 def test_a_tpu_gives_its_own_memory(monkeypatch):
-    from memfit.training.xla import memory
+    from memfit.training.xla import engine
 
     figures = {"bytes_used": 1, "peak_bytes_used": 2, "bytes_limit": 3}
-    monkeypatch.setattr(memory, "runtime", SimpleNamespace(device_type=lambda: "TPU"))
-    monkeypatch.setattr(memory, "xla_model", SimpleNamespace(get_memory_info=lambda _: figures))
-    assert memory.read_memory(None) == (1, 2, 3)
+    monkeypatch.setattr(engine, "runtime", SimpleNamespace(device_type=lambda: "TPU"))
+    monkeypatch.setattr(engine, "xla_model", SimpleNamespace(get_memory_info=lambda _: figures))
+    assert engine.read_memory(None) == (1, 2, 3)

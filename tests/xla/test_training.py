@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 
 import memfit
 from memfit.core.job import Job, Recipe
+from memfit.data.corpus import Extent
 from memfit.models.build import build_model
 from memfit.models.sources import ModelSource
-from memfit.training.data.corpus import Extent
 from memfit.training.xla.shapes import fixed_shape
 
 # Seven rows of different lengths, in batches of three: every third step is short.
@@ -37,7 +37,7 @@ SMALL_BYTE_LM = {"n_embd": 32, "n_inner": 64, "n_layer": 1, "n_head": 2}
 @pytest.fixture(autouse=True)
 def _here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("memfit.api.training._foresee", lambda *_: None)
+    monkeypatch.setattr("memfit.api.train._foresee", lambda *_: None)
 
 
 def trainer(model_type, content, fields=None, **usual):

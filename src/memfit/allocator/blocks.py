@@ -1,8 +1,11 @@
 """Segments, the blocks that tile them, and the pools in which free blocks wait."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+from memfit.core.allocator_settings import SIZE_CLASSES, AllocatorSettings
+from memfit.core.units import MIB, round_up
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,3 +109,80 @@ class Pool:
         if block.before or block.after:
             self.split_blocks += sign
             self.split_bytes += sign * block.size_bytes
+
+
+# JOINED: How a request's size becomes that of a block, and of the segment that is taken for it.
+
+# c10/core/AllocatorConfig.h, 2.13
+MIN_BLOCK_BYTES = 512
+SMALL_REQUEST_BYTES = 1 * MIB
+SMALL_SEGMENT_BYTES = 2 * MIB
+MEDIUM_REQUEST_BYTES = 10 * MIB
+LARGE_ROUNDING_BYTES = 2 * MIB
+
+
+def block_bytes(requested_bytes: int, divisions: tuple[int, ...] = ()) -> int:
+    """`divisions` cuts each doubling of size into equal steps, so that requests of nearly one size share blocks."""
+    if requested_bytes <= MIN_BLOCK_BYTES:
+        return MIN_BLOCK_BYTES
+    if divisions:
+        size_class = (requested_bytes // (2 * MIB)).bit_length()
+        steps = divisions[min(size_class, SIZE_CLASSES - 1)]
+        if steps > 1 and requested_bytes > steps * MIN_BLOCK_BYTES:
+            power_below = 1 << (requested_bytes.bit_length() - 1)
+            return round_up(requested_bytes, power_below // steps)
+    return round_up(requested_bytes, MIN_BLOCK_BYTES)
+
+
+def segment_bytes(size_bytes: int, settings: AllocatorSettings) -> int:
+    if size_bytes < MEDIUM_REQUEST_BYTES:
+        return page_bytes(size_bytes <= SMALL_REQUEST_BYTES, settings)
+    return round_up(size_bytes, LARGE_ROUNDING_BYTES)
+
+
+def page_bytes(small: bool, settings: AllocatorSettings) -> int:
+    """The size of a segment that many blocks share, and the step by which an expandable segment grows."""
+    return SMALL_SEGMENT_BYTES if small else settings.large_segment_size_mb * MIB
+
+
+# JOINED: The CUDA driver, as the allocator sees it: a count of bytes that can run out, and a source of addresses.
+
+
+class Driver:
+    """Between free blocks of one size the lowest address wins, so where segments lie matters.
+
+    Linux's driver mostly hands addresses out downwards, which favours the newest segment. `place_segment`
+    supplies other addresses, and `oldest_first` ranks segments by age before their addresses are looked at.
+    """
+
+    def __init__(
+        self, capacity_bytes: int | None, oldest_first: bool, place_segment: Callable[[int], int] | None
+    ) -> None:
+        self.capacity_bytes = capacity_bytes
+        self.reserved_bytes = 0
+        self.changes = 0
+        self._oldest_first = oldest_first
+        self._place_segment = place_segment or self._next_address
+        self._segments_made = 0
+        self._end_address = 0
+
+    def take(self, size_bytes: int) -> bool:
+        """False, with nothing taken, if the card has no room."""
+        if self.capacity_bytes is not None and self.reserved_bytes + size_bytes > self.capacity_bytes:
+            return False
+        self.reserved_bytes += size_bytes
+        self.changes += 1
+        return True
+
+    def give_back(self, size_bytes: int) -> None:
+        self.reserved_bytes -= size_bytes
+        self.changes += 1
+
+    def new_segment(self, size_bytes: int) -> Segment:
+        """Addresses only: the memory behind them is taken separately."""
+        self._segments_made += 1
+        return Segment(self._place_segment(size_bytes), self._segments_made if self._oldest_first else 0)
+
+    def _next_address(self, size_bytes: int) -> int:
+        self._end_address -= size_bytes
+        return self._end_address

@@ -8,11 +8,8 @@ be far more than what tensors use ("allocated"), and it is the former that must 
 import math
 from collections.abc import Callable
 
-from memfit.allocator.blocks import Block, Pool
-from memfit.allocator.driver import Driver
-from memfit.allocator.expandable import ExpandableSegments
-from memfit.allocator.fixed import FixedSegments
-from memfit.allocator.sizes import SMALL_REQUEST_BYTES, block_bytes, segment_bytes
+from memfit.allocator.blocks import SMALL_REQUEST_BYTES, Block, Driver, Pool, block_bytes, segment_bytes
+from memfit.allocator.segments import ExpandableSegments, FixedSegments
 from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.units import MIB
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from memfit.core.run import Observer, StepReport
-from memfit.profiling.worker import tell_caller
+from memfit.process.worker import tell_caller
 
 
 @contextlib.contextmanager

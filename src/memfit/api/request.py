@@ -3,20 +3,22 @@
 import dataclasses
 import os
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise, product
 from typing import Any
 
+from memfit.core.catalogue import find_device
 from memfit.core.data import Data
+from memfit.core.device import Device, Links
 from memfit.core.errors import InputError, suggest
-from memfit.core.job import Job, Recipe, reconcile, without_overruled
+from memfit.core.job import SWEPT_OPTIONS, Job, Recipe, reconcile, without_overruled
 from memfit.core.limits import MAX_SIZES, check_at_most, check_config, check_tokens
-from memfit.core.links import Links
 from memfit.core.options import split_list
-from memfit.core.plan import Plan
-from memfit.core.plan_file import load_plan
-from memfit.models.presets import preset_named
-from memfit.models.sources import ModelSource, find_model
-from memfit.profiling.client import call_simulator
+from memfit.core.plan import Plan, load_plan
+from memfit.core.units import KIB
+from memfit.models.sources import ModelSource, find_model, preset_named
+from memfit.process.worker import call_simulator
 
 Model = str | os.PathLike[str]
 
@@ -84,7 +86,7 @@ class Request:
         planned = without_overruled(planned, flags) | {"revision": revision}
         request = cls._of_model(name, planned | flags | ({"grad_accum": 1} if keeps_total else {}), source)
         job = dataclasses.replace(plan.job, model=name)
-        call_simulator("memfit.integrations.plan_checks:check_source", source, job, plan, list(flags))
+        call_simulator("memfit.scripts.plans:check_source", source, job, plan, list(flags))
         recipes = tuple(_with_total(each, plan.global_batch) if keeps_total else each for each in request.recipes)
         if _is_cut_alike(recipes[0], plan.recipe):
             recipes = tuple(dataclasses.replace(each, partition=plan.recipe.partition) for each in recipes)
@@ -132,7 +134,7 @@ class Request:
         if self.data.data is None or self.findings:
             return self
         data = self.data.resolved()  # The worker may have started in another folder.
-        job, findings = call_simulator("memfit.runs.sizing:size_job", data, self.job, self.source)
+        job, findings = call_simulator("memfit.training.assembly:size_job", data, self.job, self.source)
         return dataclasses.replace(self, job=job, findings=findings)
 
 
@@ -162,3 +164,65 @@ def _with_total(recipe: Recipe, global_batch: int) -> Recipe:
             "To change that too, add --grad-accum."
         )
     return dataclasses.replace(recipe, grad_accum=global_batch // (recipe.batch * recipe.copies))
+
+
+# JOINED: Read `--device`, which may list several cards, and the flags that change them.
+
+Devices = str | Device | Sequence[str | Device] | None
+Size = str | int | None
+
+
+def read_devices(
+    names: Devices, memory: Size, host_memory: Size, links: dict[str, Any] | None = None, margin: Size = None
+) -> list[Device]:
+    several = [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+    listed: list[Any] = list(several) if isinstance(several, Sequence) and several else [several or None]
+    if len(listed) > 1 and memory is not None:
+        raise InputError("--memory would make these devices alike. Give it with one --device.")
+    found = (find_device(name, memory, host_memory, given(links or {}, LINK_OPTIONS), margin) for name in listed)
+    return list({device.name: device for device in found}.values())
+
+
+# JOINED: Read the lists of batches, lengths and kinds of attention that `estimate` and `measure` take.
+
+
+@dataclass(frozen=True)
+class Sweep:
+    requests: tuple[Request, ...]
+    """One for each kind of attention and length, with all the batches."""
+    is_list: bool
+    any_padding: bool
+    """Batches may come with padding or without, so the worse of the two counts."""
+
+    @classmethod
+    def read(cls, model: Model | Plan | None, options: dict[str, Any]) -> "Sweep":
+        attention, seq, batch = (options.get(name) for name in SWEPT_OPTIONS)
+        _check_commas(seq)
+        attentions, lengths, batches = (split_list(value) or [value] for value in (attention, seq, batch))
+        check_at_most("The number of jobs in the sweep", len(attentions) * len(lengths) * len(batches), MAX_SIZES)
+        choices = ({"attention": kind, "seq": length} for kind, length in product(attentions, lengths))
+        requests = tuple(Request.read(model, options | choice) for choice in choices)
+        is_list = any(isinstance(value, (list, tuple, range)) for value in (attention, seq))
+        any_padding = options.get("padding") is None or options.get("data") is not None
+        return cls(requests, is_list or len(requests) > 1 or requests[0].is_sweep, any_padding)
+
+    @property
+    def size(self) -> int:
+        return sum(len(request.recipes) for request in self.requests)
+
+    def labels(self) -> Iterator[str]:
+        """What tells each job from the others, in order: `windowed-seq4096-batch8`."""
+        jobs = [(each.attention, request.job.seq, each.batch) for request in self.requests for each in request.recipes]
+        varies = [len(set(values)) > 1 for values in zip(*jobs, strict=True)]
+        for attention, seq, batch in jobs:
+            words = str(attention), f"seq{seq}", f"batch{batch}"
+            yield "-".join(word for word, is_telling in zip(words, varies, strict=True) if is_telling)
+
+
+def _check_commas(seq: Any) -> None:
+    """`16,384` is one length to most people, and `256,512` is two."""
+    for left, right in pairwise(seq.split(",") if isinstance(seq, str) else ()):
+        if re.fullmatch(r"\s*[0-9]{1,3},[0-9]{3}\s*", f"{left},{right}"):
+            are_sizes = int(left).bit_count() == int(right).bit_count() == 1
+            if right[0] == "0" or int(left) < 8 or (int(left + right) % KIB == 0 and not are_sizes):
+                raise InputError(f"--seq: commas separate lengths, so {seq!r} is unclear. Write 16384, not 16,384.")

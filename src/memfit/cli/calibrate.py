@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.console import Console
 
-from memfit.api.planning import calibrate
+from memfit.api.plan import calibrate
 from memfit.cli import output
 from memfit.cli.flags import JsonFlag, text_flag
 from memfit.reports import json_output

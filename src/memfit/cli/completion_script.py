@@ -9,7 +9,7 @@ import shtab
 from memfit.cli.arguments import COMMON, Argument, arguments_of, paragraphs_of
 from memfit.cli.commands import COMMANDS, FOR_SCRIPTS
 from memfit.core.catalogue import devices
-from memfit.models.presets import presets
+from memfit.models.sources import presets
 
 _SCRIPT_WORDS = 12  # shtab has no "any number of words" that leaves zsh still offering flags.
 _REAL_DEVICES = "cpu", "cuda", "mps", "xpu", "xla"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from memfit.api.estimating import cards_for, forecasts
-from memfit.api.sweeps import Sweep
+from memfit.api.estimate import cards_for, forecasts
+from memfit.api.request import Sweep
 from memfit.cli import output
 from memfit.cli.flags import (
     DataFlags,

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from memfit.api.scripting import estimate_script
+from memfit.api.scripts import estimate_script
 from memfit.cli import output
 from memfit.cli.estimate import DeviceFlag, HostMemoryFlag, MarginFlag, MemoryFlag
 from memfit.cli.flags import HtmlFlag, JsonFlag, text_flag
-from memfit.integrations.script.launch import Interrupted
+from memfit.scripts.launch import Interrupted
 
 StepsFlag: Any = text_flag("N|all", "Run this many optimizer steps. When absent, until the peak has settled.")
 CardsFlag: Any = text_flag("N", "How many cards there are. A launcher that is told its processes needs none.")

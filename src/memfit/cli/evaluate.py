@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from memfit.api.training import evaluate
+from memfit.api.train import evaluate
 from memfit.cli import output
 from memfit.cli.flags import DataFlags, JsonFlag, ModelArgument, ScoringJobFlags, ScoringRecipeFlags, options_of, switch
 from memfit.cli.measure import DeviceFlag

@@ -6,14 +6,13 @@ from typing import Annotated, Any
 
 import tyro
 
-from memfit.api.explaining import explain
+from memfit.api.explain import explain
 from memfit.cli import output
 from memfit.cli.estimate import MemoryFlag
 from memfit.cli.flags import HtmlFlag, JobFlags, JsonFlag, RecipeFlags, options_of, text_flag
 from memfit.core.errors import InputError
 from memfit.core.options import naming_flag
-from memfit.core.plan import Advice, Goal, Plan
-from memfit.core.plan_file import check_replaceable, save_plan
+from memfit.core.plan import Advice, Goal, Plan, check_replaceable, save_plan
 from memfit.core.storing import check_writable
 
 FileArgument: Any = Annotated[

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 import tyro
 
 from memfit.core.data import Data
+from memfit.core.device import Links
 from memfit.core.job import SWEPT_OPTIONS, Job, Recipe
-from memfit.core.links import Links
 from memfit.core.options import ASSIGNMENTS, SWITCH
 from memfit.core.plan import Goal
-from memfit.core.schedule import Schedule
+from memfit.core.run import Schedule
 
 _FOR_SCORING = (
     *("task", "seq", "target_seq", "image_size", "global_tokens", "window", "dilation", "extend_positions"),

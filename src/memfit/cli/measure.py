@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from memfit.api.measuring import measurements
-from memfit.api.sweeps import Sweep
+from memfit.api.measure import measurements
+from memfit.api.request import Sweep
 from memfit.cli import output
 from memfit.cli.estimate import MarginFlag
 from memfit.cli.flags import (

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import tyro
 
-from memfit.api.training import merge
+from memfit.api.train import merge
 from memfit.cli import output
 from memfit.cli.flags import JsonFlag, switch, text_flag
 from memfit.core.errors import InputError

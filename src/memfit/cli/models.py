@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from memfit.cli import output
 from memfit.cli.flags import JsonFlag
-from memfit.models.presets import presets
+from memfit.models.sources import presets
 from memfit.reports import json_output
 from memfit.reports.catalogues import models_view
 

@@ -13,7 +13,7 @@ from memfit.core.measurement import Measurement
 from memfit.core.options import naming_flag
 from memfit.core.secrets import Secrets
 from memfit.reports import json_output, terminal
-from memfit.reports.html.page import check_page_file, save_page
+from memfit.reports.html import check_page_file, save_page
 from memfit.reports.showing import report_of
 from memfit.reports.view import Block, for_terminal
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from memfit.api.cards import read_devices
-from memfit.api.planning import Question
+from memfit.api.plan import Question
+from memfit.api.request import read_devices
 from memfit.cli import output
 from memfit.cli.estimate import HostMemoryFlag, MarginFlag, MemoryFlag
 from memfit.cli.flags import (
@@ -23,8 +23,7 @@ from memfit.cli.flags import (
 from memfit.cli.output import Outlet
 from memfit.core.device import Device
 from memfit.core.options import naming_flag
-from memfit.core.plan import Advice
-from memfit.core.plan_file import check_replaceable, save_plan
+from memfit.core.plan import Advice, check_replaceable, save_plan
 from memfit.core.storing import check_writable
 from memfit.reports.plan import recipe_flags
 

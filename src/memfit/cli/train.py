@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from memfit.api.request import given
-from memfit.api.training import train
+from memfit.api.train import train
 from memfit.cli import output
 from memfit.cli.estimate import MarginFlag
 from memfit.cli.flags import (
@@ -22,8 +22,8 @@ from memfit.cli.flags import (
 )
 from memfit.cli.measure import DeviceFlag, MemoryFlag
 from memfit.cli.output import Outlet
-from memfit.core.seat import Seat
-from memfit.reports.html.page import PAGE_SUFFIXES
+from memfit.process.ranks import RankInfo
+from memfit.reports.html import PAGE_SUFFIXES
 
 OutputFlag: Any = text_flag("DIR", "The folder for the model, its checkpoints and its metrics. Required.", alias="-o")
 GlobalBatchFlag: Any = text_flag("N", "Examples in each optimizer step. The fastest recipe that fits is planned.")
@@ -51,7 +51,7 @@ class Train:
     html: HtmlFlag = None
 
     def run(self) -> int:
-        is_shown = (seat := Seat.from_launcher()) is None or seat.rank == 0
+        is_shown = (rank_info := RankInfo.from_launcher()) is None or rank_info.rank == 0
         outlet = self._outlet() if is_shown else None
         options = options_of(self.files, self.schedule, self.job, self.recipe) | {"plan": self.plan}
         options |= given({"global_batch": self.global_batch, "margin": self.margin}, ["global_batch", "margin"])

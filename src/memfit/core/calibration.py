@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from memfit.core.device import Device
+from memfit.core.device import Device, Speed
 from memfit.core.errors import InputError
-from memfit.core.speed import Speed
 from memfit.core.storing import cache_folder, read_versioned, write_json
 
 FORMAT = 1

@@ -9,11 +9,9 @@ from importlib import resources
 from typing import Any
 
 from memfit.core.calibration import calibrated
-from memfit.core.device import MACHINE_RAM, Device
+from memfit.core.device import CPU_SPEED, MACHINE_RAM, Device, Links, datasheet_speed
 from memfit.core.errors import InputError, suggest
-from memfit.core.links import Links
 from memfit.core.options import naming_flag
-from memfit.core.speed import CPU_SPEED, datasheet_speed
 from memfit.core.units import MIB, format_bytes, parse_bytes, parse_margin
 from memfit.core.xla import NOT_MODELLED, XLA
 

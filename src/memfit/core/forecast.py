@@ -4,11 +4,90 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from memfit.core.device import Device
-from memfit.core.finding import Finding
 from memfit.core.job import Job, Recipe
 from memfit.core.result import Result
-from memfit.core.script import ScriptRun
 from memfit.core.trace import Kind, Phase, Site
+
+# JOINED: A Finding: something that the trace does not show, and what it does to the verdict.
+
+Effect = Literal["none", "wider-margin", "no-verdict"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    """Stable, for programs. docs/verdicts.md lists them."""
+    text: str
+    """One with no verdict ends by saying what would settle it."""
+    effect: Effect = "none"
+    margin_bytes: int = 0
+    """What a `wider-margin` adds. Left at zero, it becomes 5% of the card."""
+    overstates: bool = False
+    """The figures may be too high rather than too low, so it is running out that proves nothing."""
+
+
+QUANTIZED_LOADING = Finding(
+    "quantized-loading",
+    "Quantizing leaves this much in the cache, and real runs have made less use of it than predicted.",
+    "wider-margin",
+)
+"""Its margin comes from the replay."""
+
+
+# JOINED: What was seen of a user's script, besides its memory.
+
+Ending = Literal[
+    "finished", "settled", "step-limit", "unsettled", "size-limit", "out-of-memory", "timeout", "interrupted"
+]
+"""Only a script that `finished` ran whole. One that `settled` was stopped, or made to skip ahead."""
+
+
+@dataclass(frozen=True)
+class Leak:
+    """Memory that grows with each optimizer step, or with each batch of an evaluation."""
+
+    unit: Literal["step", "evaluation batch"]
+    line: str
+    """Where the kept tensors are made."""
+    bytes_each: int
+    fills_at: int
+    """The step or batch by which the card is full, if all the leaks go on."""
+    planned: int | None
+    """How many the script means to run, where that is known."""
+
+
+@dataclass(frozen=True)
+class LongestBatch:
+    """The steps in which the worst batches that the loader can yield took the place of its own."""
+
+    shape: tuple[int, ...]
+    peak_allocated_bytes: int
+    usual_peak_allocated_bytes: int | None
+    """Over the other steps. The first is left out, because it has no optimizer state yet."""
+
+
+@dataclass(frozen=True)
+class ScriptRun:
+    command: str
+    ending: Ending
+    optimizer_steps: int
+    backward_passes: int
+    evaluated: bool
+    caught_out_of_memory: int
+    """How many such errors the script caught."""
+    peak_by_batch: dict[int, int | None]
+    """Allocated bytes for each batch size that was tried. None where it ran out of memory."""
+    longest_batch: LongestBatch | None
+    leaks: tuple[Leak, ...]
+    unstepped_state_bytes: int | None
+    """The state that an optimizer step would add, if the script took none. It is not in the peaks."""
+    withheld: tuple[str, ...]
+    """The saves, deletions, uploads and trackers that did nothing."""
+    runs_out_at_step: int | None = None
+    """By the script's own count, which includes the steps that were skipped."""
+    rerun_after_errors: int | None = None
+    """It ran out. A second run that raises this many OOM errors, and then no more, shows all that it needs."""
+
 
 Verdict = Literal["fits", "tight", "unknown", "does-not-fit"]
 HostStage = Literal["load", "save", "resume", "evaluation", "offload", "training"]

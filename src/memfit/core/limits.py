@@ -1,10 +1,14 @@
 """The largest jobs that memfit takes. Past them a simulation would take minutes or gigabytes."""
 
+import errno
+import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-from memfit.core.errors import InputError
+from memfit.core.errors import InputError, MemfitError, summarise
 from memfit.core.job import Job, Recipe
+from memfit.core.units import format_bytes
 
 MAX_LAYERS = 512
 MAX_WIDTH = 2**17
@@ -67,3 +71,40 @@ def check_tokens(job: Job, recipe: Recipe) -> None:
         )
         check_at_most("The number of evaluation batches", (job.eval_examples or 0) // job.eval_batch, MAX_EVAL_BATCHES)
         check_at_most("--eval-generate", job.eval_generate or 0, MAX_GENERATED_TOKENS)
+
+
+# JOINED: The limits that `ulimit -v` and `ulimit -d` put on a process's memory, as shared clusters do.
+
+# c10/core/impl/alloc_cpu.cpp, strerror, C++, the dynamic loader, and a thread's stack.
+_REFUSED = re.compile(
+    "can't allocate memory|Cannot allocate memory|std::bad_alloc|failed to map segment|can't start new thread"
+)
+
+
+def limit_bytes(flag: str) -> int | None:
+    """`flag` is ulimit's: `-v` or `-d`. Only Linux enforces them on mapped memory."""
+    if sys.platform != "linux":
+        return None
+    import resource  # Windows has none.
+
+    soft, _ = resource.getrlimit({"-v": resource.RLIMIT_AS, "-d": resource.RLIMIT_DATA}[flag])
+    return None if soft == resource.RLIM_INFINITY else soft
+
+
+def limit_advice() -> str:
+    """A sentence that starts with a space, or nothing if there is no limit."""
+    limits = [f"`ulimit {flag}` to {format_bytes(size)}" for flag in ("-v", "-d") if (size := limit_bytes(flag))]
+    return f" Its memory is limited by {' and by '.join(limits)}. Raise that, or run memfit elsewhere." * bool(limits)
+
+
+def host_memory_error(error: BaseException | None) -> MemfitError | None:
+    """What to say instead, if an error or one that caused it is this machine's refusal of memory."""
+    while error is not None:
+        is_refusal = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+        if is_refusal or (isinstance(error, (RuntimeError, ImportError, OSError)) and _REFUSED.search(str(error))):
+            return MemfitError(
+                f"This machine refused memory to memfit's process, which says nothing of whether the job fits the "
+                f"card. {summarise(error)}{limit_advice() or ' Free some RAM, or run memfit elsewhere.'}"
+            )
+        error = error.__cause__
+    return None

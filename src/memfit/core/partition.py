@@ -1,7 +1,10 @@
 """A Partition: how a pipeline cuts a model into stages, which rank runs each, and what passes between them."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import product
+from typing import Any, Literal, NamedTuple
 
 from memfit.core.errors import InputError
 
@@ -62,3 +65,92 @@ class Partition:
 
 def module_name(part: str) -> str:
     return part.partition("#")[0]
+
+
+# JOINED: The order of a pipeline's work, found by playing a step through. Running and predicting use the same one.
+
+PipelineSchedule = Literal["sequential", "gpipe", "1f1b", "interleaved", "async"]
+Staleness = Literal["stale", "stash", "predict"]
+
+
+class Turn(NamedTuple):
+    phase: Literal["forward", "backward"]
+    stage: int
+    micro_batch: int
+    start_seconds: float
+    end_seconds: float
+
+
+def most_in_flight(schedule: str, depth: int, ranks: int, micro_batches: int) -> int:
+    """The micro-batches whose activations a stage may hold at once."""
+    limit = {"sequential": 1, "gpipe": micro_batches, "async": 2 * depth + 1}
+    return min(limit.get(schedule, min(depth + 1, 2 * ranks)), micro_batches)
+
+
+def lags(stage: int, stages: int) -> tuple[int, int]:
+    """Under `async`, the ticks from a micro-batch's entry to its forward and to its backward in that stage."""
+    return stage, 2 * (stages - 1) - stage
+
+
+def step_seconds(stages: Sequence[Stage], schedule: str, micro_batches: int) -> float:
+    """Without the update. An asynchronous pipeline never empties, so its busiest rank sets the pace."""
+    if schedule != "async":
+        return max(turn.end_seconds for turn in timetable(stages, schedule, micro_batches))
+    ranks = {stage.rank for stage in stages}
+    return micro_batches * max(
+        sum(s.forward_seconds + s.backward_seconds for s in stages if s.rank == r) for r in ranks
+    )
+
+
+def timetable(stages: Sequence[Stage], schedule: str, micro_batches: int) -> list[Turn]:
+    """By start. Whichever turn can start first does, and of those a backward, and then the oldest micro-batch."""
+    ranks, last = 1 + max(stage.rank for stage in stages), len(stages) - 1
+    limits = [most_in_flight(schedule, last - number, ranks, micro_batches) for number in range(len(stages))]
+    ends: dict[str, list[list[float]]] = {phase: [[] for _ in stages] for phase in ("forward", "backward")}
+    free_seconds, turns = [0.0] * ranks, []
+
+    def end_of(phase: str, stage: int, micro_batch: int) -> float:
+        done = ends[phase][stage]
+        return 0.0 if micro_batch < 0 else done[micro_batch] if micro_batch < len(done) else math.inf
+
+    def ready_seconds(phase: str, stage: int, micro_batch: int) -> float:
+        if micro_batch == micro_batches:
+            return math.inf
+        if phase == "forward":
+            has_room = end_of("backward", stage, micro_batch - limits[stage])
+            return max(has_room, end_of("forward", stage - 1, micro_batch) if stage else 0)
+        if stage < last:
+            return end_of("backward", stage + 1, micro_batch)
+        return end_of("forward", last, micro_batches - 1 if schedule == "gpipe" else micro_batch)
+
+    for _ in range(2 * len(stages) * micro_batches):
+        start, phase, micro_batch, number = min(
+            (max(ready_seconds(phase, number, len(done)), free_seconds[stages[number].rank]), phase, len(done), number)
+            for phase, by_stage in ends.items()
+            for number, done in enumerate(by_stage)
+        )
+        stage = stages[number]
+        end = free_seconds[stage.rank] = start + (
+            stage.forward_seconds if phase == "forward" else stage.backward_seconds
+        )
+        ends[phase][number].append(end)
+        turns.append(Turn("forward" if phase == "forward" else "backward", number, micro_batch, start, end))
+    return turns
+
+
+def async_timetable(stages: Sequence[Stage], micro_batches: int) -> list[Turn]:
+    """By tick, from an empty pipeline. The next step's micro-batches would follow these with no gap."""
+    ends: dict[tuple[str, int, int], float] = {}
+    free_seconds, turns = dict.fromkeys((stage.rank for stage in stages), 0.0), []
+    for tick, (number, stage) in product(range(micro_batches + 2 * len(stages) - 2), enumerate(stages)):
+        forward_lag, backward_lag = lags(number, len(stages))
+        work: tuple[tuple[Literal["forward", "backward"], int, int, float], ...] = (
+            ("forward", tick - forward_lag, number - 1, stage.forward_seconds),
+            ("backward", tick - backward_lag, number + 1, stage.backward_seconds),
+        )
+        for phase, micro_batch, sender, seconds in work:
+            if 0 <= micro_batch < micro_batches:
+                start = max(free_seconds[stage.rank], ends.get((phase, sender, micro_batch), 0))
+                ends[phase, number, micro_batch] = free_seconds[stage.rank] = start + seconds
+                turns.append(Turn(phase, number, micro_batch, start, start + seconds))
+    return turns

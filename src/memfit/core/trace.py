@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from memfit.core.speed import Kernel
+from memfit.core.device import Kernel
 
 Phase = Literal["load", "forward", "backward", "optimizer", "evaluation", "execution"]
 """Only XLA has the last. There the three before evaluation only record what it then runs."""

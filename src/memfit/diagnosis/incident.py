@@ -1,18 +1,143 @@
 """An Incident: all that is known of one failure, before anything is concluded from it."""
 
+import re
 import traceback
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, pairwise
 from typing import Any
 
 from memfit.core.diagnosis import Stage
-from memfit.diagnosis.logs.cleaning import clean_lines
-from memfit.diagnosis.logs.history import Progress, progress_in, says_loading_failed, settings_in
-from memfit.diagnosis.logs.messages import Figures, Wording, best_message, with_backend, wordings
-from memfit.diagnosis.logs.scanning import scan
-from memfit.diagnosis.logs.tracebacks import frames_around
+from memfit.core.trainer_options import OPTIMIZERS
+from memfit.diagnosis.messages import (
+    Figures,
+    Wording,
+    best_message,
+    clean_lines,
+    frames_around,
+    squeeze,
+    with_backend,
+    wordings,
+)
 from memfit.diagnosis.opening import outputs_and_code, pieces_of
 from memfit.diagnosis.stacks import Frame, phase_of, traits_of
+
+# JOINED: What a log prints before its error: the Trainer's settings, how far the run got, and whether memory grew.
+
+_IS = r"""["']?(?: {0,30}[=:] {0,3}| {1,3})["']?"""
+_COUNT = r"(\d{1,3}(?:,\d{3}){1,4}|\d{1,12})(?![\d.])"
+# Later names win: the banner is what the Trainer did, after any search for a batch.
+_COUNTS = {
+    "batch": "per_(?:device|gpu)_train_batch_size|train_micro_batch_size_per_gpu|Instantaneous batch size per device",
+    "grad_accum": "gradient_accumulation_steps|Gradient Accumulation steps",
+    "global_batch": r"Total train batch size \(w\. parallel, distributed & accumulation\)",
+    "trainable_parameters": "trainable params|Number of trainable parameters",
+    "eval_batch": r"per_device_eval_batch_size|Running Evaluation(?s:.{1,300}?)Batch size",
+    "max_seq": "max_seq_len(?:gth)?|max_source_length|max_input_length|block_size|cutoff_len|sequence_len",
+    "target_seq": "max_target_length|max_output_length",
+    "lora": "lora_r(?:ank)?",
+}
+_SWITCHES: dict[str, dict[str, Any]] = {
+    "fp16": {"precision": "amp-fp16"},
+    "bf16": {"precision": "amp-bf16"},
+    "gradient_checkpointing": {"checkpointing": True},
+    "load_in_4bit": {"quantize": "nf4", "adapters": True},
+}
+_OLD_AMP = re.compile(r"Using (?:cuda_)?amp (?:fp16|half precision) backend")
+_EXPANDABLE = re.compile(
+    r"(?<!setting\s)PYTORCH_\w{0,5}ALLOC_CONF\W{1,5}[\w:,.]{0,80}?expandable_segments:True(?!\sto\b)"
+)
+_BAR = re.compile(r"(?:(?<![\d.])(?=[\d/]{3,19} \[\d)|\]\[ {0,8})(\d{1,9})/(\d{1,9})")  # tqdm's, or Epoch: [2][80/500]
+_STEP = re.compile(r"\b(?:step|iter(?:ation)?|batch)\b\W{1,4}(\d{1,9})\b", re.IGNORECASE)
+_EPOCH = re.compile(r"\bepoch\W{1,4}(\d{1,5}(?:\.\d{1,4})?)", re.IGNORECASE)
+_LOADING = re.compile(r"Loading (?:checkpoint shards|weights|safetensors)")
+_LOAD_FAILED = re.compile(
+    r"(?:model|weights) failed to load|(?:failed to load|error (?:while )?loading) (?:the )?(?:model|weights)"
+    r"|loading [\w ]{0,30}model: \w{0,40}error"
+    r"|(?:node type|when executing)\W{1,5}\w{0,30}(?:unet|checkpoint|model|clip|vae)loader",  # ComfyUI
+    re.IGNORECASE,
+)
+_EVALUATING = re.compile(r"Running (?:Evaluation|Prediction)|^(?:Evaluat|Validat|Predict|Testing)\w*\b.{0,60}%")
+_OTHER_BAR = re.compile(r"Map|Download|Fetching|Generating|Loading|Filter|[Tt]okeniz|Resolving")
+_MEMORY = re.compile(r"(?:mem(?:ory)?|allocated|vram|gpu)[a-z_ ()]{0,20}[:= ] {0,3}(\d{2,12}(?:\.\d+)?|\d\.\d+)", re.I)
+_LONGEST_LINE = 400
+_MIN_READINGS, _MIN_RISE, _MIN_RISING_SHARE = 4, 1.1, 0.8
+
+
+@dataclass(frozen=True)
+class Progress:
+    phase: Stage = "unknown"
+    steps: int | None = None
+    """Training steps that were done. None where the log shows nothing of that."""
+    epochs: float = 0
+    readings: tuple[float, ...] = ()
+    """A figure for memory that the run printed again and again, if it kept rising."""
+
+
+def settings_in(text: str) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name, spellings in _COUNTS.items():
+        counts = re.findall(rf"\b(?:{spellings}){_IS}{_COUNT}", text)
+        if counts and (count := int(counts[-1].replace(",", ""))):
+            settings[name] = count
+    if _OLD_AMP.search(text):
+        settings["autocast"] = True
+    for name, implied in _SWITCHES.items():
+        if re.search(rf"\b{name}{_IS}[Tt]rue\b|--{name}(?= --| \\|$)", text, re.MULTILINE):
+            settings |= implied
+    for optim in re.findall(rf"\boptim{_IS}(?:<?OptimizerNames\.)?(\w{{1,40}})", text)[-1:]:
+        optimizer, impl = OPTIMIZERS.get(optim.lower().removeprefix("paged_"), (None, None))
+        impl = "foreach" if optimizer == "adamw" and impl is None else impl
+        settings |= {name: value for name, value in (("optimizer", optimizer), ("optimizer_impl", impl)) if value}
+    if _EXPANDABLE.search(text) and "expandable_segments not supported" not in text:
+        settings["alloc_conf"] = "expandable_segments:True"
+    devices, rest = divmod(settings.get("global_batch", 0), settings.get("batch", 1) * settings.get("grad_accum", 1))
+    return settings | ({"devices": devices} if devices > 1 and not rest and "batch" in settings else {})
+
+
+def progress_in(lines: Sequence[str]) -> Progress:
+    phase: Stage = "unknown"
+    steps, epochs = None, 0.0
+    for line in (line[:_LONGEST_LINE] for line in lines):
+        bar = _BAR.search(line) or (re.search(r"(\d{1,9})/(\d{1,9})", line) if _LOADING.search(line) else None)
+        is_unfinished = bar is not None and bar[1] != bar[2]
+        if _LOADING.search(line):
+            phase = "load" if is_unfinished else "unknown"
+        elif _EVALUATING.search(line):
+            phase = "eval" if is_unfinished or not bar else "unknown"
+        elif "Running training" in line:
+            phase, steps, epochs = "unknown", 0, 0
+        elif phase == "eval" and "eval_loss" not in line and (bar or not _STEP.search(line)):
+            continue  # Trainer's bar for evaluation has no label.
+        elif (count := _STEP.search(line) or bar) and not _OTHER_BAR.search(line):
+            phase, steps = "unknown", int(count[1])
+        elif "'loss'" in line or "eval_loss" in line:
+            phase, steps = "unknown", max(steps or 0, 1)
+        if epoch := _EPOCH.search(line):
+            epochs = float(epoch[1])
+    return Progress(phase, steps, epochs, max(_rising_series(lines), key=len, default=()))
+
+
+def says_loading_failed(around: str) -> bool:
+    """Programs that catch the error often say so beside it, and drop the frames that would show it."""
+    return _LOAD_FAILED.search(around) is not None
+
+
+def _rising_series(lines: Sequence[str]) -> Iterator[tuple[float, ...]]:
+    """Only lines that count steps or epochs: memory rises from layer to layer, and while loading, with no leak."""
+    series = defaultdict(list)
+    for line in (line[:_LONGEST_LINE] for line in lines):
+        if _STEP.search(line) or _EPOCH.search(line):
+            for reading in _MEMORY.finditer(line):
+                series[re.sub(r"[^a-z]", "", line[: reading.start(1)].lower())].append(float(reading[1]))
+    for readings in series.values():
+        later = readings[1:]  # The first step makes the optimizer's state.
+        rises = sum(after > before for before, after in pairwise(later))
+        is_steady = len(readings) >= _MIN_READINGS and rises >= _MIN_RISING_SHARE * (len(later) - 1)
+        if is_steady and later[-1] >= _MIN_RISE * later[0]:
+            yield tuple(readings)
+
 
 _MOST_FRAMES = 400
 _LINES_AROUND = 8
@@ -81,3 +206,57 @@ def chain_of(error: BaseException) -> list[BaseException]:
         chain.append(link)
         link = link.__cause__ or link.__context__
     return chain
+
+
+# JOINED: Pass once over a log of any size, and keep only the few pieces that matter.
+
+_OVERLAP = 8192
+_PIECES_BEFORE = 3
+_PATIENCE = 16
+"""After this many pieces with a message, only a stronger wording is looked for, and no longer a more complete one."""
+_REQUEST = "triedtoallocate"
+_SETTINGS_MARKS = "train_batch_size", "batchsizeperdevice"
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    text: str
+    """Around the message."""
+    preamble: str
+    """The start of the log, and the last pieces before the message that print a Trainer's settings."""
+    requests: int
+    """How many failed requests the whole log holds."""
+
+
+def scan(pieces: Iterable[str]) -> Excerpt | None:
+    before: deque[str] = deque([""], _PIECES_BEFORE)
+    preamble: dict[str, str] = {}
+    best: tuple[str, str] | None = None
+    rank, looks, requests = (-1, 0), 0, 0
+    for piece, following in pairwise(chain(pieces, [""])):
+        own = squeeze(piece)
+        squeezed = own + squeeze(following[:256])
+        requests += squeezed.count(_REQUEST, 0, len(own) + len(_REQUEST) - 1)
+        weakest = rank[0] + (looks >= _PATIENCE)
+        if suspects := _suspects(piece + following[:256], squeezed, weakest):
+            message = best_message(clean_lines(before[-1][-_OVERLAP:] + piece + following[:_OVERLAP]), suspects)
+            looks += message is not None
+            if message and message.rank > rank:
+                looks = looks if message.rank[0] == rank[0] else 1
+                rank, best = message.rank, ("".join([*before, piece, following]), "\n".join(preamble.values()))
+        for mark in ("", *_SETTINGS_MARKS):
+            if mark in squeezed and (mark or not preamble):
+                preamble[mark] = before[-1][-_OVERLAP:] + piece + following[:_OVERLAP]
+        before.append(piece)
+    return Excerpt(*best, requests) if best else None
+
+
+def _suspects(text: str, squeezed: str, weakest: int) -> list[Wording]:
+    strong = [wording for wording in wordings() if wording.strength >= weakest]
+    present = {anchor for anchor in {anchor for wording in strong for anchor in wording.anchors} if anchor in squeezed}
+    return [
+        wording
+        for wording in strong
+        if present.intersection(wording.anchors)
+        or (not wording.anchors and "illed" in text and wording.pattern.search(text))
+    ]

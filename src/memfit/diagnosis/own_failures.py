@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from memfit.core.diagnosis import STAGE_OF_PHASE
 from memfit.core.errors import MemfitError, summarise
 from memfit.core.measurement import Measurement
-from memfit.diagnosis.concluding import diagnose
+from memfit.diagnosis.causes import diagnose
 from memfit.diagnosis.incident import Incident, chain_of, read_exception, read_log
 from memfit.diagnosis.opening import pieces_of
 

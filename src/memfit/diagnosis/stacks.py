@@ -1,12 +1,14 @@
 """What a stack tells: the phase, what was being made, and some of the run's settings. The rules are `stacks.toml`."""
 
+import functools
 import re
+import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib import resources
 from typing import Any, NamedTuple
 
 from memfit.core.diagnosis import Cause, Confidence, Stage
-from memfit.diagnosis.rows import rows
 
 
 class Frame(NamedTuple):
@@ -84,3 +86,11 @@ def traits_of(frames: Sequence[Frame]) -> dict[str, Any]:
 def _shows(pattern: str, frames: Sequence[Frame]) -> bool:
     search = re.compile(pattern).search
     return bool(pattern) and any(search(frame.text) for frame in frames)
+
+
+# JOINED: The package's tables, which are TOML files beside the code that reads them.
+
+
+@functools.cache
+def rows(file: str) -> dict[str, Any]:
+    return tomllib.loads(resources.files(__package__).joinpath(file).read_text(encoding="utf-8"))

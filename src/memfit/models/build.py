@@ -8,12 +8,9 @@ import torch
 
 from memfit.core.errors import InputError, MemfitError, summarise
 from memfit.core.job import Job, Recipe
-from memfit.models.config import make_config
-from memfit.models.internals import fp32_globs
-from memfit.models.lengths import extend_positions, fill_lengths
-from memfit.models.precision import weight_dtype
+from memfit.models.config import extend_positions, fill_lengths, make_config, weight_dtype
 from memfit.models.sources import ModelSource, default_beams
-from memfit.models.tasks import auto_class, choose_task
+from memfit.tasks.task import auto_class, choose_task
 
 
 def build_model(source: ModelSource, job: Job, recipe: Recipe) -> tuple[Any, Job]:
@@ -74,3 +71,18 @@ def _keep_fragile_weights_in_fp32(model: Any) -> None:
     for name, tensor in model.state_dict(keep_vars=True).items() if patterns else ():
         if any(re.search(pattern, name) for pattern in patterns) and tensor.is_floating_point():
             tensor.data = tensor.data.float()
+
+
+# JOINED: Every private name of transformers that building a model relies on.
+
+
+def uses_sdpa(model: Any) -> bool:
+    return model.config._attn_implementation == "sdpa"
+
+
+def fp32_globs(model: Any) -> list[str]:
+    """The weights that `from_pretrained` keeps in fp32, at the model's present dtype."""
+    # The plain list is for fp16 alone, except in the first releases of transformers 5, which have no dtype plan.
+    heeds_plain_list = model.dtype == torch.float16 or not hasattr(model, "_get_dtype_plan")
+    plain = model._keep_in_fp32_modules if heeds_plain_list else None
+    return [*(model._keep_in_fp32_modules_strict or ()), *(plain or ())]

@@ -1,13 +1,16 @@
 """Find a model's config: a folder, a preset or a hub id. No torch is imported, so mistakes are answered at once."""
 
+import functools
 import json
+import re
+import tomllib
 from dataclasses import dataclass, field, replace
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from memfit.core.errors import InputError, suggest
 from memfit.core.units import MIB, parse_count
-from memfit.models.presets import preset_for_hub_id, preset_named, presets
 
 MAX_CONFIG_BYTES = 16 * MIB
 
@@ -135,3 +138,43 @@ def _read_config(file: Path, name: str) -> dict[str, Any]:
     if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):
         raise InputError(f'{name} is not a transformers config: it has no "model_type", such as "llama".')
     return fields
+
+
+# JOINED: Built-in architectures, from `presets.toml`, which work offline.
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str
+    hub_ids: tuple[str, ...]
+    parameters: int
+    fields: dict[str, Any]
+    options: dict[str, Any]
+
+
+@functools.cache
+def presets() -> dict[str, Preset]:
+    rows = tomllib.loads(resources.files(__package__).joinpath("presets.toml").read_text(encoding="utf-8"))
+    return {
+        name: Preset(
+            name=name,
+            hub_ids=(row["hub_id"], *row.get("same_shape", ())) if "hub_id" in row else (),
+            parameters=row["parameters"],
+            fields=row["config"] | dict.fromkeys(row.get("unset", ())),
+            options=row.get("options", {}),
+        )
+        for name, row in rows.items()
+    }
+
+
+def preset_named(name: str) -> Preset | None:
+    """`Llama3.2-1B` and `llama_3.2_1b` are both `llama-3.2-1b`."""
+    return next((preset for preset in presets().values() if _spelling(preset.name) == _spelling(name)), None)
+
+
+def preset_for_hub_id(hub_id: str) -> Preset | None:
+    return next((preset for preset in presets().values() if hub_id.lower() in map(str.lower, preset.hub_ids)), None)
+
+
+def _spelling(name: str) -> str:
+    return re.sub(r"(?<!\d)[-_ ]|[-_ ](?!\d)", "", name.lower()).replace("_", "-").replace(" ", "-")

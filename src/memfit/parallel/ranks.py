@@ -1,14 +1,17 @@
 """The processes of one run, and the little that they say to each other beside weights and gradients."""
 
 import datetime
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from memfit.core.errors import MemfitError
+from memfit.core.errors import InputError, MemfitError, summarise
+from memfit.process.ranks import RankInfo
 
 _Result = TypeVar("_Result")
 
@@ -72,3 +75,57 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+# JOINED: Join the other processes of a run.
+
+_BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
+
+
+@contextmanager
+def joined(rank_info: RankInfo | None, device_kind: str) -> Iterator[Ranks]:
+    """After an error the group is left as it is. The others then wait to be stopped, and add no errors of their own."""
+    if rank_info is None:
+        yield ALONE
+        return
+    is_callers = dist.is_initialized()
+    ranks = join(rank_info, device_kind)
+    try:
+        yield ranks
+    except Exception as error:
+        if not _is_lost_contact(error):
+            raise
+        raise MemfitError(
+            f"Rank {rank_info.rank} has lost contact with another, whose own output says why. "
+            "The last checkpoint is whole, and --resume goes on from it."
+        ) from error
+    if not is_callers:
+        dist.destroy_process_group()
+
+
+def join(rank_info: RankInfo, device_kind: str) -> Ranks:
+    """A group that the caller has made is used as it is."""
+    if device_kind not in _BACKENDS:
+        raise InputError(f"--devices and --parallel run on cuda and on the CPU, not on {device_kind}. Leave them out.")
+    if not dist.is_initialized():
+        _start(rank_info, _BACKENDS[device_kind])
+    return Ranks.of_this_process()
+
+
+def _start(rank_info: RankInfo, backend: str) -> None:
+    store = dist.FileStore(rank_info.meeting_file, rank_info.size) if rank_info.meeting_file else None
+    try:
+        dist.init_process_group(backend, store=store, rank=rank_info.rank, world_size=rank_info.size)
+    except (RuntimeError, ValueError) as error:
+        if "EADDRINUSE" in str(error):
+            port = os.environ.get("MASTER_PORT")
+            raise InputError(f"Port {port} is in use. Give the launcher another, as with --master-port.") from error
+        raise MemfitError(f"Rank {rank_info.rank} cannot join the others. {summarise(error)}") from error
+
+
+def _is_lost_contact(error: BaseException | None) -> bool:
+    while error is not None:
+        if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error)):
+            return True
+        error = error.__cause__
+    return False

@@ -9,18 +9,15 @@ from itertools import product
 from typing import NamedTuple
 
 from memfit.core.allocator_settings import AllocatorSettings
-from memfit.core.block_choice import chosen_blocks
 from memfit.core.errors import InputError, SimulationError
-from memfit.core.job import Recipe, reconcile
+from memfit.core.job import Recipe, chosen_blocks, reconcile
 from memfit.core.limits import check_tokens
 from memfit.core.options import naming_flag
-from memfit.planning.knobs import Setting, Tier, attention_choices, combined, tiers
+from memfit.estimation.timing import saver_overhead
+from memfit.estimation.verdict import allowed_bytes, margin_bytes
+from memfit.planning.knobs import Problem, Setting, Split, Tier, attention_choices, combined, tiers
 from memfit.planning.outline import Outline, Probe, Traits
-from memfit.planning.problem import Problem
-from memfit.planning.splits import Split
-from memfit.profiling.client import call_simulator
-from memfit.profiling.timing import saver_overhead
-from memfit.profiling.verdict import allowed_bytes, margin_bytes
+from memfit.process.worker import call_simulator
 
 _PAGE_SHARE = 0.005
 """What rounding to blocks and pages adds on a card, at the least."""

@@ -1,11 +1,18 @@
 """The settings that the search may turn, in tiers from the free to the dear. None changes what is learned."""
 
-from dataclasses import dataclass
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from memfit.core.device import Device
-from memfit.core.job import TOKEN_TASKS
+from memfit.core.errors import InputError
+from memfit.core.forecast import Forecast
+from memfit.core.job import TOKEN_TASKS, Job
+from memfit.core.limits import MAX_GRAD_ACCUM
 from memfit.core.units import ceil_div
+from memfit.models.sources import ModelSource
 from memfit.planning.outline import Traits
 
 Setting = dict[str, Any]
@@ -108,3 +115,58 @@ def combined(*settings: Setting) -> Setting:
 
 def _power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
+
+
+# JOINED: A Problem: one job on one device, and what the search may not change.
+
+
+@dataclass(frozen=True)
+class Problem:
+    source: ModelSource
+    job: Job
+    device: Device
+    pinned: Setting = field(default_factory=dict)
+    """The fields of the recipe that the user fixed, apart from the batch and accumulation."""
+    bounds: Bounds = field(default_factory=Bounds)
+    progress: Callable[[str], None] = lambda _: None
+    rehearse: Callable[[Forecast], Forecast] | None = None
+    """Simulates the user's own trainer with a recipe, where a job's flags do not describe all that it does."""
+
+    def with_job(self, **options: Any) -> "Problem":
+        return dataclasses.replace(self, job=dataclasses.replace(self.job, **options))
+
+    def pinning(self, setting: Setting) -> "Problem":
+        return dataclasses.replace(self, pinned=self.pinned | setting)
+
+
+# JOINED: The ways to cut a global batch into micro-batches.
+
+Split = tuple[int, int]
+"""A micro-batch, and the number of them in a step."""
+
+_SIZES_OFFERED = 12
+
+
+def splits_of(global_batch: int) -> list[Split]:
+    """From the smallest micro-batch up."""
+    small = [size for size in range(1, math.isqrt(global_batch) + 1) if global_batch % size == 0]
+    sizes = sorted({*small, *(global_batch // size for size in small)})
+    return [(size, global_batch // size) for size in sizes if global_batch // size <= MAX_GRAD_ACCUM]
+
+
+def splits_that_agree(global_batch: int, copies: int, batch: int | None, grad_accum: int | None) -> list[Split]:
+    """For each of so many `copies` of the model, with whichever of the two sizes the user fixed."""
+    every = splits_of(global_batch // copies)
+    if splits := [split for split in every if batch in (None, split[0]) and grad_accum in (None, split[1])]:
+        return splits
+    given = " and ".join(f"{flag} {size}" for flag, size in (("--batch", batch), ("--grad-accum", grad_accum)) if size)
+    sizes = ", ".join(str(size) for size, _ in every[:_SIZES_OFFERED])
+    raise InputError(
+        f"{given} cannot make a global batch of {global_batch:,}, which is the micro-batch times the accumulation"
+        f"{' times the devices' * (copies > 1)}. Leave both out, or choose a micro-batch from: {sizes}."
+    )
+
+
+def shared_out(splits: list[Split], devices: int) -> list[Split]:
+    """Those whose micro-batches the devices can share evenly, as each device then has them."""
+    return [(batch, grad_accum // devices) for batch, grad_accum in splits if grad_accum % devices == 0]

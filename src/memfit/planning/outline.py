@@ -43,7 +43,7 @@ class Outline:
     """In use as the step begins."""
     stretches: tuple[Stretch, ...]
     host_bytes: int
-    parked_bytes: int
+    offloaded_bytes: int
     """What each checkpointed block offloads to the host."""
 
     @property
@@ -66,7 +66,7 @@ class Outline:
             own if own.block is None or own.block in blocks else other
             for own, other in zip(self.stretches, plain.stretches, strict=True)
         )
-        return Outline(self.resident_bytes, stretches, self.host_bytes + len(blocks) * self.parked_bytes, 0)
+        return Outline(self.resident_bytes, stretches, self.host_bytes + len(blocks) * self.offloaded_bytes, 0)
 
     def holding(self, more_bytes: int) -> "Outline":
         return replace(self, resident_bytes=self.resident_bytes + more_bytes)
@@ -81,7 +81,7 @@ class Outline:
         )
         resident_bytes = self.resident_bytes + after.resident_bytes - before.resident_bytes
         host_bytes = self.host_bytes + after.host_bytes - before.host_bytes
-        return Outline(resident_bytes, stretches, host_bytes, self.parked_bytes)
+        return Outline(resident_bytes, stretches, host_bytes, self.offloaded_bytes)
 
 
 @dataclass(frozen=True)

@@ -3,24 +3,25 @@
 import dataclasses
 import functools
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 
 from memfit.core.device import Device
 from memfit.core.errors import InputError
 from memfit.core.forecast import Forecast
-from memfit.core.job import LAYOUT_OPTIONS, Recipe
+from memfit.core.job import LAYOUT_OPTIONS, Recipe, reconcile
+from memfit.core.limits import MAX_DEVICES
 from memfit.core.plan import Advice, Goal, TradeOff
+from memfit.pipeline.search import fastest_pipeline
 from memfit.planning import trade_offs
 from memfit.planning.candidates import Candidate
-from memfit.planning.fewest_devices import on_fewest_devices
-from memfit.planning.layouts import by_promise, leanest_search, searches
-from memfit.planning.maximizing import largest_batch, longest
-from memfit.planning.pipeline.search import fastest_pipeline
-from memfit.planning.problem import Problem
+from memfit.planning.knobs import Problem, Setting, Split, shared_out, splits_of, splits_that_agree
 from memfit.planning.search import Search
-from memfit.planning.splits import Split, splits_that_agree
+from memfit.planning.trade_offs import largest_batch, longest
+from memfit.reports.flags import spell_options
 
 RUNNERS_UP = 2
 
@@ -202,3 +203,114 @@ def _remarks(search: Search) -> Iterator[str]:
         yield "The experts' balancing loss is taken over each micro-batch, so it depends a little on their size."
     if traits.kernels_differ:
         yield "Eager and fused attention differ in result for this model, so the plan keeps the one that it has."
+
+
+# JOINED: When one device is not enough: the fewest that are.
+
+
+def on_fewest_devices(
+    problem: Problem, splits: list[Split], on_one: Advice, fastest: Callable[[Problem, list[Split]], Advice]
+) -> Advice:
+    """Only counts that divide the global batch keep the training the same."""
+    if problem.pinned.get("step_in_backward"):
+        return _with_note(on_one, "--step-in-backward keeps the job on one device. Leave it out to try more.")
+    divisors = (count for count, _ in splits_of(math.prod(splits[0])))
+    counts = [count for count in divisors if 1 < count <= MAX_DEVICES and shared_out(splits, count)]
+
+    def among(count: int) -> tuple[Problem, list[Split]]:
+        return problem.pinning({"devices": count}), shared_out(splits, count)
+
+    def may_fit(count: int) -> bool:
+        return leanest_search(*among(count)).least_load() <= 1
+
+    if enough := next(filter(may_fit, _falling(counts)), None):
+        for count in counts[bisect_left(counts, True, hi=counts.index(enough), key=may_fit) :]:
+            advice = fastest(*among(count))
+            if advice.results[0].fits:
+                return dataclasses.replace(advice, notes=(*_why_so_many(count, on_one), *advice.notes))
+    tried = f"Nor does it fit on up to {counts[-1]} devices. " if counts else ""
+    return _with_note(on_one, f"{tried}More devices need a larger --global-batch.")
+
+
+def _falling(counts: list[int]) -> Iterator[int]:
+    """The most, then about half, and so on. A stack of experts is padded to the ranks, so more can need more."""
+    while counts:
+        yield (most := counts[-1])
+        counts = [count for count in counts if 2 * count <= most]
+
+
+def _why_so_many(count: int, on_one: Advice) -> Iterator[str]:
+    yield f"One device is not enough, and {count} are the fewest that fit and divide the global batch."
+    if ways := [spell_options(each.options) for each in on_one.trade_offs if each.makes_it_fit]:
+        yield f"One would do with a change to what is learned: {'; or '.join(ways)}."
+
+
+def _with_note(advice: Advice, note: str) -> Advice:
+    return dataclasses.replace(advice, notes=(*advice.notes, note))
+
+
+# JOINED: The ways to spread a job over several devices, and the search among them.
+
+
+def layouts(problem: Problem, accumulates: bool) -> list[Problem]:
+    """Those that agree with what the user fixed: roughly from the least traffic to the least memory."""
+    pinned = problem.pinned
+    if pinned.get("devices", 1) == 1 or not problem.bounds.may_choose_layout:
+        return [problem]
+    found: dict[Recipe, Problem] = {}
+    for setting in _settings(problem, accumulates):
+        try:
+            recipe = reconcile(problem.job, Recipe(**setting | pinned))[1]
+        except InputError:
+            continue
+        layout = {name: getattr(recipe, name) for name in LAYOUT_OPTIONS if getattr(recipe, name)}
+        found.setdefault(recipe, problem.pinning(layout))
+    return list(found.values()) or [problem]
+
+
+def _settings(problem: Problem, accumulates: bool) -> Iterator[Setting]:
+    yield from ({"parallel": "ddp"}, {"parallel": "ddp", "bucket_view": True})
+    devices, node_devices = problem.pinned["devices"], problem.device.links.node_devices
+    groups = [node_devices] * (1 < node_devices < devices and devices % node_devices == 0)
+    for group, syncs, keeps in product([*groups, None], [False, *[True] * accumulates], (True, False)):
+        yield {"parallel": "fsdp", "shard_group": group, "sync_each_batch": syncs, "keep_gathered": keeps}
+
+
+def searches(problem: Problem, splits: list[Split]) -> Iterator[Search]:
+    """One for each layout that the model can take. If it can take none, the first refusal is raised."""
+    refusals, choices = [], layouts(problem, accumulates=splits[0][1] > 1)
+    for choice in choices:
+        try:
+            yield Search(choice, splits)
+        except InputError as refusal:
+            refusals.append(refusal)
+    if len(refusals) == len(choices):
+        raise refusals[0]
+
+
+def leanest_search(problem: Problem, splits: list[Split]) -> Search:
+    *others, last = layouts(problem, accumulates=splits[0][1] > 1)
+    try:
+        return Search(last, splits)
+    except InputError:
+        copies = [each for each in others if each.pinned["parallel"] == "ddp"]
+        if not copies:
+            raise
+        return Search(copies[-1], splits)
+
+
+def by_promise(problem: Problem, splits: list[Split]) -> list[Search]:
+    """The layouts in which something should fit, fastest first. The leanest is there in any case."""
+    timed: list[tuple[float, Search]] = []
+    for search in searches(problem, splits):
+        ranked = search.ranked(min((seconds for seconds, _ in timed), default=math.inf))
+        timed.append((ranked[0].seconds if ranked else math.inf, search))
+        if ranked and search.problem.pinned.get("parallel") == "ddp" and _is_unhindered(ranked[0].recipe):
+            break
+    fitting = [search for seconds, search in sorted(timed, key=lambda each: each[0]) if seconds < math.inf]
+    return fitting + [timed[-1][1]] * (timed[-1][0] == math.inf)
+
+
+def _is_unhindered(recipe: Recipe) -> bool:
+    """Memory then costs it no time, and sharding would only add traffic."""
+    return recipe.grad_accum == 1 and not (recipe.checkpointing or recipe.tiling or recipe.offload)

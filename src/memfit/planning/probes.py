@@ -3,6 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -15,20 +16,64 @@ from memfit.core.device import Device
 from memfit.core.forecast import Forecast
 from memfit.core.job import Job, Recipe
 from memfit.core.trace import Section, Trace
-from memfit.models.lengths import has_global_attention, longest_seq
+from memfit.estimation.estimator import BUCKETS, SimulatedJob, forecast_job, simulate_job, simulating
+from memfit.estimation.findings import mask_may_help
+from memfit.estimation.forecast import make_forecast
+from memfit.estimation.host import SHARD_BYTES
+from memfit.estimation.timing import launching_seconds, seconds_in_layout
+from memfit.estimation.verdict import roomiest_settings
+from memfit.models.config import has_global_attention, longest_seq
 from memfit.models.sources import ModelSource
 from memfit.planning.outline import Outline, Probe, Stretch, Traits, kept_and_rise_bytes
-from memfit.planning.shortening import Stack, find_stacks
-from memfit.profiling.cautions import mask_may_help
-from memfit.profiling.forecasting import make_forecast
-from memfit.profiling.host import SHARD_BYTES
-from memfit.profiling.rehearsal import BUCKETS, Rehearsal, rehearsing
-from memfit.profiling.simulated import forecast_job, simulate_job
-from memfit.profiling.timing import launching_seconds, seconds_in_layout
-from memfit.profiling.verdict import roomiest_settings
-from memfit.profiling.workload import Workload
+from memfit.savers.checkpointing import find_blocks
 from memfit.simulator.internals import local
 from memfit.simulator.recorder import Recorder
+from memfit.training.workload import Workload
+
+# JOINED: Cut a model down to a few blocks of each stack, which then stand in for the rest.
+
+_LISTS_BY_LAYER = ("layer_types", "attention_window")
+
+
+@dataclass(frozen=True)
+class Stack:
+    blocks: list[torch.nn.Module]
+    """Those that are left."""
+    stand_ins: list[int]
+    """For each block that the model had, the one of those that is like it."""
+
+
+def find_stacks(model: Any, shorten: bool, lead: int = 1) -> list[Stack]:
+    """In the order in which checkpointing numbers the blocks. The `lead` first ones stand only for themselves."""
+    blocks = find_blocks(model)
+    lists = [each for each in model.modules() if isinstance(each, torch.nn.ModuleList) and _holds_only(each, blocks)]
+    if [block for each in lists for block in each] != blocks:  # Some are shared, or are held in another way.
+        return [Stack(blocks, list(range(len(blocks))))] if blocks else []
+    return [
+        _shortened(each, model.config, lead) if shorten else Stack(list(each), list(range(len(each)))) for each in lists
+    ]
+
+
+def _holds_only(modules: torch.nn.ModuleList, blocks: list[torch.nn.Module]) -> bool:
+    return len(modules) > 0 and set(modules) <= set(blocks)
+
+
+def _shortened(blocks: torch.nn.ModuleList, config: Any, lead: int) -> Stack:
+    """The first and last blocks differ from the others in what they release, so each keeps a place of its own."""
+    likeness = [_likeness(block, number, len(blocks), config.get_text_config()) for number, block in enumerate(blocks)]
+    middle = [likeness.index(kind, lead) for kind in likeness[lead:-1]]
+    last = max(middle, default=lead - 1) + 1
+    if last + 1 >= len(blocks):
+        return Stack(list(blocks), list(range(len(blocks))))
+    del blocks[last + 1 :]
+    return Stack(list(blocks), [*range(lead), *middle, last])
+
+
+def _likeness(block: torch.nn.Module, number: int, count: int, config: Any) -> object:
+    lists = (getattr(config, name, None) for name in _LISTS_BY_LAYER)
+    settings = [values[number] for values in lists if isinstance(values, list) and len(values) == count]
+    return settings, [type(module) for module in block.modules()], [weight.shape for weight in block.parameters()]
+
 
 _MICRO_BATCHES = 2  # The second runs beside the first's gradients.
 
@@ -46,7 +91,7 @@ def probe(source: ModelSource, job: Job, recipe: Recipe, device: Device, shorten
     stacks: list[Stack] = []
     simulated = dataclasses.replace(recipe, grad_accum=min(recipe.grad_accum, _MICRO_BATCHES))
     lead = 2 if recipe.parallel == "fsdp" else 1  # FSDP's backward gathers ahead, and near the first block cannot.
-    with rehearsing(
+    with simulating(
         source, job, simulated, device, lambda model: stacks.extend(find_stacks(model, shorten, lead))
     ) as run:
         run.train(micro_batches=1)
@@ -89,7 +134,7 @@ def _mark_blocks(stacks: list[Stack], recorder: Recorder) -> None:
             follow(block, index, number, number == len(stack.blocks) - 1)
 
 
-def _outline(run: Rehearsal, stacks: list[Stack], micro_batches: int) -> Outline:
+def _outline(run: SimulatedJob, stacks: list[Stack], micro_batches: int) -> Outline:
     trace, recipe = run.recorder.trace(), run.workload.recipe
     found: dict[tuple[int, str, str], Stretch] = {}
     for section in trace.sections:
@@ -110,13 +155,13 @@ def _outline(run: Rehearsal, stacks: list[Stack], micro_batches: int) -> Outline
 
     state_bytes, pinned_bytes = run.simulation.host.current_bytes, run.simulation.host.peak_bytes
     ranks = run.workload.card.local_ranks(recipe)
-    if run.simulation.parks_shards:  # The gradients are there too, but only for part of the step.
+    if run.simulation.offloads_shards:  # The gradients are there too, but only for part of the step.
         state_bytes = pinned_bytes
     return Outline(
         resident_bytes=_resident_bytes(run, trace, left_out, micro_batches, scale),
         stretches=tuple(stretches),
         host_bytes=int(min(trained_bytes * scale, SHARD_BYTES) + ranks * state_bytes * scale),
-        parked_bytes=ranks * (pinned_bytes - state_bytes) // max(sum(len(stack.blocks) for stack in stacks), 1),
+        offloaded_bytes=ranks * (pinned_bytes - state_bytes) // max(sum(len(stack.blocks) for stack in stacks), 1),
     )
 
 
@@ -142,7 +187,7 @@ def _places(stacks: list[Stack]) -> Iterator[tuple[str, str, int | None]]:
 
 
 def _resident_bytes(
-    run: Rehearsal, trace: Trace, left_out: Counter[torch.nn.Module], micro_batches: int, scale: float
+    run: SimulatedJob, trace: Trace, left_out: Counter[torch.nn.Module], micro_batches: int, scale: float
 ) -> int:
     copies = {run.names[module]: 1 + count for block, count in left_out.items() for module in block.modules()}
     events = [event for step in trace.steps for event in step]
@@ -164,7 +209,7 @@ def _trained(model: Any, left_out: Counter[torch.nn.Module], size: Callable[[tor
     return total(model), 1 + sum(count * total(block) for block, count in left_out.items()) / max(total(model), 1)
 
 
-def _update(probed: Stretch, run: Rehearsal, left_out: Counter[torch.nn.Module], scale: float) -> Stretch:
+def _update(probed: Stretch, run: SimulatedJob, left_out: Counter[torch.nn.Module], scale: float) -> Stretch:
     """Launches grow with the number of weights, and the rest with their size."""
     recipe, speed = run.workload.recipe, run.workload.card.speed
     assert speed is not None
@@ -175,7 +220,7 @@ def _update(probed: Stretch, run: Rehearsal, left_out: Counter[torch.nn.Module],
     return Stretch(None, 0, int(probed.rise_bytes * (scale if grows else 1)), seconds)
 
 
-def _traits(run: Rehearsal, stacks: list[Stack]) -> Traits:
+def _traits(run: SimulatedJob, stacks: list[Stack]) -> Traits:
     workload, kernels = run.workload, run.simulation.attention_kernels
     model = workload.base_model
     config = model.config.get_text_config()

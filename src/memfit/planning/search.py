@@ -8,9 +8,8 @@ from memfit.core.forecast import Forecast
 from memfit.core.job import Recipe
 from memfit.core.plan import Sketch
 from memfit.planning.candidates import Candidate, Candidates
-from memfit.planning.problem import Problem
-from memfit.planning.splits import Split
-from memfit.profiling.client import call_simulator
+from memfit.planning.knobs import Problem, Split
+from memfit.process.worker import call_simulator
 
 _ATTEMPTS = 4
 _EXTRA_CUT_SHARE = 0.005

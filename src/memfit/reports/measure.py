@@ -9,6 +9,7 @@ from memfit.core.units import MIB, format_bytes
 from memfit.reports.estimate import closer_look, job_notes
 from memfit.reports.flags import job_flags, swept
 from memfit.reports.pipeline import pipeline_view
+from memfit.reports.run import xla_notes
 from memfit.reports.sweep import SIZE_AXES, flags_for, lines_of, size_axis
 from memfit.reports.view import (
     WHOLE_DEVICE,
@@ -25,7 +26,6 @@ from memfit.reports.view import (
     Table,
     notes,
 )
-from memfit.reports.xla import xla_notes
 
 _CAUSES = {"out-of-memory": "ran out of memory", "out-of-ram": "ran out of the host's RAM", "not-run": "was not run"}
 
@@ -75,7 +75,7 @@ def _plots(measurements: Sequence[Measurement]) -> Iterator[Plot]:
     def point(each: Measurement | Forecast, axis: str) -> Point:
         size_bytes = each.peak_device_bytes or 0
         hint = f"{flags_for(each, names)}: {format_bytes(size_bytes)}"
-        return Point(getattr(each, axis), size_bytes, hint, is_hollow=isinstance(each, Forecast))
+        return Point(getattr(each, axis), size_bytes, hint, is_unmaterialised=isinstance(each, Forecast))
 
     names, series = swept(measurements), []
     axis = size_axis(names)

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from memfit.core.forecast import Forecast, RankLoad
 from memfit.core.job import Recipe
-from memfit.core.partition import Partition, Stage
-from memfit.core.timetable import async_timetable, timetable
+from memfit.core.partition import Partition, Stage, async_timetable, timetable
 from memfit.core.units import format_bytes
 from memfit.reports.view import Cell, Gantt, OnPage, Section, Share, Status, Table, notes
 

@@ -3,8 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from memfit.core.forecast import Forecast
-from memfit.core.script import Leak, ScriptRun
+from memfit.core.forecast import Forecast, Leak, ScriptRun
 from memfit.core.units import format_bytes
 from memfit.reports import estimate
 from memfit.reports.view import Headline, Notes, Section, Table, notes

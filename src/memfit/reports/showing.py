@@ -13,10 +13,9 @@ from memfit.core.forecast import Forecast
 from memfit.core.measurement import Measurement
 from memfit.core.plan import Advice, Plan
 from memfit.core.run import RunSummary
-from memfit.reports import terminal
+from memfit.reports import html, terminal
 from memfit.reports.estimate import estimate_view
 from memfit.reports.explain import explain_view
-from memfit.reports.html import page
 from memfit.reports.measure import measure_view
 from memfit.reports.plan import plan_view, saved_plan_view
 from memfit.reports.run import run_view
@@ -51,13 +50,13 @@ def report_of(result: Any, plan_file: str | None = None) -> Report | None:
 def save_html(result: Any, file: str | os.PathLike[str]) -> Path:
     if (report := report_of(result)) is None:
         raise InputError("A page shows the results of one sweep, and this list is empty or holds other things.")
-    page.save_page(path := page.check_page_file(file), report)
+    html.save_page(path := html.check_page_file(file), report)
     return path
 
 
 def notebook_html(result: Any) -> str | None:
     report = report_of(result)
-    return page.fragment(report) if report else None
+    return html.fragment(report) if report else None
 
 
 def plain_text(result: Any) -> str:

@@ -149,7 +149,7 @@ def _plots(forecasts: Sequence[Forecast], names: Sequence[str], shared: Sequence
     def series(figure: Callable[[Forecast], float], spell: Callable[[Any], str]) -> tuple[Series, ...]:
         def point(each: Forecast) -> Point:
             hint = f"{flags_for(each, names)}: {spell(figure(each))}"
-            return Point(getattr(each, axis), figure(each), hint, is_hollow=not each.fits)
+            return Point(getattr(each, axis), figure(each), hint, is_unmaterialised=not each.fits)
 
         return tuple(Series(flags or "predicted", tuple(map(point, line))) for flags, line in lines.items())
 

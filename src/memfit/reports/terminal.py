@@ -2,17 +2,17 @@
 
 import re
 import shutil
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, zip_longest
 
+from rich.cells import cell_len, chop_cells
 from rich.console import Console
 from rich.text import Text
 
 from memfit.core.forecast import TimelinePoint
 from memfit.core.units import format_bytes
-from memfit.reports.terminal_table import table_lines
 from memfit.reports.view import Block, Cell, Code, Headline, Notes, Share, Status, Table, Timeline
-from memfit.reports.wrapping import wrap
 
 MIN_WIDTH, MAX_WIDTH = 76, 110  # What goes down a pipe may be read anywhere, so only a terminal gets less than 76.
 _MIN_TERMINAL_WIDTH = 24
@@ -105,3 +105,124 @@ def _chart(points: tuple[TimelinePoint, ...], width: int, plain: bool) -> Iterat
         has_room = len(phase) < length or index == len(stretches_by_phase)
         axis.append((f"|{phase}" if has_room else f"|{phase[0]}"[:length]).ljust(length), _PHASE_COLOURS[phase])
     yield axis
+
+
+# JOINED: Fit a table to a width without cutting a figure.
+#
+# Bars shrink first, then text wraps, and then the bars go. Where the columns still do not fit, each row becomes a
+# paragraph that names its cells.
+
+_GAP = "  "
+_BAR_WIDTH, _SHORT_BAR_WIDTH = 20, 8
+_PROSE_WIDTH = 16  # Text in a narrower column reads a word at a time.
+_NAME_WIDTH = 30  # A longer word may be broken.
+
+
+@dataclass
+class _Column:
+    heading: str
+    cells: Sequence[Text | Share]
+    holds_figures: bool
+
+    def __post_init__(self) -> None:
+        self.holds_bars = any(isinstance(cell, Share) for cell in self.cells)
+        texts = [self.heading, *(cell.plain for cell in self.cells if isinstance(cell, Text))]
+        self.width = max(cell_len(line) for text in texts for line in text.split("\n"))
+        readable = max(_PROSE_WIDTH, min(_NAME_WIDTH, max(map(widest_word, texts))))
+        self.least_width = self.width if self.holds_figures else min(self.width, readable)
+        if self.holds_bars:
+            self.width, self.least_width = max(self.width, _BAR_WIDTH), max(self.width, _SHORT_BAR_WIDTH)
+
+    def lines(self, cell: Text | Share, glyph: str) -> list[Text]:
+        if isinstance(cell, Share):
+            cell = Text(glyph * min(self.width, round(cell.fraction * self.width)), "blue")
+        return [Text(line, cell.style) for line in fold(cell.plain, self.width)]
+
+    def padded(self, line: Text | None) -> Text:
+        line = line or Text()
+        spaces = " " * (self.width - line.cell_len)
+        return Text.assemble(spaces, line) if self.holds_figures else Text.assemble(line, spaces)
+
+
+def table_lines(
+    headings: Sequence[str], rows: Sequence[Sequence[Text | Share]], width: int, glyph: str
+) -> Iterator[Text]:
+    """`headings` are a view's: one that ends in `>` holds figures. Bars are drawn with `glyph`."""
+    cells = [[row[index] if index < len(row) else Text() for row in rows] for index in range(len(headings))]
+    columns = [_Column(name.rstrip(">"), each, name.endswith(">")) for name, each in zip(headings, cells, strict=True)]
+    columns = [column for column in columns if column.width]
+    if _total([column.least_width for column in columns]) > width:
+        columns = [column for column in columns if not column.holds_bars]
+    if _total([column.least_width for column in columns]) > width:
+        return _paragraphs(columns, width)
+    while _total([column.width for column in columns]) > width:
+        loose = (column for column in columns if column.width > column.least_width)
+        max(loose, key=lambda column: (column.holds_bars, column.width)).width -= 1
+    return _grid(columns, glyph)
+
+
+def _total(widths: list[int]) -> int:
+    return sum(widths) + len(_GAP) * (len(widths) - 1)
+
+
+def _grid(columns: list[_Column], glyph: str) -> Iterator[Text]:
+    rows = list(zip(*(column.cells for column in columns), strict=True))
+    if any(column.heading for column in columns):
+        rows.insert(0, tuple(Text(column.heading, "dim") for column in columns))
+    for row in rows:
+        for pieces in zip_longest(*(column.lines(cell, glyph) for column, cell in zip(columns, row, strict=True))):
+            yield Text(_GAP).join(map(_Column.padded, columns, pieces))
+
+
+def _paragraphs(columns: list[_Column], width: int) -> Iterator[Text]:
+    for row in zip(*(column.cells for column in columns), strict=True):
+        lines: list[Text] = []
+        for column, cell in zip(columns, row, strict=True):
+            if not isinstance(cell, Text) or not cell:
+                continue
+            label = f"{column.heading}: " if column.heading else ""
+            pieces = [Text.assemble((line, cell.style)) for line in wrap(label + cell.plain, width - len(_GAP))]
+            pieces[0].stylize("dim", 0, len(label))
+            if lines and len(pieces) == 1 and lines[-1].cell_len + len(_GAP) + pieces[0].cell_len <= width:
+                lines[-1] += Text(_GAP) + pieces.pop()
+            for piece in pieces:
+                lines.append(Text(_GAP if lines else "") + piece)
+        yield from lines
+
+
+# JOINED: Break plain text into lines, but never inside a figure or a command, or between a flag and its value.
+
+_COMMAND = r"`[^`\n]+`"
+_FLAG_AND_VALUE = r"--[a-z-]+ (?=\w)"
+_NUMBER_AND_UNIT = r"\d (?:[KMGT]i?B|B|ms|s|M)\b"
+_WORD = re.compile(rf" *(?:{_COMMAND}|{_FLAG_AND_VALUE}|{_NUMBER_AND_UNIT}|[^ \n])+")
+_JOINT = re.compile(r"(?<=[./,])(?!\d)|(?<!\d)(?= )")
+
+
+def wrap(text: str, width: int) -> list[str]:
+    """A word that is wider than `width` overhangs, so that a path or a command can still be copied whole."""
+    return [line for paragraph in text.split("\n") for line in _fill(_WORD.findall(paragraph), width)]
+
+
+def fold(text: str, width: int) -> list[str]:
+    """For a table's cell, which must not overhang. A long name is broken after a dot, slash or comma if it has one."""
+    return [piece for line in wrap(text, width) for piece in _fill(_parts(line, width), width)]
+
+
+def widest_word(text: str) -> int:
+    return max((cell_len(word.lstrip(" ")) for word in _WORD.findall(text)), default=0)
+
+
+def _parts(line: str, width: int) -> Iterator[str]:
+    for part in _JOINT.split(line):
+        yield from chop_cells(part, width)
+
+
+def _fill(words: Iterable[str], width: int) -> list[str]:
+    lines = [""]
+    for word in words:
+        if lines[-1] and cell_len(lines[-1] + word) > width:
+            lines.append(word.lstrip(" "))
+        else:
+            lines[-1] += word
+    return lines

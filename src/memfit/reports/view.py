@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from memfit.core.forecast import TimelinePoint, Verdict
-from memfit.core.timetable import Turn
+from memfit.core.partition import Turn
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Point:
     hint: str = ""
     """Shown under the pointer."""
     label: str = ""
-    is_hollow: bool = False
+    is_unmaterialised: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,19 +6,25 @@ of rows is computed, scored and carried back to the gradients in turn. Nothing a
 that a formula cannot express is refused. After the call, reading the logits computes them.
 """
 
+import contextlib
 import inspect
+import itertools
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
-from memfit.core.errors import InputError
-from memfit.models.heads import vocabulary_size
-from memfit.savers.chunked.interception import Interception
-from memfit.savers.chunked.proof import prove
-from memfit.savers.chunked.records import Watch
+from memfit.core.errors import InputError, summarise
+from memfit.savers.chunked import rules as rules  # Importing it registers the rules.
+from memfit.savers.chunked.deferred import DeferredLogits, Record, Watch, defer, meta_tensor
+from memfit.savers.chunked.formula import Formula, Product, Slot
+from memfit.savers.devices import autocast_dtype
 from memfit.savers.forwards import bare_model, replace_forward, replacement_of, restore_forwards
 
 _NAME = "chunked_loss"
@@ -83,3 +89,292 @@ def _refuse_compiling(model: Any) -> None:
 def _labels_place(model: Any) -> int:
     names = list(inspect.signature(type(model).forward).parameters)[1:]
     return names.index("labels") if "labels" in names else sys.maxsize
+
+
+# JOINED: Run a model's own forward, with its head's product deferred.
+
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+
+
+class Refusal(InputError):
+    def __init__(self, model: torch.nn.Module, reason: str) -> None:
+        super().__init__(f"The chunked loss does not apply to {type(model).__name__}: {reason}. Leave --loss out.")
+        self.reason = reason
+
+    def __reduce__(self) -> Any:
+        return InputError, self.args
+
+
+class Interception(TorchFunctionMode):
+    """While the module named `head` runs, products that are `words` wide are deferred."""
+
+    def __init__(self, model: torch.nn.Module, head: str, words: int, watch: Watch) -> None:
+        super().__init__()
+        self._model, self._head, self._words, self._watch = model, head, words, watch
+        self._thread = threading.get_ident()  # DataParallel's replicas share their hooks.
+        self._grad_enabled = torch.is_grad_enabled()
+        self._is_inside = False
+        self.head_ran = False
+
+    def run(self, forward: Callable[[], Any]) -> Any:
+        # Hooks last for one call, so that they are on whichever module has the name now, such as an adapter's.
+        head = self._model.get_submodule(self._head)
+        try:
+            with head.register_forward_pre_hook(self._enter), head.register_forward_hook(self._leave):
+                output = forward()
+        finally:
+            self._stop()
+            self._watch.refuse, self._watch.is_running = None, False
+        if self._watch.is_strict and self.head_ran and not self._watch.losses:
+            raise Refusal(self._model, f"its forward computes no cross-entropy from the logits of {self._head}")
+        return output
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands = _linear_operands(function, args, kwargs or {})
+        # Gradients are off inside a custom autograd function, such as a quantized layer's, which needs real tensors.
+        if operands and torch.is_grad_enabled() == self._grad_enabled and (dtype := self._dtype_of(*operands)):
+            return self._defer((function, args, kwargs or {}), *operands, dtype)
+        return function(*args, **kwargs or {})
+
+    def _enter(self, *_: Any) -> None:
+        if threading.get_ident() == self._thread and not self._is_inside:
+            self._is_inside, self._watch.refuse = True, None
+            self.__enter__()
+
+    def _stop(self) -> None:
+        if self._is_inside:
+            self._is_inside = False
+            self.__exit__(None, None, None)
+
+    def _leave(self, head: torch.nn.Module, _: Any, output: Any) -> None:
+        if threading.get_ident() != self._thread:
+            return
+        self._stop()
+        self.head_ran = True
+        if not self._watch.is_strict:
+            return
+        outputs = output if isinstance(output, (tuple, list)) else [output]
+        if not self._watch.losses and not any(map(_is_still_deferred, outputs)):
+            reason = f"its head, {self._head} ({type(head).__name__}), is not a plain matrix product"
+            raise self._needs_whole(self._watch.reader) if self._watch.reader else Refusal(self._model, reason)
+        self._watch.refuse = self._needs_whole
+
+    def _needs_whole(self, reader: str) -> Refusal:
+        return Refusal(self._model, f"its forward calls {reader} on the logits in a way that needs them whole")
+
+    def _dtype_of(self, hidden: Any, weight: Any, bias: Any) -> torch.dtype | None:
+        """The dtype in which the product would run, if it is one to defer."""
+        tensors = [hidden, weight] if bias is None else [hidden, weight, bias]
+        if not all(type(t) in (Tensor, torch.nn.Parameter) and t.is_floating_point() for t in tensors):
+            return None
+        if hidden.dim() < 2 or not hidden.numel() or weight.shape != (self._words, hidden.shape[-1]):
+            return None
+        if (bias is not None and bias.shape != (self._words,)) or len({t.device for t in tensors}) > 1:
+            return None
+        dtypes = {t.dtype for t in tensors}
+        if autocast_dtype(hidden.device) and torch.float64 not in dtypes:
+            return autocast_dtype(hidden.device)
+        return dtypes.pop() if len(dtypes) == 1 else None
+
+    def _defer(self, call: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        product = Product(Slot(), Slot(), None if bias is None else Slot(), dtype)
+        pairs = ((product.hidden, hidden.flatten(0, -2)), (product.weight, weight), (product.bias, bias))
+        tensors = {slot: t if self._grad_enabled else t.detach() for slot, t in pairs if slot and t is not None}
+        meta = meta_tensor((*hidden.shape[:-1], self._words), dtype)
+        return defer(Record(call, meta, hidden.device, Formula(product, tensors, hidden.device), self._watch))
+
+
+def _linear_operands(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any] | None:
+    """A product's arguments as `linear` takes them."""
+    if function is torch.nn.functional.linear:
+        named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+        return named.get("input"), named.get("weight"), named.get("bias")
+    if function in _MATMULS and len(args) == 2 and not kwargs and not isinstance(args[1], DeferredLogits):
+        return (args[0], args[1].T, None) if isinstance(args[1], Tensor) and args[1].dim() == 2 else None
+    return None
+
+
+def _is_still_deferred(value: Any) -> bool:
+    return isinstance(value, DeferredLogits) and value.record.formula is not None
+
+
+# JOINED: Prove that a model's loss can be chunked, by running its own forward on four tokens with the logits deferred.
+#
+# The backbone is replaced by a stand-in for that call, so the proof costs nothing for a large model, needs no image or
+# audio, and disturbs no state. Only where the forward will not take a stand-in does the backbone run.
+
+_TOKENS = 4
+
+
+def prove(model: Any, forward: Any) -> str:
+    """The name of the module that makes the logits. `forward` is the model's, without this saver."""
+    # A subclass may take `**kwargs` and pass them on.
+    parameters = {name for owner in type(model).__mro__ for name in _parameter_names(owner)}
+    heads = head_candidates(model)
+    if not heads:
+        raise Refusal(
+            model, "it has no head that scores a vocabulary; the task must be causal-lm, masked-lm or seq2seq"
+        )
+    if "labels" not in parameters:
+        raise Refusal(model, "its forward takes no labels")
+    refusals, failure = [], None
+    for stand_in in (True, False):
+        for head in heads:
+            for width in hidden_widths(model, head) if stand_in else [None]:
+                try:
+                    if _reaches_loss(model, forward, head, width, _inputs(model, head, parameters)):
+                        return head
+                except Refusal as refusal:
+                    refusals.append(refusal)
+                except Exception as error:
+                    failure = error
+        if refusals:
+            raise refusals[0]
+    if failure:
+        raise Refusal(model, f"a trial call on {_TOKENS} tokens failed ({summarise(failure)})") from failure
+    raise Refusal(model, f"its forward never calls {' or '.join(heads)}, so its logits come from somewhere unknown")
+
+
+def _parameter_names(owner: type) -> Any:
+    return inspect.signature(vars(owner)["forward"]).parameters if callable(vars(owner).get("forward")) else ()
+
+
+def _inputs(model: Any, head: str, parameters: set[str]) -> dict[str, torch.Tensor]:
+    device = next(itertools.chain(model.get_submodule(head).parameters(), model.parameters())).device
+    # Ids stand for an image or a sound too, since only the stand-in is given it.
+    main = "input_ids" if "input_ids" in parameters else model.main_input_name
+    names = [name for name in ("labels", main, "decoder_input_ids") if name in parameters]
+    return {name: torch.arange(2, 2 + _TOKENS, device=device)[None] for name in names}
+
+
+def _reaches_loss(model: Any, forward: Any, head: str, width: int | None, inputs: dict[str, torch.Tensor]) -> bool:
+    watch = Watch(None, is_strict=True, is_probe=True)
+    device = inputs["labels"].device
+    hidden = None if width is None else torch.zeros(1, _TOKENS, width, dtype=_dtype(model, head), device=device)
+    with torch.inference_mode(False), torch.enable_grad(), _quiet(model), _standing_in(model, head, hidden):
+        try:
+            Interception(model, head, vocabulary_size(model, head), watch).run(lambda: forward(**inputs))
+        except Refusal:
+            raise
+        except Exception:
+            # After the loss, a forward may miss outputs that a stand-in lacks. Real calls are watched to their end.
+            if hidden is None or not watch.losses:
+                raise
+    return watch.losses > 0
+
+
+def _dtype(model: Any, head: str) -> torch.dtype:
+    weights = itertools.chain(model.get_submodule(head).parameters(), model.parameters())
+    return next(weight.dtype for weight in weights if weight.is_floating_point())
+
+
+class _BackboneOutput:
+    """Hidden states, and None for whatever else is asked of it."""
+
+    def __init__(self, hidden: torch.Tensor) -> None:
+        self.last_hidden_state = self.logits = hidden
+
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+    def __getitem__(self, place: int | slice) -> Any:
+        return (self.last_hidden_state, None, None, None)[place]
+
+    def __len__(self) -> int:
+        return 1
+
+
+@contextlib.contextmanager
+def _standing_in(model: Any, head: str, hidden: torch.Tensor | None) -> Iterator[None]:
+    if hidden is None:
+        yield
+        return
+    before = {backbone: vars(backbone).get("forward") for backbone in backbones(model, head)}
+    try:
+        for backbone in before:
+            vars(backbone)["forward"] = lambda *_, **__: _BackboneOutput(hidden)
+        yield
+    finally:
+        for backbone, forward in before.items():
+            vars(backbone).pop("forward", None)
+            vars(backbone).update({"forward": forward} if forward else {})
+
+
+@contextlib.contextmanager
+def _quiet(model: Any) -> Iterator[None]:
+    """The model takes its training branches, and no dropout inside it draws a random number."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            # On some CPUs, a 4-bit layer that runs in evaluation mode repacks its weights for good, and cannot train.
+            module.training = module is model or type(module).__module__.startswith("bitsandbytes")
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+# JOINED: Find where a model turns hidden states into scores for a vocabulary.
+
+_WIDTH_FIELDS = ("hidden_size", "d_model", "output_embedding_size")
+
+
+def head_candidates(model: Any) -> list[str]:
+    """Names of the modules that may make the logits, the likeliest first.
+
+    That is the output embedding. A few models never call it, and use its weight in the module that holds it. Others
+    name none or the wrong one, and then any module that has an output or a bias for each word may be the head.
+    """
+    if not isinstance(model, PreTrainedModel):
+        return []
+    named = model.get_output_embeddings()
+    modules = dict(model.named_modules(remove_duplicate=False))
+    is_layer = named is not None and not isinstance(named, torch.nn.Embedding)
+    names = [name for name, module in modules.items() if module is named and is_layer][-1:]
+    names += [name.rpartition(".")[0] for name in names]
+    # With no output embedding, a layer of the backbone that is as wide as the vocabulary is so by chance.
+    excluded = set() if named is not None else {part for whole in backbones(model, "") for part in whole.modules()}
+    if words := _configured_words(model):
+        names += [
+            name for name in reversed(modules) if modules[name] not in excluded and _outputs(modules[name]) == words
+        ]
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def vocabulary_size(model: Any, head: str) -> int:
+    return _outputs(model.get_submodule(head)) or _configured_words(model)
+
+
+def backbones(model: Any, head: str) -> list[torch.nn.Module]:
+    """The transformers models inside this one that do not hold its head."""
+    return [
+        module
+        for name, module in model.named_modules()
+        if name and isinstance(module, PreTrainedModel) and not f"{head}.".startswith(f"{name}.")
+    ]
+
+
+def hidden_widths(model: Any, head: str) -> list[int]:
+    """How wide the backbone's output may be. Layers between it and the head can change the width."""
+    configs = (_decoder_config(model), model.config)
+    widths = [getattr(model.get_submodule(head), "in_features", None)]
+    widths += [getattr(config, field, None) for config in configs for field in _WIDTH_FIELDS]
+    return list(dict.fromkeys(width for width in widths if isinstance(width, int)))
+
+
+def _outputs(module: torch.nn.Module) -> int | None:
+    bias = getattr(module, "bias", None)
+    by_bias = len(bias) if isinstance(bias, torch.Tensor) and bias.dim() == 1 else None
+    return getattr(module, "out_features", by_bias)
+
+
+def _configured_words(model: Any) -> int:
+    return getattr(_decoder_config(model), "vocab_size", None) or 0
+
+
+def _decoder_config(model: Any) -> Any:
+    try:
+        return model.config.get_text_config(decoder=True)
+    except ValueError:  # It has several.
+        return model.config

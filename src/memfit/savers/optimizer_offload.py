@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from memfit.core.units import KIB
-from memfit.savers import internals, transfers
+from memfit.savers import devices, internals
 from memfit.savers.optimizer_pieces import bare_optimizer, check_piecewise, parameters_of, piece_bytes
 
 _ATTRIBUTE = "_memfit_offload"
@@ -26,8 +26,8 @@ Slot = tuple[torch.Tensor, str]
 
 class _Offload:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.links = transfers.Links()
-        self.leaving: list[transfers.Copy] = []
+        self.links = devices.Links()
+        self.leaving: list[devices.Copy] = []
         self.hidden_gradients: dict[torch.Tensor, torch.Tensor] = {}
         self.handles = [
             optimizer.register_step_pre_hook(self.before_step),
@@ -76,7 +76,7 @@ class _Offload:
         for (parameter, key), tensor in _movable(optimizer, piece):
             buffer = buffers.get((parameter, key))
             if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                buffer = transfers.host_buffer(tensor, parameter.device)
+                buffer = devices.host_buffer(tensor, parameter.device)
             self.leaving.append(self.links[parameter.device].send(tensor, buffer))
             optimizer.state[parameter][key] = buffer
 
@@ -90,7 +90,7 @@ class _Offload:
         for link in self.links.values():
             link.synchronize()
 
-    def _fetch(self, optimizer: torch.optim.Optimizer, piece: Piece) -> dict[Slot, transfers.Copy]:
+    def _fetch(self, optimizer: torch.optim.Optimizer, piece: Piece) -> dict[Slot, devices.Copy]:
         away = ((slot, tensor) for slot, tensor in _movable(optimizer, piece) if tensor.device.type == "cpu")
         return {slot: self.links[slot[0].device].fetch(tensor) for slot, tensor in away}
 
@@ -156,12 +156,12 @@ def _load(reference: weakref.ref[Any], state_dict: dict[str, Any], *args: Any, *
     while large:  # `emptied` is in a cycle, and would keep the whole checkpoint.
         (parameter, key), value = large.popitem()
         cast = torch.empty_like(value, dtype=optimizer.state[parameter][key].dtype, device="meta")
-        optimizer.state[parameter][key] = transfers.host_buffer(cast, parameter.device).copy_(value)
+        optimizer.state[parameter][key] = devices.host_buffer(cast, parameter.device).copy_(value)
 
 
 def _moves(value: Any, parameter: torch.Tensor) -> bool:
     is_large = isinstance(value, torch.Tensor) and value.nbytes >= _MIN_BYTES
-    return is_large and not transfers.is_host(parameter.device) and transfers.is_dense(value)
+    return is_large and not devices.is_host(parameter.device) and devices.is_dense(value)
 
 
 def _movable(optimizer: torch.optim.Optimizer, piece: Piece) -> list[tuple[Slot, torch.Tensor]]:

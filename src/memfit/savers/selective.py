@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from memfit.savers import internals
-from memfit.savers.randomness import RandomState
+from memfit.savers.devices import RandomState
 
 # Batched products are left out: they are eager attention's scores, which grow with the square of the length.
 KEPT_OPS = {

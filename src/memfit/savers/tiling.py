@@ -4,21 +4,135 @@ Each keeps only its input, and backward recomputes it tile by tile. A module is 
 that it treats every token by itself. The proof is made again whenever adapters, hooks or other parts have changed it.
 """
 
+import ast
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+import re
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
 from memfit.core.errors import InputError
+from memfit.core.units import ceil_div
 from memfit.savers import internals
-from memfit.savers.forwards import bare_model, has_foreign_forward, replace_forward, restore_forwards
-from memfit.savers.inline_feed_forward import Inline, find_inline
+from memfit.savers.devices import RandomState, autocast_dtype
+from memfit.savers.forwards import Switches, bare_model, has_foreign_forward, replace_forward, restore_forwards
 from memfit.savers.rowwise import NotRowwise, is_product, outline, prove
-from memfit.savers.tiles import run_in_tiles
+
+# JOINED: Feed-forward blocks that are no module of their own, but a few lines of their layer, as in BERT, BART and OPT.
+#
+# The lines are recognised in the layer's source. The layer then runs as a stand-in whose earlier steps pass their input
+# on untouched, and whose last step does the work of all of them.
+
+
+@dataclass(frozen=True)
+class Inline:
+    lines: str
+    """A pattern for the source. The group `wide` names the variable that holds the wide activations."""
+    compute: Callable[..., torch.Tensor]
+    """The same lines, as a function of the layer and the last step's arguments."""
+    skipped: tuple[str, ...]
+    last: str
+    inputs: int = 1
+    zeroed: tuple[str, ...] = ()
+
+    def stand_ins(self, last: Callable[..., torch.Tensor]) -> dict[str, Any]:
+        return dict.fromkeys(self.skipped, _unchanged) | dict.fromkeys(self.zeroed, 0.0) | {self.last: last}
+
+
+def _unchanged(hidden: torch.Tensor) -> torch.Tensor:
+    return hidden
+
+
+def _bert(layer: Any, hidden: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+    return layer.output(layer.intermediate(hidden), residual)
+
+
+def _bart(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
+    wide = layer.activation_fn(layer.fc1(hidden))
+    return layer.fc2(torch.nn.functional.dropout(wide, p=layer.activation_dropout, training=layer.training))
+
+
+def _in_turn(steps: tuple[str, ...], layer: Any, hidden: torch.Tensor) -> torch.Tensor:
+    for step in steps:
+        hidden = getattr(layer, step)(hidden)
+    return hidden
+
+
+def _one_step_a_line(first: str, *others: str) -> Inline:
+    lines = rf"(?P<wide>\w+) = self\.{first}\(\w+\);" + "".join(
+        rf" (?P=wide) = self\.{step}\((?P=wide)\);" for step in others
+    )
+    return Inline(lines, functools.partial(_in_turn, (first, *others)), (first, *others[:-1]), others[-1])
+
+
+_INLINES = (
+    Inline(
+        r"(?P<wide>\w+) = self\.intermediate\(\w+\); \w+ = self\.output\((?P=wide), (?!(?P=wide)\))\w+\);",
+        _bert,
+        skipped=("intermediate",),
+        last="output",
+        inputs=2,
+    ),
+    Inline(
+        r"(?P<wide>\w+) = "
+        r"(self\.activation_fn\(self\.fc1\(\w+\)\)|self\.fc1\(\w+\); (?P=wide) = self\.activation_fn\((?P=wide)\)); "
+        r"(?P=wide) = nn\.functional\.dropout\((?P=wide), p=self\.activation_dropout, training=self\.training\); "
+        r"(?P=wide) = self\.fc2\((?P=wide)\);",
+        _bart,
+        skipped=("fc1", "activation_fn"),
+        last="fc2",
+        zeroed=("activation_dropout",),
+    ),
+    _one_step_a_line("fc1", "activation_fn", "fc2"),  # OPT
+    _one_step_a_line("ffn", "activation", "ffn_output"),  # ALBERT
+    _one_step_a_line("intermediate", "output"),  # BEiT
+)
+
+
+def find_inline(layer: torch.nn.Module) -> Inline | None:
+    layer_class: Any = type(layer)
+    return _find_in_class(layer_class)
+
+
+@functools.cache
+def _find_in_class(layer_class: type) -> Inline | None:
+    statements = _statements(layer_class)
+    for inline in _INLINES:
+        match = re.search(r"(?<=; )" + inline.lines, statements)
+        if match is None:
+            continue
+        elsewhere = statements[: match.start()] + statements[match.end() :]
+        private = [rf"self\.{name}" for name in (*inline.skipped, inline.last, *inline.zeroed)]
+        if not re.search(rf"; {match['wide']} = [^;]*;$", match[0]):  # The wide activations outlive the lines.
+            private.append(match["wide"])
+        if not re.search(rf"\b({'|'.join(private)})\b", elsewhere):
+            return inline
+    return None
+
+
+def _statements(layer_class: type) -> str:
+    """The code of every method but the constructor. Neighbours in one suite are joined by `; ` and nothing else."""
+    if layer_class.__module__.startswith("torch."):
+        return ""
+    try:
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(layer_class))).body[0]
+    except (OSError, TypeError, SyntaxError):
+        return ""
+    methods = [node for node in definition.body if isinstance(node, ast.FunctionDef) and node.name != "__init__"]
+    if not any(method.name == "forward" for method in methods):  # It is inherited, and is not in this source.
+        return ""
+    text, depth = "", 0
+    for line in "\n".join(map(ast.unparse, methods)).splitlines():
+        indent = len(line) - len(line.lstrip())
+        text += ("; " if indent == depth else "; ; ") + line.strip()
+        depth = indent
+    return text + ";"
+
 
 NAME = "tiling"
 
@@ -185,3 +299,111 @@ def _is_proved(layer: torch.nn.Module, inline: Inline) -> bool:
 def _steps(layer: torch.nn.Module, inline: Inline) -> torch.nn.ModuleList:
     steps = (getattr(layer, name) for name in (*inline.skipped, inline.last))
     return torch.nn.ModuleList(step for step in steps if isinstance(step, torch.nn.Module))
+
+
+# JOINED: Run a row-wise computation a tile of tokens at a time, and keep only its inputs for backward.
+
+DEFAULT_TILES = 8
+MIN_DEFAULT_TOKENS = 512  # Matrix products on fewer rows leave much of a GPU idle.
+
+
+@dataclass
+class _Tiling:
+    compute: Callable[..., torch.Tensor]
+    tokens: int
+    parameters: list[torch.Tensor]
+    switches: Switches
+    device: torch.device
+    autocast_dtype: torch.dtype | None
+    random_state: RandomState
+
+    def spans(self, rows: int) -> Iterator[slice]:
+        return (slice(start, start + self.tokens) for start in range(0, rows, self.tokens))
+
+    def run(self, tiles: Sequence[torch.Tensor]) -> torch.Tensor:
+        if not torch.amp.is_autocast_available(self.device.type):
+            return self.compute(*tiles)
+        # A cached cast would have no gradient if made in forward, and would sum the tiles' in 16 bits in backward.
+        dtype = self.autocast_dtype
+        with torch.autocast(self.device.type, dtype, enabled=dtype is not None, cache_enabled=False):
+            return self.compute(*tiles)
+
+
+def run_in_tiles(
+    compute: Callable[..., torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    module: torch.nn.Module,
+    tile_tokens: int | None,
+) -> torch.Tensor:
+    """The inputs agree in all but their last dimension. `module` holds all that `compute` uses."""
+    leading, device = inputs[0].shape[:-1], inputs[0].device
+    rows = leading.numel()
+    tile_tokens = tile_tokens or max(ceil_div(rows, DEFAULT_TILES), MIN_DEFAULT_TOKENS)
+    if not rows or (rows <= tile_tokens and not torch.is_grad_enabled()):  # As in each step of generation.
+        return compute(*inputs)
+    tiling = _Tiling(
+        compute,
+        tile_tokens,
+        [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.requires_grad],
+        Switches(module.modules() if torch.is_grad_enabled() else ()),
+        device,
+        autocast_dtype(device),
+        RandomState(device),
+    )
+    flat = [tensor.reshape(rows, -1) for tensor in inputs]
+    first, *rest = tiling.spans(rows)
+    with torch.no_grad():
+        tile = tiling.run([tensor[first] for tensor in flat])
+        buffer = tile.new_empty(*leading, tile.shape[-1])
+        target = buffer.view(rows, -1).detach()
+        target[first] = tile
+        del tile
+    tiling.random_state.forget_if_unchanged()
+    # The inputs are saved before the other tiles run, so a checkpointed block that ends here is spared them.
+    output = _Recomputed.apply(tiling, [buffer], *flat, *tiling.parameters)
+    with torch.no_grad():
+        for span in rest:
+            target[span] = tiling.run([tensor[span] for tensor in flat])
+    return output
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tiling: _Tiling, output: list[torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.tiling = tiling
+        ctx.save_for_backward(*tensors[: len(tensors) - len(tiling.parameters)])
+        return output.pop()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, output_grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        tiling, inputs = ctx.tiling, ctx.saved_tensors
+        needed = ctx.needs_input_grad[2:]
+        output_grad = output_grad.reshape(-1, output_grad.shape[-1])
+        totals: list[torch.Tensor | None] = [None] * len(needed)
+        # Detached, or a weight's hooks would run for each tile, and one made from another would count twice.
+        weights = {id(weight): weight.detach().requires_grad_() for weight in tiling.parameters}
+        with tiling.random_state.replayed(), tiling.switches.restored(weights):
+            for span in tiling.spans(len(output_grad)):
+                tiles = [t[span].detach().requires_grad_(need) for t, need in zip(inputs, needed, strict=False)]
+                for place, grad in _tile_gradients(tiling, tiles, [*weights.values()], output_grad[span]):
+                    total = totals[place]
+                    if place >= len(inputs):
+                        totals[place] = grad if total is None else total.add_(grad)
+                    else:
+                        totals[place] = total = torch.empty_like(inputs[place]) if total is None else total
+                        total[span] = grad
+                    del grad
+        return None, None, *totals
+
+
+def _tile_gradients(
+    tiling: _Tiling, tiles: list[torch.Tensor], weights: list[torch.Tensor], output_grad: torch.Tensor
+) -> list[tuple[int, torch.Tensor]]:
+    with torch.enable_grad():
+        output = tiling.run(tiles)
+    if not output.requires_grad:  # Only parameters that it does not use, such as a disabled adapter's, are trained.
+        return []
+    sources = {place: tensor for place, tensor in enumerate([*tiles, *weights]) if tensor.requires_grad}
+    grads = torch.autograd.grad(output, list(sources.values()), output_grad, allow_unused=True)
+    return [(place, grad) for place, grad in zip(sources, grads, strict=True) if grad is not None]

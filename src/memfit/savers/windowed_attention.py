@@ -4,19 +4,27 @@ Three kinds of forward are replaced: the encoder's self-attention, the attention
 encoder or decoder around them, which builds the masks. The parts are in `windowed/`.
 """
 
+import functools
 import inspect
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import EncoderDecoderCache
 from transformers.models.led import modeling_led as led
 from transformers.models.longformer import modeling_longformer as longformer
 
 from memfit.core.errors import InputError
 from memfit.savers import forwards
-from memfit.savers.windowed.decoder import decoder_attention
-from memfit.savers.windowed.encoder import EncoderAttention, refuse_attention_weights
-from memfit.savers.windowed.masks import forward_with_lean_masks, has_known_builders
+from memfit.savers.devices import autocast_dtype
+from memfit.savers.forwards import as_set_now
+from memfit.savers.internals import has_hooks
+from memfit.savers.windowed.kernels import attend_in_window, attend_to_all
+from memfit.savers.windowed.tiles import GlobalTokens, Window, as_bias
 
 NAME = "windowed attention"
 
@@ -97,3 +105,235 @@ def _unknown_code(module: torch.nn.Module) -> Iterator[str]:
         yield f"this release of transformers builds its masks in an unknown way. {_OWN_ATTENTION}"
     if forwards.has_foreign_forward(module):
         yield "other code has replaced its forward, as Accelerate does. Apply windowed attention before that."
+
+
+# JOINED: The forward of Longformer's self-attention, which LED's encoder shares.
+
+
+def refuse_attention_weights(output_attentions: bool | None) -> None:
+    if output_attentions:
+        raise InputError(
+            "output_attentions asks for the attention weights, which windowed and dense attention never hold. "
+            "Turn output_attentions off, or use the model's own attention."
+        )
+
+
+@dataclass(frozen=True)
+class EncoderAttention:
+    dilation: int
+    dense: bool
+
+    def __call__(
+        self,
+        module: Any,
+        _: Any,
+        hidden_states: Tensor,
+        attention_mask: Tensor,
+        is_index_masked: Tensor | None = None,
+        is_index_global_attn: Tensor | None = None,
+        is_global_attn: bool | None = None,
+        output_attentions: bool = False,
+    ) -> tuple[Tensor]:
+        """`attention_mask` is negative at padding, zero at local tokens and positive at global ones."""
+        refuse_attention_weights(output_attentions)
+        dropout = module.dropout if module.training else 0.0
+        is_local = attention_mask == 0
+        tokens = GlobalTokens.find(attention_mask > 0) if is_global_attn else None
+        bias = _padding_bias(attention_mask >= 0, hidden_states.dtype) if tokens or self.dense else None
+        project = Projector(hidden_states, module.num_heads)
+        query, key, value = project(module.query), project(module.key), project(module.value)
+        if self.dense:
+            output = attend_to_all(query, key, value, bias, dropout)
+        else:
+            window = Window(module.one_sided_attn_window_size, self.dilation, is_local, tokens)
+            output = attend_in_window(query, key, value, window, dropout)
+        del query, key, value
+        output = output.where(is_local[:, :, None, None], 0)
+        if tokens:
+            query = module.query_global(tokens.pick(hidden_states)).unflatten(-1, (module.num_heads, -1))
+            rows = attend_globally(module, query, project, bias, dropout).to(output.dtype)
+            rows = rows.where(tokens.is_real[:, :, None, None], 0)
+            output.scatter_add_(1, tokens.places[:, :, None, None].expand_as(rows), rows)
+        return (output.flatten(2),)
+
+
+def _padding_bias(is_token: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """A row of nothing but padding hides nothing, since its output is discarded."""
+    visible = is_token | ~is_token.any(1, keepdim=True)
+    return None if visible.all() else as_bias(visible, dtype)[:, None, None]
+
+
+# JOINED: The forward of the self-attention and cross attention in LED's decoder.
+
+
+def decoder_attention(
+    module: Any,
+    _: Any,
+    hidden_states: Tensor,
+    key_value_states: Tensor | None = None,
+    cache: Any = None,
+    attention_mask: Tensor | None = None,
+    output_attentions: bool = False,
+    cache_position: Tensor | None = None,
+    past_key_values: Any = None,
+) -> tuple[Tensor, None, Any]:
+    """The last two arguments are those of earlier releases of transformers 5."""
+    refuse_attention_weights(output_attentions)
+    cache = past_key_values if cache is None else cache
+    is_cross = key_value_states is not None
+    project = Projector(hidden_states, module.num_heads)
+    query = project(module.q_proj)
+
+    own_cache, is_paired = cache, isinstance(cache, EncoderDecoderCache)
+    if is_paired:
+        own_cache = cache.cross_attention_cache if is_cross else cache.self_attention_cache
+    if is_cross and is_paired and cache.is_updated.get(module.layer_idx):
+        key, value = own_cache.layers[module.layer_idx].keys, own_cache.layers[module.layer_idx].values
+    else:
+        if key_value_states is not None:
+            project = Projector(key_value_states, module.num_heads)
+        key, value = project(module.k_proj).transpose(1, 2), project(module.v_proj).transpose(1, 2)
+        if cache is not None:
+            places = () if is_cross or cache_position is None else ({"cache_position": cache_position},)
+            key, value = own_cache.update(key, value, module.layer_idx, *places)
+        if is_cross and is_paired:
+            cache.is_updated[module.layer_idx] = True
+
+    causal = means_causal(attention_mask)
+    dropout = module.dropout if module.training else 0.0
+    key, value, bias = key.transpose(1, 2), value.transpose(1, 2), None if causal else attention_mask
+    output = attend_to_all(query, key, value, bias, dropout, causal=causal)
+    return module.out_proj(output.flatten(2)), None, cache
+
+
+# JOINED: Calling an attention module's linear layers, whatever adapters or quantization have made of them.
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether its weight and bias say all that it does."""
+    return (
+        type(layer) is nn.Linear
+        and type(layer.weight) is nn.Parameter
+        and "forward" not in vars(layer)
+        and not has_hooks(layer)
+    )
+
+
+class Projector:
+    """Projects one input into heads. Under autocast, each plain layer would otherwise keep a cast of its own."""
+
+    def __init__(self, states: Tensor, heads: int) -> None:
+        self.states, self._heads = states, heads
+
+    def __call__(self, layer: nn.Module) -> Tensor:
+        return layer(self.cast if is_plain(layer) else self.states).unflatten(-1, (self._heads, -1))
+
+    @functools.cached_property
+    def cast(self) -> Tensor:
+        dtype = autocast_dtype(self.states.device)
+        return self.states.to(dtype) if dtype and self.states.dtype == torch.float32 else self.states
+
+
+# JOINED: Global tokens attend to every token, through projections of their own. Backward recomputes all of it.
+
+
+def attend_globally(module: Any, query: Tensor, project: Projector, bias: Tensor | None, dropout: float) -> Tensor:
+    count, _, head_dim = query.shape[1:]
+    plain = all(is_plain(layer) and layer.bias is not None for layer in (module.key_global, module.value_global))
+    attend = _by_projecting_queries if plain and count < head_dim else _by_projecting_states
+    arguments = module, query, project.cast if plain else project.states, bias, dropout
+    if not torch.is_grad_enabled():
+        return attend(*arguments)
+    is_random = dropout > 0 or not plain  # An adapter may have dropout of its own.
+    return checkpoint(as_set_now(module, attend), *arguments, use_reentrant=False, preserve_rng_state=is_random)
+
+
+def _by_projecting_states(module: Any, query: Tensor, states: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
+    project = Projector(states, module.num_heads)
+    return attend_to_all(query, project(module.key_global), project(module.value_global), bias, dropout)
+
+
+def _by_projecting_queries(module: Any, query: Tensor, states: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
+    """With fewer queries than a head is wide, (q W) x costs less than q (W x), which projects the whole sequence."""
+    count, heads, head_dim = query.shape[1:]
+    to_key, to_value = module.key_global, module.value_global
+    query = query * head_dim**-0.5
+    wide = torch.einsum("bghd,hde->bghe", query, to_key.weight.unflatten(0, (heads, -1)))
+    # Softmax cancels the keys' bias. It is added so that it gets a gradient, as optimizers and DDP expect.
+    offset = torch.einsum("bghd,hd->bgh", query, to_key.bias.unflatten(0, (heads, -1)))
+    scores = torch.baddbmm(offset.flatten(1)[..., None], wide.flatten(1, 2), states.mT)
+    if bias is not None:
+        scores = scores + bias[:, 0].to(scores.dtype)
+    weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(scores.dtype)
+    weights = torch.nn.functional.dropout(weights, dropout)
+    mixed = (weights @ states).unflatten(1, (count, heads))
+    output = torch.einsum("bghe,hde->bghd", mixed, to_value.weight.unflatten(0, (heads, -1)))
+    return output + weights.sum(-1).view(-1, count, heads, 1) * to_value.bias.unflatten(0, (heads, -1))
+
+
+# JOINED: Run an encoder's or decoder's own forward, without the length-by-length masks that it builds.
+#
+# It builds them with functions that it looks up in its module. So a copy of it is run whose globals hold leaner ones.
+# Everything else is the installed release's own code, and its module is not changed.
+
+Builder = Callable[..., Any]
+
+
+def forward_with_lean_masks(module: torch.nn.Module, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _with_lean_builders(type(module).forward)(module, *args, **kwargs)
+
+
+def has_known_builders(module: torch.nn.Module) -> bool:
+    forward = inspect.unwrap(type(module).forward)
+    # transformers 5.0's Longformer calls `get_extended_attention_mask`, which makes one row as it is.
+    return not {*_LEAN_BUILDERS, "get_extended_attention_mask"}.isdisjoint(forward.__code__.co_names)
+
+
+def means_causal(mask: Tensor | None) -> bool:
+    return mask is not None and mask.dim() == 1 and not mask.numel()
+
+
+def _inverted_row(build: Builder, mask: Tensor, dtype: torch.dtype, tgt_len: int | None = None) -> Tensor:
+    return build(mask, dtype, tgt_len=1)
+
+
+def _bidirectional_row(build: Builder, **arguments: Any) -> Tensor | None:
+    """All its rows are alike, so ask for that of one query."""
+    name = _embeddings_name(arguments)
+    return build(**arguments | {name: arguments[name][:, :1]})
+
+
+def _causal_flag(build: Builder, **arguments: Any) -> Tensor | None:
+    """An empty mask stands for a plain triangle, which kernels need no mask for."""
+    padding, cache = arguments.get("attention_mask"), arguments.get("cache", arguments.get("past_key_values"))
+    is_plain = (
+        getattr(arguments["config"], "is_causal", True)
+        and (cache is None or not cache.get_seq_length())
+        and (padding is None or (padding.dim() == 2 and padding.all()))
+    )
+    return arguments[_embeddings_name(arguments)].new_empty(0) if is_plain else build(**arguments)
+
+
+def _embeddings_name(arguments: dict[str, Any]) -> str:
+    return "inputs_embeds" if "inputs_embeds" in arguments else "input_embeds"  # Renamed partway through version 5.
+
+
+_LEAN_BUILDERS: dict[str, Builder] = {
+    "_prepare_4d_attention_mask_inverted": _inverted_row,
+    "create_bidirectional_mask": _bidirectional_row,
+    "create_causal_mask": _causal_flag,
+}
+
+
+def _with_lean_builders(function: Any) -> Callable[..., Any]:
+    names, cells = function.__globals__, function.__closure__
+    if wrapped := getattr(function, "__wrapped__", None):  # A decorator holds the next function in its closure.
+        lean = types.CellType(_with_lean_builders(wrapped))
+        cells = tuple(lean if cell.cell_contents is wrapped else cell for cell in cells or ())
+    else:
+        names = names | {
+            name: functools.partial(builder, names[name]) for name, builder in _LEAN_BUILDERS.items() if name in names
+        }
+    copy = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(copy, function)

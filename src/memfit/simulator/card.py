@@ -9,9 +9,8 @@ from collections import deque
 
 import torch
 
-from memfit.allocator.blocks import Block
+from memfit.allocator.blocks import Block, segment_bytes
 from memfit.allocator.caching import CardFull
-from memfit.allocator.sizes import segment_bytes
 from memfit.allocator.statistics import CountingAllocator
 from memfit.core.allocator_settings import SETTINGS_VARIABLES, AllocatorSettings
 from memfit.core.device import Device

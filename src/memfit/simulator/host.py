@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from memfit.core.address_space import limit_bytes
+from memfit.core.limits import limit_bytes
 from memfit.core.units import KIB, MIB
 from memfit.simulator import internals
 from memfit.simulator.layout import span
 
-MIN_HOLLOW_BYTES = 64 * KIB
+MIN_UNMATERIALISED_BYTES = 64 * KIB
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE, which Python names from 3.13.
 _NOWHERE = 2**54  # Above all that a process maps.
 _STAGGER_BYTES = 64 * MIB
@@ -32,20 +32,20 @@ class HostMemory:
         self._hollow: set[int] = set()
         self._pinned: set[int] = set()
 
-    def is_hollow(self, tensor: torch.Tensor) -> bool:
+    def is_unmaterialised(self, tensor: torch.Tensor) -> bool:
         return bool(self._hollow) and _key(tensor) in self._hollow
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         return _key(tensor) in self._pinned
 
-    def hollow_like(self, model: torch.Tensor) -> torch.Tensor:
+    def unmaterialised_like(self, model: torch.Tensor) -> torch.Tensor:
         """A new tensor with the shape, strides and dtype of one on any device. Its values read as zeros."""
         size_bytes = span(model.shape, model.stride()) * model.element_size()
         pages = _pages(max(size_bytes, 1))
         tensor = torch.empty(0, dtype=model.dtype, device="cpu")
-        return self.mark_hollow(tensor.set_(pages, 0, model.shape, model.stride()))
+        return self.mark_unmaterialised(tensor.set_(pages, 0, model.shape, model.stride()))
 
-    def mark_hollow(self, tensor: torch.Tensor) -> torch.Tensor:
+    def mark_unmaterialised(self, tensor: torch.Tensor) -> torch.Tensor:
         self._hollow.add(self._count(tensor, tensor.untyped_storage().nbytes()))
         return tensor
 
@@ -88,7 +88,7 @@ def _pages(size_bytes: int) -> torch.UntypedStorage:
     """They take RAM only when they are written. Under `ulimit -v` even untouched pages count, so there all large
     storages lie over one mapping. One that is larger still gets no pages: it can be moved and cast, but not read.
     """
-    if size_bytes < MIN_HOLLOW_BYTES or not (limit := limit_bytes("-v")):
+    if size_bytes < MIN_UNMATERIALISED_BYTES or not (limit := limit_bytes("-v")):
         pages, offset = _mapping(size_bytes), 0
     else:
         pages, offset = _common_mapping(limit), next(_offsets) % _STAGGER_BYTES

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from memfit.core.device import Device
 from memfit.core.errors import SimulationError
-from memfit.core.finding import Finding
+from memfit.core.forecast import Finding
 from memfit.core.trace import describe_line
 from memfit.simulator import internals
 from memfit.simulator.host import HostMemory
@@ -29,7 +29,7 @@ class Simulation:
     torch_device: torch.device = field(default_factory=lambda: torch.device(internals.backend_name(), 0))
     runs_script: bool = False
     """Scripts draw random batches and count correct answers, so more is computed or guessed for them."""
-    parks_shards: bool = False
+    offloads_shards: bool = False
     """All that goes to the host is FSDP's, which pins it and never shows its values."""
     recording: bool = True
     assumptions: dict[str, None] = field(default_factory=dict)
@@ -66,3 +66,19 @@ def current() -> Simulation:
     if not running:
         raise SimulationError("A simulated tensor was used after its simulation had ended.")
     return running[-1]
+
+
+# JOINED: A table of functions by op name.
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class RuleRegistry(dict[str, Callable[..., Any]]):
+    def add(self, *op_names: str) -> Callable[[_Function], _Function]:
+        """Names are `mm.out`, or `dropout` for a default overload."""
+
+        def register(function: _Function) -> _Function:
+            self.update(dict.fromkeys(op_names, function))
+            return function
+
+        return register

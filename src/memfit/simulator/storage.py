@@ -56,7 +56,7 @@ def is_known(tensor: torch.Tensor) -> bool:
     storage = _storages.get(internals.storage_key(tensor))
     if storage is None:
         is_readable = tensor.is_cpu and tensor.nbytes <= MAX_COMPUTED_BYTES  # C++ may wrap one of our addresses anew.
-        return is_readable and not state.current().host.is_hollow(tensor)
+        return is_readable and not state.current().host.is_unmaterialised(tensor)
     return storage.content is not None or not tensor.numel()
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from memfit.core.speed import Family, Kernel
+from memfit.core.device import Family, Kernel
 from memfit.simulator.layout import dtype_name
 from memfit.simulator.values import tensors_in
 

@@ -9,7 +9,7 @@ import torch
 
 from memfit.core.errors import InputError, suggest, summarise
 from memfit.core.job import Job, OptimizerImpl
-from memfit.core.schedule import Schedule
+from memfit.core.run import Schedule
 
 Groups = list[dict[str, Any]]
 

@@ -10,14 +10,12 @@ from memfit.core.errors import InputError
 from memfit.core.job import Job, Recipe
 from memfit.core.trace import Trace
 from memfit.diagnosis.reproducing.setups import ModelFacts
-from memfit.models.build import build_model
-from memfit.models.internals import uses_sdpa
-from memfit.models.lengths import has_global_attention, longest_seq
+from memfit.estimation.estimator import simulate_job, simulating
+from memfit.models.build import build_model, uses_sdpa
+from memfit.models.config import has_global_attention, longest_seq
 from memfit.models.lora import add_lora
 from memfit.models.sources import ModelSource
-from memfit.profiling.rehearsal import rehearsing
-from memfit.profiling.simulated import simulate_job
-from memfit.profiling.workload import MIN_STEPS
+from memfit.training.workload import MIN_STEPS
 
 _MICRO_BATCHES = 2  # The second runs beside the first's gradients.
 
@@ -37,7 +35,7 @@ def describe(source: ModelSource, job: Job, trainable_parameters: int | None) ->
 
 
 def sample(source: ModelSource, job: Job, recipe: Recipe, device: Device) -> Trace:
-    with rehearsing(source, job, recipe, device.in_layout(recipe)) as run:
+    with simulating(source, job, recipe, device.in_layout(recipe)) as run:
         for _ in range(MIN_STEPS):
             run.train(_MICRO_BATCHES)
         return dataclasses.replace(run.recorder.trace(), sections=())

@@ -5,24 +5,23 @@ the log's card, which must fail at just that request with just those totals, and
 """
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from memfit.core.device import Device
-from memfit.core.diagnosis import Match
+from memfit.core.diagnosis import STAGE_OF_PHASE, Cause, Diagnosis, Match
 from memfit.core.errors import InputError, SimulationError
 from memfit.core.job import Recipe
 from memfit.core.limits import MAX_TOKENS
-from memfit.core.trace import Trace
-from memfit.diagnosis.reproducing.matching import NEAR_SHARE, SCALING_ERROR_BYTES, Lead, Target
-from memfit.diagnosis.reproducing.revising import largest_part
-from memfit.diagnosis.reproducing.scaling import Scaling
-from memfit.diagnosis.reproducing.setups import AGAINST_THE_STACK, ModelFacts, Setup, job_and_recipe
-from memfit.diagnosis.reproducing.sizes import Sizes
+from memfit.core.trace import Kind, Trace
+from memfit.diagnosis.causes import Finding, conclusion, failed_in
+from memfit.diagnosis.reproducing.matching import NEAR_SHARE, SCALING_ERROR_BYTES, Lead, Scaling, Target
+from memfit.diagnosis.reproducing.setups import AGAINST_THE_STACK, ModelFacts, Setup, Sizes, job_and_recipe
 from memfit.models.sources import ModelSource
-from memfit.profiling.client import call_simulator
+from memfit.process.worker import call_simulator
 from memfit.reports.flags import spell_options
 
 LISTED = 5
@@ -231,3 +230,35 @@ class Search:
     def _cost_of_missing(self, held_bytes: int) -> float:
         allocated = self.target.figures.allocated
         return _PER_PERCENT * 100 * abs(held_bytes / allocated - 1) if allocated else 0
+
+
+# JOINED: A failure that has been reproduced exactly settles what its text left open.
+
+_CAUSES: dict[Kind, Cause] = {
+    "weights": "weights",
+    "gradients": "optimizer-state",
+    "optimizer_state": "optimizer-state",
+    "logits": "logits",
+}
+
+
+def largest_part(trace: Trace, refused: int, seq: int | None) -> Cause:
+    """Of what is in use as an allocation is refused, with that allocation."""
+    events = [event for step in trace.steps for event in step]
+    events = events[: events.index(refused) + 1]
+    sizes: Counter[Cause] = Counter()
+    for index in {event for event in events if event >= 0} - {~event for event in events if event < 0}:
+        each = trace.allocations[index]
+        is_square = len(each.shape) > 3 and each.shape[-2:] == (seq, seq)
+        rest: Cause = "optimizer-state" if each.site.phase == "optimizer" else "activations"
+        sizes[_CAUSES.get(each.kind, "attention" if is_square else rest)] += each.size_bytes
+    return max(sizes, key=sizes.__getitem__)
+
+
+def revised(diagnosis: Diagnosis, match: Match) -> Diagnosis:
+    if not match.is_exact or diagnosis.confidence != "low" or match.largest_part is None:
+        return diagnosis
+    phase = STAGE_OF_PHASE[match.site.phase] if diagnosis.phase == "unknown" else diagnosis.phase
+    evidence = "The simulated job fails with the same figures, so nothing leaked. This is its largest part by then."
+    fields = conclusion([Finding((match.largest_part,), "medium", evidence)], failed_in(phase))
+    return dataclasses.replace(diagnosis, phase=phase, **fields)

@@ -1,11 +1,16 @@
 """The setups that a failed run may have had: what the flags and the log fix, and the likely values of the rest."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
+from memfit.core.catalogue import devices, find_device
 from memfit.core.device import Device
 from memfit.core.job import Job, Recipe
+from memfit.core.limits import MAX_TOKENS
+from memfit.core.units import MIB, format_bytes
+from memfit.diagnosis.messages import Figures
 
 _TAKEN_AS_THEY_ARE = "batch", "grad_accum", "devices", "optimizer", "optimizer_impl", "alloc_conf", "lora", "quantize"
 _USUAL_RANK = 16
@@ -83,3 +88,99 @@ def job_and_recipe(model: str, options: dict[str, Any]) -> tuple[Job, Recipe]:
     of_recipe = {each.name for each in fields(Recipe)}
     job = Job(model, **{name: value for name, value in options.items() if name not in of_recipe})
     return job, Recipe(**{name: value for name, value in options.items() if name in of_recipe})
+
+
+# JOINED: The batches and lengths that a failed run may have had, and which of them people tend to choose.
+
+_LONGEST_SEQ = 2**18
+_ROUND_SEQ, _USUAL_SEQ = 32, 512
+_COST_OF_A_HALVING = 0.7  # Twice as many lengths are that round.
+_USUAL_BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
+_ANY_BATCHES = (*range(1, 65), *range(72, 513, 8))
+
+
+@dataclass(frozen=True)
+class Sizes:
+    facts: ModelFacts
+    known: dict[str, Any]
+    named_seq: int | None
+    """A length that the log mentions, which may be only a limit."""
+
+    def lengths(self, batch: int) -> range:
+        """An image model has none, and 1 stands for that."""
+        if self.facts.job.seq is None or "seq" in self.known:
+            return range(seq := self.known.get("seq", 1), seq + 1)
+        step = self.facts.window or 1
+        return range(step, min(self.facts.longest_seq or _LONGEST_SEQ, MAX_TOKENS // batch) + 1, step)
+
+    def batches(self) -> Sequence[int]:
+        if "batch" in self.known:
+            return [self.known["batch"]]
+        return _USUAL_BATCHES if len(self.lengths(1)) > 1 else _ANY_BATCHES
+
+    def oddness(self, batch: int, seq: int) -> float:
+        """A cost, as of setups. Zero for a multiple of 512 in a batch that is a power of two, or for given sizes."""
+        halvings = 0 if self._is_named(seq) else max(_USUAL_SEQ.bit_length() - (seq & -seq).bit_length(), 0)
+        return halvings * _COST_OF_A_HALVING + ("batch" not in self.known and batch not in _USUAL_BATCHES)
+
+    def is_round(self, seq: int) -> bool:
+        return seq % _ROUND_SEQ == 0 or self._is_named(seq)
+
+    def roundest(self, lengths: range) -> int:
+        if self.named_seq and self.named_seq in lengths:
+            return self.named_seq
+        multiples = (lengths[-1] >> twos << twos for twos in reversed(range(lengths[-1].bit_length())))
+        return next(seq for seq in multiples if seq in lengths)
+
+    def _is_named(self, seq: int) -> bool:
+        return seq == self.named_seq or len(self.lengths(1)) == 1
+
+
+# JOINED: Tell the card from its capacity, and what else the log shows on it.
+
+_SAME_SHARE = 0.03  # Drivers, ECC and operating systems each keep a different part of one card.
+_ALIKE_SHARE = 0.005
+_PRINTED_BYTES = 16 * MIB  # Three figures, each printed to a hundredth of a GiB.
+
+
+def is_the_logs(device: Device, figures: Figures) -> bool:
+    return abs(device.memory_bytes - (figures.capacity or 0)) <= _SAME_SHARE * device.memory_bytes
+
+
+def infer_card(figures: Figures, backend: str) -> tuple[Device, str]:
+    """With the sentence that owns up to it."""
+    capacity_bytes = figures.capacity or 0
+    cards = [card for card in devices() if card.backend == backend and is_the_logs(card, figures)]
+    if not cards:
+        reason = f"No listed card has {format_bytes(capacity_bytes)}, so it is given a recent card's kernels and speed."
+        return find_device(None, f"{capacity_bytes}B"), f"{reason} --device names the nearest."
+    best = min(cards, key=lambda card: (abs(card.memory_bytes - capacity_bytes), card.capability))
+    alike = [card.name for card in cards if abs(card.memory_bytes / best.memory_bytes - 1) < _ALIKE_SHARE]
+    others = f" It could as well be {' or '.join(name for name in alike if name != best.name)}." * (len(alike) > 1)
+    reason = f"The card is taken as {best.name}, from its capacity.{others}"
+    return find_device(best.name), f"{reason} --device overrides it."
+
+
+def room_at_failure(device: Device, figures: Figures) -> int:
+    """All that the allocator could have reserved. Where the catalogue agrees with the log, its figure is the finer."""
+    if figures.reserved is None or figures.free is None:
+        return device.usable_bytes
+    room_bytes = figures.reserved + figures.free
+    return device.usable_bytes if abs(room_bytes - device.usable_bytes) <= _PRINTED_BYTES else room_bytes
+
+
+def as_found(device: Device, figures: Figures, unexplained_bytes: int) -> Device:
+    """With no more room than the log shows, less what the real run held beyond the simulated one."""
+    room_bytes, memory_bytes = device.usable_bytes, device.memory_bytes
+    if is_the_logs(device, figures):
+        if abs(memory_bytes - (figures.capacity or 0)) > _PRINTED_BYTES:
+            memory_bytes = figures.capacity or 0
+        limits = (
+            room_at_failure(device, figures),
+            figures.allowed or memory_bytes,
+            memory_bytes - device.outside_bytes,
+        )
+        room_bytes = min(limits)
+    context_bytes = min(memory_bytes - room_bytes + unexplained_bytes, memory_bytes)
+    sources = device.sources | ({"context": "the log"} if context_bytes != device.context_bytes else {})
+    return dataclasses.replace(device, memory_bytes=memory_bytes, context_bytes=context_bytes, sources=sources)

@@ -5,6 +5,8 @@ Tiles are computed in fp32, by in-place products that autocast leaves alone.
 """
 
 import contextlib
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memfit.savers.randomness import RandomState, kept_elements, rescale_kept
+from memfit.savers.devices import RandomState, kept_elements, rescale_kept
 
 
 @dataclass(frozen=True)
@@ -140,3 +142,118 @@ def _weights(queries: Tensor, keys: Tensor, bias: Tensor | None) -> Tensor:
     if bias is not None:
         scores[..., : bias.shape[-1]].add_(bias)
     return torch.softmax(scores, -1, out=scores)
+
+
+# JOINED: Which keys each of a Longformer layer's queries sees (Beltagy et al. 2020, section 3.1).
+
+
+@dataclass(frozen=True)
+class GlobalTokens:
+    """Both are [batch, the most global tokens in any row]. A row with fewer is filled with other, distinct places."""
+
+    places: Tensor
+    is_real: Tensor
+
+    @classmethod
+    def find(cls, is_global: Tensor) -> "GlobalTokens":
+        length = is_global.shape[1]
+        most = int(is_global.sum(1).max())
+        ranks = torch.arange(length, device=is_global.device) - length * is_global
+        places = ranks.topk(most, largest=False).indices
+        return cls(places, is_global.gather(1, places))
+
+    def pick(self, states: Tensor) -> Tensor:
+        """By indexing, since `gather` would keep all the states for backward."""
+        return states[torch.arange(len(states), device=states.device)[:, None], self.places]
+
+
+@dataclass(frozen=True)
+class Window:
+    """Query `i` sees the global tokens, and each local token at `i + dilation * j` for `|j| <= reach`."""
+
+    reach: int
+    dilation: int
+    is_local: Tensor
+    """[batch, length]: neither padding nor global. What any other query gets is finite, and means nothing."""
+    global_tokens: GlobalTokens | None
+
+    @property
+    def global_count(self) -> int:
+        return self.global_tokens.places.shape[1] if self.global_tokens else 0
+
+
+def band(queries: int, reach: int, device: torch.device) -> Tensor:
+    """Which keys a block of queries sees, of those from `reach` before its first to `reach` after its last."""
+    return torch.ones(queries, queries + 2 * reach, dtype=torch.bool, device=device).triu().tril(2 * reach)
+
+
+def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """Finite, as in transformers, so that a query that sees nothing gives no NaN."""
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+
+
+# JOINED: How a window, or full attention, is cut into tiles.
+
+QUERIES = 64
+"""In one tile. More of them waste more scores outside the window; fewer make the products too thin to be fast."""
+
+
+def window_tiling(window: Window, dtype: torch.dtype) -> Iterator[Row]:
+    """Padding at either end of a row costs nothing."""
+    length, device = window.is_local.shape[1], window.is_local.device
+    reach = min(window.reach, length)
+    in_band = torch.zeros(QUERIES, QUERIES + 2 * reach, dtype=dtype, device=device)
+    in_band.masked_fill_(~band(QUERIES, reach, device), -math.inf)
+
+    def tiles(key_bias: Tensor, places: range) -> Iterator[Tile]:
+        for start in range(0, len(places), QUERIES):
+            before = min(start, reach)
+            queries, keys = places[start : start + QUERIES], places[start - before : start + QUERIES + reach]
+            bias = in_band[: len(queries), reach - before : reach - before + len(keys)] + key_bias[_as_slice(keys)]
+            yield Tile(_as_slice(queries), _as_slice(keys), bias)
+
+    ranks = torch.arange(length, device=device)
+    starts = ranks.where(window.is_local, length).amin(1).tolist()
+    ends = (ranks + 1).where(window.is_local, 0).amax(1).tolist()
+    key_biases, tokens = as_bias(window.is_local, dtype), window.global_tokens
+    counts = tokens.is_real.sum(1).tolist() if tokens else [0] * len(starts)
+    for row, (start, end, count) in enumerate(zip(starts, ends, counts, strict=True)):
+        # A dilated window is a plain one over every `dilation`-th token.
+        strands = [range(first, end, window.dilation) for first in range(start, end)[: window.dilation]]
+        row_tiles = itertools.chain(*(tiles(key_biases[row], strand) for strand in strands))
+        yield Row(row, row_tiles, tokens.places[row, :count] if tokens and count else None)
+
+
+def full_tiling(
+    query: torch.Size,
+    keys: int,
+    causal: bool,
+    device: torch.device,
+    dtype: torch.dtype,
+    queries: int = QUERIES,
+    bias: Tensor | None = None,
+) -> Iterator[Row]:
+    batch, length = query[:2]
+
+    def tiles(row: int) -> Iterator[Tile]:
+        for start in range(0, length, queries):
+            end = min(start + queries, length)
+            if causal:
+                future = torch.full((end - start, end), -math.inf, dtype=dtype, device=device).triu_(start + 1)
+                yield Tile(slice(start, end), slice(end), future)
+            else:
+                part = None if bias is None else bias.expand(batch, -1, length, keys)[row, :, start:end]
+                yield Tile(slice(start, end), slice(keys), None if part is None else _finite_bias(part, dtype))
+
+    return (Row(row, tiles(row)) for row in range(batch))
+
+
+def _finite_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """A row of -inf would give NaN. A bool goes by way of uint8, which the CPU converts ten times as fast."""
+    if mask.dtype == torch.bool:
+        return mask.view(torch.uint8).to(dtype).sub_(1).mul_(torch.finfo(dtype).max)
+    return mask.clamp_min(torch.finfo(mask.dtype).min)
+
+
+def _as_slice(places: range) -> slice:
+    return slice(places.start, places.stop, places.step)

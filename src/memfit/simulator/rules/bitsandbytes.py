@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memfit.core.finding import QUANTIZED_LOADING, Finding
+from memfit.core.forecast import QUANTIZED_LOADING, Finding
+from memfit.core.patches import is_at_least
 from memfit.core.units import ceil_div
 from memfit.simulator import internals, state
-from memfit.simulator.face.patching import is_at_least
 from memfit.simulator.internals import Op
-from memfit.simulator.rules.book import RuleBook
+from memfit.simulator.state import RuleRegistry
 from memfit.simulator.storage import empty
 
-_KERNELS = RuleBook()
+_KERNELS = RuleRegistry()
 _OPTIMIZER_OPS = ("optimizer_update_32bit", "optimizer_update_8bit_blockwise")
 _COLUMNS_PER_OUTLIER = 100  # A guess. The count depends on the weights.
 _MAX_FUSED_ROWS = {"cuda": 1536, "rocm": 256, "cpu": 0}  # cuda/ops.py, `_gemm_4bit_custom_max_m`.

@@ -3,23 +3,68 @@
 import functools
 import weakref
 from contextlib import AbstractContextManager
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
 
-from memfit.simulator import state
+from memfit.core.patches import replacing
+from memfit.core.units import MIB, format_bytes
+from memfit.simulator import internals, state
 from memfit.simulator.call import ANY_ELEMENTWISE, Call
-from memfit.simulator.face.patching import replacing
-from memfit.simulator.layout import HALF_DTYPES
-from memfit.simulator.rules.book import RuleBook
-from memfit.simulator.rules.cpu_probe import hold_probed_scratch
-from memfit.simulator.rules.indexing import hold_mask_indices, is_masked_fill
-from memfit.simulator.rules.products import blas_can_read, grouped_result
+from memfit.simulator.layout import HALF_DTYPES, Layout, span
+from memfit.simulator.rules.common import blas_can_read, grouped_result, hold_mask_indices, is_masked_fill
+from memfit.simulator.state import RuleRegistry
 from memfit.simulator.storage import empty
+from memfit.simulator.values import tensors_in
 
-RULES = RuleBook()
-COMPOSITES = RuleBook()
+# JOINED: Scratch space that no rule can give: oneDNN picks it by processor and thread count.
+#
+# `--device cpu` means this machine, so the real kernel is run once for each shape, on zeros, and watched.
+
+MAX_PROBED_BYTES = 128 * MIB
+
+
+def hold_probed_scratch(call: Call, *_: Any, **__: Any) -> None:
+    """Past the limit, scratch space is taken as a copy of every operand, which is what oneDNN's reordering makes."""
+    results = call.results()
+    tensors = tensors_in([*call.args, *([] if call.signature.has_out else [results])])
+    operand_bytes = sum(tensor.nbytes for tensor in [*tensors, *tensors_in(list(call.kwargs.values()))])
+    if operand_bytes <= MAX_PROBED_BYTES:
+        call.hold(_scratch_bytes(call.op, _freeze(call.args), _freeze(tuple(call.kwargs.items()))))
+    else:
+        call.simulation.assume(
+            f"The scratch space of {call.op} on operands past {format_bytes(MAX_PROBED_BYTES)} is taken as their size."
+        )
+        call.hold(operand_bytes)
+
+
+@functools.cache
+def _scratch_bytes(op: internals.Op, args: Any, kwargs: Any) -> int:
+    args, kwargs = _thaw(args), dict(_thaw(kwargs))
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        results = op(*args, **kwargs)
+    totals = [0, *accumulate(change_bytes for _, change_bytes in internals.memory_changes(profiler))]
+    del results
+    return max(totals) - totals[-1]
+
+
+def _freeze(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return Layout.of(value)._replace(offset=0)
+    return tuple(map(_freeze, value)) if isinstance(value, (list, tuple)) else value
+
+
+def _thaw(value: Any) -> Any:
+    if isinstance(value, Layout):
+        return value.view_of(torch.zeros(span(value.shape, value.stride), dtype=value.dtype, device="cpu"))
+    return list(map(_thaw, value)) if isinstance(value, tuple) else value
+
+
+RULES = RuleRegistry()
+COMPOSITES = RuleRegistry()
 _UNPROMOTED = ("copy_", "fill_", "masked_fill", "where", "clone")
 
 RULES.add(

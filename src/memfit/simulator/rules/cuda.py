@@ -1,19 +1,26 @@
 """Softmax, dropout, norms and losses on CUDA. Paths are under aten/src/ATen/native/, 2.13."""
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from memfit.core.units import ceil_div
+from memfit.core.device import Device
+from memfit.core.forecast import Finding
+from memfit.core.units import KIB, MIB, ceil_div
+from memfit.simulator import internals
 from memfit.simulator.call import Call
 from memfit.simulator.internals import find_op
-from memfit.simulator.rules.book import RuleBook
+from memfit.simulator.layout import HALF_DTYPES
+from memfit.simulator.rules.common import blas_can_read, grouped_result
+from memfit.simulator.state import RuleRegistry
 from memfit.simulator.storage import empty
 
-RULES = RuleBook()
-COMPOSITES = RuleBook()
+RULES = RuleRegistry()
+COMPOSITES = RuleRegistry()
 
 
 def softmax(kernel: str, tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -89,3 +96,192 @@ def chunk_cat(call: Call, tensors: list[Tensor], dim: int, chunks: int, *, out: 
     if not (has_kernel and all(tensor.is_contiguous() for tensor in tensors)):
         uneven = [tensor for tensor in tensors if tensor.shape[dim] % chunks]
         call.hold(*(t.nbytes // t.shape[dim] * ceil_div(t.shape[dim], chunks) * chunks for t in uneven))
+
+
+# JOINED: Reductions on CUDA (aten/src/ATen/native/cuda/Reduce.cuh, 2.13).
+#
+# A long reduction with few outputs is shared between thread blocks through a staging buffer. For a
+# bias gradient that buffer can exceed 100 MiB.
+
+_MAX_THREADS = 512
+_WARP = 32
+
+
+@RULES.add("sum.IntList_out", "mean.out")
+def total(call: Call, tensor: Tensor, dims: Sequence[int] | None = None, *_: Any, out: Tensor, **__: Any) -> None:
+    call.results()
+    if tensor.dtype != out.dtype and not (tensor.dtype in HALF_DTYPES and out.dtype == torch.float32):
+        call.hold(tensor.numel() * out.element_size())  # ReduceOpsUtils.h, `make_reduction`
+    accumulator_bytes = max(4, out.element_size())
+    # Past 32-bit indices it runs in parts, which add up in fp32.
+    if out.dtype in HALF_DTYPES and tensor.nbytes >= 2**31:
+        call.hold(out.numel() * accumulator_bytes)
+    call.hold(*staging_bytes(tensor, dims, accumulator_bytes, call.simulation.device))
+
+
+@RULES.add("linalg_vector_norm.out")
+def norm_cuda_reduce(
+    call: Call, tensor: Tensor, order: float = 2, dims: Sequence[int] | None = None, *_: Any, **out: Any
+) -> None:
+    total(call, tensor, dims, **out)
+
+
+def staging_bytes(
+    tensor: Tensor, dims: Sequence[int] | None, accumulator_bytes: int, device: Device
+) -> tuple[int, ...]:
+    """The staging buffer and its semaphores, following `setReduceConfig`."""
+    if tensor.numel() <= 1:
+        return ()
+    reduced_dims = {dim % tensor.dim() for dim in dims} if dims else set(range(tensor.dim()))
+    axes = [
+        (step, size, dim in reduced_dims)
+        for dim, (step, size) in enumerate(zip(tensor.stride(), tensor.shape, strict=True))
+    ]
+    axes = sorted(axis for axis in axes if axis[1] > 1)
+    inputs = math.prod(size for _, size, reduced in axes if reduced)
+    outputs = tensor.numel() // inputs
+    fastest_step, _, along_fastest = axes[0]
+
+    vector = 1
+    if along_fastest:
+        vectorised = fastest_step == 1 and inputs >= 128
+        across, down = inputs // (8 if tensor.dtype in HALF_DTYPES else 4) if vectorised else inputs, outputs
+    else:
+        vector = math.gcd(4, outputs) if fastest_step == 1 else 1
+        across, down = outputs // vector, inputs
+    width, height = _block_shape(across, down, _MAX_THREADS // vector)
+
+    values_per_thread = ceil_div(inputs, (width if along_fastest else 1) * height)
+    grid = outputs if along_fastest else ceil_div(across, width)
+    full_grid = device.multiprocessors * (_threads_per_multiprocessor(device) // (width * height))
+    if values_per_thread < 256 or grid > full_grid:
+        return ()
+    fewest_values = 128 if device.backend == "rocm" else 16
+    blocks = max(
+        min(ceil_div(full_grid, grid), ceil_div(values_per_thread, fewest_values)), ceil_div(values_per_thread, 256)
+    )
+    if blocks == 1:
+        return ()
+    blocks = max(blocks, 64) if device.backend == "rocm" else blocks
+    return accumulator_bytes * outputs * blocks * (1 if along_fastest else width * vector), 4 * grid
+
+
+def _block_shape(across: int, down: int, threads: int) -> tuple[int, int]:
+    across, down = (min(1 << (max(size, 1).bit_length() - 1), threads) for size in (across, down))
+    height = min(down, threads // min(across, _WARP))
+    return min(across, threads // height), height
+
+
+def _threads_per_multiprocessor(device: Device) -> int:
+    """The CUDA programming guide's table of compute capabilities."""
+    if device.backend == "cuda" and device.capability == (7, 5):
+        return 1024
+    smaller = device.backend == "cuda" and ((8, 6) <= device.capability <= (8, 9) or device.capability[0] >= 11)
+    return 1536 if smaller else 2048
+
+
+# JOINED: Kernels over sequences for which PyTorch has no shape function. Paths are under aten/src/ATen/native/cuda/,
+# 2.13.
+
+_GRU_WORKSPACE_WIDTHS = 5
+
+
+@RULES.add("_thnn_fused_gru_cell")
+def gru_cell(call: Call, input_gates: Tensor, hidden_gates: Tensor, hidden: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """RNN.cu."""
+    workspace = empty((len(hidden), _GRU_WORKSPACE_WIDTHS * hidden.shape[1]), hidden.dtype)
+    return empty(hidden.shape, hidden.dtype), workspace
+
+
+@RULES.add("_thnn_fused_lstm_cell")
+def lstm_cell(call: Call, input_gates: Tensor, hidden_gates: Tensor, cell: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    """RNN.cu. PyTorch's shape function fails on a layer with no bias."""
+    workspace = empty(input_gates.shape, input_gates.dtype)
+    return empty(cell.shape, cell.dtype), empty(cell.shape, cell.dtype), workspace
+
+
+@RULES.add("_thnn_fused_gru_cell_backward")
+def gru_cell_backward(call: Call, gradient: Tensor, workspace: Tensor, has_bias: bool) -> tuple[Tensor | None, ...]:
+    """RNN.cu."""
+    rows, width = gradient.shape
+    gates = [empty((rows, 3 * width), gradient.dtype) for _ in range(2)]
+    hidden = empty(gradient.shape, gradient.dtype)
+    return *gates, hidden, *(gate.sum(0) if has_bias else None for gate in gates)
+
+
+@RULES.add("_ctc_loss_backward", "_ctc_loss_backward.Tensor")
+def ctc_loss_backward(call: Call, gradient: Tensor, log_probs: Tensor, *args: Any) -> Tensor:
+    """LossCTC.cu: a table like the forward pass's, and for large problems the probabilities too."""
+    log_alpha = args[4]
+    call.hold(log_alpha.nbytes)
+    result = empty(log_probs.shape, log_probs.dtype)
+    call.hold(log_probs.nbytes)
+    return result
+
+
+# JOINED: Matrix products and convolutions on CUDA: operand copies and library workspaces. From PyTorch 2.13.
+
+
+def workspace_bytes(device: Device) -> tuple[int, ...]:
+    """aten/src/ATen/cuda/CublasHandlePool.cpp. cuBLASLt shares cuBLAS's workspace; hipBLASLt has its own."""
+    if device.backend == "rocm":
+        return (128 if device.capability in ((9, 4), (9, 5)) else 32) * MIB, 76 * MIB
+    return (32 * MIB if device.capability >= (9, 0) else (4096 * 2 + 16 * 8) * KIB,)
+
+
+def _take_workspace(call: Call) -> None:
+    """Each thread keeps one for good, and on a GPU backward has a thread of its own."""
+    simulation = call.simulation
+    thread = "main" if internals.running_node_number() is None else "autograd"
+    if simulation.recording and thread not in simulation.workspaces:
+        simulation.workspaces.add(thread)
+        for size_bytes in workspace_bytes(simulation.device):
+            simulation.recorder.label(simulation.recorder.allocate(size_bytes), "temporaries", "(cuBLAS workspace)")
+
+
+@RULES.add("mm.out", "bmm.out", "addmm.out", "baddbmm.out", "_addmm_activation.out")
+def product(call: Call, *tensors: Tensor, **_: Any) -> None:
+    """aten/src/ATen/native/cuda/Blas.cpp and cuBlasCommonArgs.h."""
+    call.results()
+    left, right = tensors[-2:]
+    call.hold(*(matrix.nbytes for matrix in (right, left) if not blas_can_read(matrix)))
+    is_outer_product = call.signature.name == "bmm.out" and left.shape[-1] == 1  # torch/_native runs it on Triton.
+    if not is_outer_product:
+        _take_workspace(call)
+
+
+@RULES.add("addmv.out", "dot", "vdot")
+def vector_product(call: Call, *_: Any, **__: Any) -> None:
+    call.results()
+    _take_workspace(call)
+
+
+@RULES.add("_grouped_mm")
+def grouped_product(call: Call, *args: Any) -> Tensor:
+    result = grouped_result(call, *args[:3], alignment_bytes=16)
+    _take_workspace(call)
+    return result
+
+
+@RULES.add("convolution")
+def convolution(call: Call, image: Tensor, weight: Tensor, *args: Any) -> None:
+    _hold_for_convolution(call, image, weight, None, groups=args[-1])
+
+
+@RULES.add("convolution_backward")
+def convolution_backward(call: Call, gradient: Tensor, image: Tensor, weight: Tensor, *args: Any) -> None:
+    _hold_for_convolution(call, image, weight, gradient, groups=args[-2])
+
+
+def _hold_for_convolution(call: Call, image: Tensor, weight: Tensor, gradient: Tensor | None, groups: int) -> None:
+    """aten/src/ATen/native/Convolution.cpp. Depthwise convolutions run on PyTorch's kernel, with no workspace."""
+    if not (image.dim() == 4 and image.is_contiguous(memory_format=torch.channels_last)):
+        call.hold_contiguous(gradient, image)
+    results = call.results()
+    if groups != image.shape[1]:
+        size_bytes = image.nbytes + weight.nbytes + (results if gradient is None else gradient).nbytes
+        text = (
+            "cuDNN picks a convolution's workspace at run time. It is taken as a copy of the input, weight and output."
+        )
+        call.simulation.find(Finding("convolution-workspace", text, "wider-margin", size_bytes))
+        call.hold(size_bytes)

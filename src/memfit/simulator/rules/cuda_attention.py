@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from memfit.core.device import Device
-from memfit.core.finding import Finding
+from memfit.core.forecast import Finding
 from memfit.core.units import ceil_div, round_up
 from memfit.simulator.call import Call
-from memfit.simulator.rules.book import RuleBook
+from memfit.simulator.state import RuleRegistry
 from memfit.simulator.storage import empty
 
-RULES = RuleBook()
+RULES = RuleRegistry()
 FP32_BYTES = 4
 _CUDNN = "cudnn-attention"
 _CUDNN_TEXT = (

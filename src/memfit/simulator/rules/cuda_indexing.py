@@ -12,11 +12,11 @@ from torch import Tensor
 from memfit.core.units import ceil_div, round_up
 from memfit.simulator.call import Call
 from memfit.simulator.guesses import read
-from memfit.simulator.rules.book import RuleBook
-from memfit.simulator.rules.indexing import INDEX_BYTES, count_indexed, hold_mask_indices, is_masked_fill
+from memfit.simulator.rules.common import INDEX_BYTES, count_indexed, hold_mask_indices, is_masked_fill
+from memfit.simulator.state import RuleRegistry
 from memfit.simulator.storage import empty, is_known
 
-RULES = RuleBook()
+RULES = RuleRegistry()
 
 
 @RULES.add("embedding_dense_backward")

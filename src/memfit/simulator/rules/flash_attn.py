@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from memfit.core.device import Device
-from memfit.core.finding import Finding
+from memfit.core.forecast import Finding
 from memfit.core.units import ceil_div, round_up
 from memfit.simulator import state
 from memfit.simulator.rules.cuda_attention import flash_head_dim, flash_splits

@@ -7,19 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from memfit.core.device import Device
+from memfit.simulator import autocast as autocast_lists
 from memfit.simulator import guesses
 from memfit.simulator.autocast import Policy
-from memfit.simulator.rules import (
-    attention,
-    autocast_lists,
-    cpu,
-    cuda,
-    cuda_attention,
-    cuda_blas,
-    cuda_indexing,
-    cuda_reduce,
-    cuda_sequences,
-)
+from memfit.simulator.rules import attention, cpu, cuda, cuda_attention, cuda_indexing
 from memfit.simulator.state import Rule
 
 
@@ -58,9 +49,9 @@ def _cpu() -> Platform:
 
 @functools.cache
 def _cuda() -> Platform:
-    books = guesses, cuda, cuda_attention, cuda_blas, cuda_indexing, cuda_reduce, cuda_sequences
+    registries = guesses, cuda, cuda_attention, cuda_indexing
     return Platform(
-        rules={name: rule for book in books for name, rule in book.RULES.items()},
+        rules={name: rule for registry in registries for name, rule in registry.RULES.items()},
         composites=attention.COMPOSITES | cuda.COMPOSITES,
         own_kernels=(*_OWN_ON_BOTH.split(), "_chunk_cat.out", "_foreach_norm.Scalar", "_fused_rms_norm"),
         autocast=autocast_lists.CUDA,

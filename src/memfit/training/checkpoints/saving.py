@@ -4,9 +4,9 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from memfit.parallel.holding import Holding, holding_of
 from memfit.parallel.ranks import Ranks
-from memfit.training.checkpoints.optimizer_state import save_optimizer
+from memfit.parallel.shards import Holding, holding_of
+from memfit.training.checkpoints.state import save_optimizer
 from memfit.training.checkpoints.weights import Weights, save_model
 from memfit.training.engine import engine_for
 from memfit.training.step import TrainingStep
@@ -31,6 +31,6 @@ def write_model(model: Any, preprocessor: Any, folder: Path, ranks: Ranks, holdi
 def _gathered(model: Any, holding: Holding | None, folder: Path) -> AbstractContextManager[Weights | None]:
     if holding is None:
         return nullcontext()
-    from memfit.training.checkpoints.sharded import whole_weights  # It takes a second to import.
+    from memfit.training.checkpoints.state import whole_weights  # It takes a second to import.
 
     return whole_weights(model, holding, folder)

@@ -1,24 +1,32 @@
 """The engine for XLA. Ops are only recorded, and a value that is read, or a new shape, costs a compilation."""
 
 import copy
+import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
+import psutil
 import torch
 import torch_xla
+from torch_xla import runtime
 from torch_xla.core import xla_model
+from torch_xla.debug import metrics
+from torch_xla.utils.checkpoint import checkpoint
 
-from memfit.core.xla import XlaMetrics
-from memfit.models.batches import Batch
+from memfit.core.errors import MemfitError, summarise
+from memfit.core.measurement import Hardware
+from memfit.core.xla import XLA, XlaMetrics
+from memfit.data.corpus import Extent
+from memfit.savers.internals import CHECKPOINT_FUNCTION
+from memfit.tasks.batches import Batch
 from memfit.training.checkpoints.weights import has_adapters
-from memfit.training.data.corpus import Extent
 from memfit.training.engine import Engine
-from memfit.training.xla.checkpointing import use_barriers
-from memfit.training.xla.counters import read_counters, with_step
-from memfit.training.xla.memory import read_memory
-from memfit.training.xla.shapes import fixed_shape, forward
+from memfit.training.meters import Meter, Reading
+from memfit.training.xla.shapes import fixed_shape, forward, tracing
 from memfit.training.xla.step import XlaStep
 
 _LATE_STEPS_TO_WARN = 2  # One may be an epoch's short last batch, in a model that cannot have it filled.
@@ -109,3 +117,111 @@ def _recompiling(metrics: XlaMetrics) -> str:
         f"XLA keeps recompiling: {metrics.compilations:,} graphs in {metrics.steps:,} steps, which took "
         f"{metrics.compile_seconds:,.1f} s. {cause} PT_XLA_DEBUG_LEVEL=2 shows the line behind each."
     )
+
+
+# JOINED: Checkpoint with torch_xla's function. Without its barrier, the compiler merges a block's two runs into one.
+
+
+def use_barriers(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if CHECKPOINT_FUNCTION in vars(module):
+            setattr(module, CHECKPOINT_FUNCTION, _checkpointed)
+
+
+def _checkpointed(block: Callable[..., Any], *args: Any) -> Any:
+    """It is reentrant: gradients reach only positional inputs, and the weights only if one of those needs any."""
+    keywords = {name: value for name, value in getattr(block, "keywords", {}).items() if torch.is_tensor(value)}
+
+    def run(_: torch.Tensor, *inputs: Any) -> Any:
+        with tracing():
+            return block(*inputs[: len(args)], **dict(zip(keywords, inputs[len(args) :], strict=True)))
+
+    return checkpoint(run, torch.zeros((), device="xla", requires_grad=True), *args, *keywords.values())
+
+
+# JOINED: torch_xla's counters, which run for the whole process, as totals over a run's steps.
+
+_HOST_OP = "aten::"
+_NANOSECONDS = 1e9
+
+
+def read_counters() -> XlaMetrics:
+    xla_model.wait_device_ops()
+    compilations, compile_time = _count_and_sum("CompileTime")
+    executions, execute_time = _count_and_sum("ExecuteTime")
+    return XlaMetrics(
+        compilations=compilations,
+        compile_seconds=compile_time / _NANOSECONDS,
+        executions=executions,
+        execute_seconds=execute_time / _NANOSECONDS,
+        transfers_to_device=_count_and_sum("TransferToDeviceTime")[0],
+        to_device_bytes=int(_count_and_sum("OutboundData")[1]),
+        transfers_from_device=_count_and_sum("TransferFromDeviceTime")[0],
+        from_device_bytes=int(_count_and_sum("InboundData")[1]),
+        host_ops={name: metrics.counter_value(name) for name in metrics.counter_names() if name.startswith(_HOST_OP)},
+    )
+
+
+def with_step(total: XlaMetrics, step: int, before: XlaMetrics, after: XlaMetrics) -> XlaMetrics:
+    names = vars(total).keys() - {"steps", "last_compiling_step", "host_ops"}
+    return dataclasses.replace(
+        total,
+        steps=total.steps + 1,
+        last_compiling_step=step if after.compilations > before.compilations else total.last_compiling_step,
+        host_ops=dict(Counter(total.host_ops) + (Counter(after.host_ops) - Counter(before.host_ops))),
+        **{name: getattr(total, name) + getattr(after, name) - getattr(before, name) for name in names},
+    )
+
+
+def _count_and_sum(name: str) -> tuple[int, float]:
+    return (metrics.metric_data(name) or (0, 0.0))[:2]
+
+
+# JOINED: What an XLA device says of its memory.
+
+
+class Memory(NamedTuple):
+    used_bytes: int
+    peak_bytes: int
+    """Since the process began. It cannot be reset."""
+    limit_bytes: int
+
+
+def read_memory(device: torch.device) -> Memory:
+    """XLA's CPU runtime keeps no figures, so there they are the whole process's."""
+    if runtime.device_type() == "CPU":
+        status = Path("/proc/self/status").read_text()  # torch_xla runs only on Linux.
+        used_bytes, peak_bytes = (int(status.partition(name)[2].split()[0]) * 1024 for name in ("VmRSS:", "VmHWM:"))
+        return Memory(used_bytes, peak_bytes, psutil.virtual_memory().total)
+    figures = xla_model.get_memory_info(device)
+    return Memory(figures["bytes_used"], figures["peak_bytes_used"], figures["bytes_limit"])
+
+
+# JOINED: An XLA device, behind the meters' interface.
+
+
+class XlaMeter(Meter):
+    kind = XLA
+    api = SimpleNamespace(is_available=lambda: True, device_count=lambda: 1, empty_cache=lambda: None)
+
+    def select(self) -> None:
+        try:
+            torch_xla.device()
+        except RuntimeError as error:
+            raise MemfitError(
+                f"XLA's {runtime.device_type()} runtime, which PJRT_DEVICE names, does not start. {summarise(error)} "
+                "A TPU needs `pip install 'torch_xla[tpu]'`, and serves one process. PJRT_DEVICE=CPU needs no TPU."
+            ) from error
+
+    def synchronize(self) -> None:
+        """It waits for the graphs that were started, and starts none: that would cut the step's."""
+        xla_model.wait_device_ops()
+
+    def mark(self) -> None:
+        used_bytes, peak_bytes, _ = read_memory(self.torch_device)
+        self.readings.append(Reading(used_bytes, used_bytes, used_bytes, peak_bytes, peak_bytes))
+
+    def describe(self) -> Hardware:
+        limit_bytes, title = read_memory(self.torch_device).limit_bytes, f"XLA's {runtime.device_type()} runtime"
+        version = f"torch_xla {torch_xla.__version__}"
+        return Hardware(str(self.torch_device), title, limit_bytes, 0, version, None)

@@ -1,13 +1,14 @@
 """Give every batch of a run the same shape, since XLA compiles a graph for each. The loss stays the same."""
 
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.functional import pad
 
-from memfit.models.batches import IGNORED_LABEL, Batch
-from memfit.training.data.corpus import Extent
-from memfit.training.xla.internals import tracing
+from memfit.data.corpus import Extent
+from memfit.tasks.batches import IGNORED_LABEL, Batch
 
 _SCORE_WEIGHTS = "score_weights"
 _BATCH_NORMS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d
@@ -61,3 +62,12 @@ def _mixes_rows(model: Any) -> bool:
     if getattr(model.config.get_text_config(), "output_router_logits", False):
         return True
     return any(isinstance(module, _BATCH_NORMS) and module.training for module in model.modules())
+
+
+def tracing() -> AbstractContextManager[object]:
+    """Make `torch.compiler.is_compiling()` true, as `torch.export` does while it traces.
+
+    transformers otherwise reads each mask, to see if it could do without it. On XLA a read cuts the graph in two,
+    and its answer chooses between graphs.
+    """
+    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)

@@ -10,7 +10,7 @@ import torch
 import torch_xla
 
 from memfit.core.trace import Phase
-from memfit.models.batches import Batch
+from memfit.tasks.batches import Batch
 from memfit.training.step import TrainingStep, forward_context
 from memfit.training.xla.shapes import forward
 

@@ -1,0 +1,69 @@
+"""`memfit.apply` and `memfit.remove`."""
+
+import importlib
+import warnings
+from typing import Any, TypeVar
+
+from memfit.core.errors import InputError, PlanWarning, suggest
+from memfit.core.job import Job, Recipe, reconcile
+from memfit.core.plan import File, Plan, load_plan
+
+Model = TypeVar("Model")
+
+_SAVERS = "memfit.savers.order"  # It imports torch, so it is loaded on first use.
+_PLANNED = "memfit.scripts.plans"
+_RECIPE_OPTIONS = (
+    "attention",
+    "loss",
+    "chunk_tokens",
+    "tiling",
+    "tile_tokens",
+    "checkpointing",
+    "checkpoint_blocks",
+    "checkpoint_mode",
+    "offload",
+    "step_in_backward",
+    "lean_dropout",
+)
+_OPTIONS = (*_RECIPE_OPTIONS, "dilation")
+
+
+def apply(model: Model, plan: Plan | File | None = None, *, optimizer: Any = None, **options: Any) -> Model:
+    """Add memory savers to a transformers model, in place, and return it.
+
+    A `plan`, or the path of one, chooses them. A model or an optimizer that is not the plan's is refused, and what the
+    plan needs of your loop is said in a `PlanWarning`. Otherwise `options` are the savers' flags with underscores.
+    If one saver refuses, none is applied. Savers from an earlier call stay.
+    `offload="optimizer"` and `step_in_backward=True` change the `optimizer`, which must then be given.
+
+        >>> memfit.apply(model, attention="windowed", loss="chunked")  # doctest: +SKIP
+    """
+    if plan is not None:
+        if options:
+            raise InputError(f"A plan chooses the savers. Leave out either it or {', '.join(options)}.")
+        plan = load_plan(plan)
+        left = importlib.import_module(_PLANNED).apply_plan(model, plan, optimizer)
+        text = f"The plan is on the model. For it to hold, your loop or TrainingArguments must: {'; '.join(left)}."
+        warnings.warn(" ".join([text, *plan.warnings]), PlanWarning, stacklevel=2)
+        return model
+    for name in options.keys() - set(_OPTIONS):
+        raise InputError(f"memfit.apply has no option {name!r}. {suggest(name, _OPTIONS)}")
+    options = {name: value for name, value in options.items() if value is not None}
+    if not options:
+        raise InputError('memfit.apply was given no saver. Name one, such as loss="chunked" or checkpointing=True.')
+    # Clipping and loss scaling are the caller's, so the saver that minds them refuses them as they happen.
+    job = Job(type(model).__name__, dilation=options.pop("dilation", ()), max_grad_norm=0)
+    job, recipe = reconcile(job, Recipe(**options))
+    if recipe.attention not in (None, "windowed", "dense"):
+        raise InputError(
+            f"memfit.apply takes windowed or dense attention, not {recipe.attention}. Choose eager or sdpa with "
+            "model.set_attn_implementation, and a kernel with torch.nn.attention.sdpa_kernel."
+        )
+    importlib.import_module(_SAVERS).apply_to_own_model(job, recipe, model, optimizer)
+    return model
+
+
+def remove(model: Model) -> Model:
+    """Take every saver off a model, and off each optimizer that was given with it. Returns the model."""
+    importlib.import_module(_SAVERS).remove_savers(model)
+    return model

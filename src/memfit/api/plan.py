@@ -1,0 +1,259 @@
+"""`memfit.plan`, `memfit.plan_script`, `memfit.calibrate` and `memfit.training_arguments`."""
+
+import dataclasses
+import functools
+import os
+import pkgutil
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+from memfit.api.measure import read_device
+from memfit.api.observing import observer
+from memfit.api.request import (
+    DATA_OPTIONS,
+    JOB_OPTIONS,
+    LINK_OPTIONS,
+    RECIPE_OPTIONS,
+    Devices,
+    Model,
+    Request,
+    Size,
+    check_names,
+    given,
+    option_names,
+    read_devices,
+)
+from memfit.core.calibration import Calibration
+from memfit.core.data import Data
+from memfit.core.device import Device
+from memfit.core.errors import DoesNotFitError, InputError, PlanWarning
+from memfit.core.forecast import Forecast
+from memfit.core.job import Recipe
+from memfit.core.options import flag_name
+from memfit.core.plan import Advice, File, FoundJob, Goal, Plan, load_plan
+from memfit.core.trainer_options import arguments_for, trainer_options
+from memfit.measurement.trials import worker_environment
+from memfit.models.sources import ModelSource
+from memfit.planning.knobs import Bounds, Problem
+from memfit.planning.planner import Planner
+from memfit.process.worker import Worker
+from memfit.reports.plan import refusal
+from memfit.scripts.command import Command
+from memfit.scripts.launch import Order, run_script
+
+Rehearse = Callable[[Plan], Forecast]
+
+GOAL_OPTIONS = option_names(Goal)
+_UNDER_TRAINER = Bounds(may_drop_mask=False, may_step_in_backward=False, may_choose_layout=False)
+
+
+def plan(
+    model: Model | Any,
+    device: Devices = None,
+    *,
+    memory: Size = None,
+    host_memory: Size = None,
+    margin: Size = None,
+    quiet: bool = False,
+    **options: Any,
+) -> Plan:
+    """Find the fastest recipe that fits, with no GPU and no weights, or raise `DoesNotFitError`.
+
+    If the best is only `tight`, it is returned with a `PlanWarning`.
+
+    `model` is a hub id, a folder, a preset or a `Trainer`, whose job is then read from it. Several devices give the
+    plan for the smallest that fits. `options` are the fields of `Goal`, `Job`, `Data` and `Links`; those of
+    `Recipe` fix a knob. `plan.advice` holds the runners-up and the trade-offs.
+
+        >>> memfit.plan("gpt2", "t4", seq=1024, global_batch=32).save("plan.json")  # doctest: +SKIP
+    """
+    links = {name: options.pop(name, None) for name in LINK_OPTIONS}
+    trainers = sys.modules.get("transformers.trainer")
+    if trainers is not None and isinstance(model, trainers.Trainer):
+        found = pkgutil.resolve_name("memfit.scripts.trainer_job:read_trainer")(model)
+        if device is None:
+            choose_device = pkgutil.resolve_name("memfit.scripts.check.cards:choose_device")
+            device = choose_device(model.args.device, None, memory, None)
+        rehearse = functools.partial(pkgutil.resolve_name("memfit.scripts.check.trainer:rehearse_plan"), model)
+        question = Question.about_trainer(
+            found, rehearse, read_devices(device, memory, host_memory, links, margin), options
+        )
+    else:
+        question = Question.about_model(model, read_devices(device, memory, host_memory, links, margin), options)
+    return question.plan(quiet)
+
+
+def plan_script(
+    command: str | Sequence[str | os.PathLike[str]],
+    device: Devices = None,
+    *,
+    memory: Size = None,
+    host_memory: Size = None,
+    margin: Size = None,
+    quiet: bool = False,
+    **options: Any,
+) -> Plan:
+    """`plan`, for the `Trainer` that a script makes. The script is stopped as it calls `train`."""
+    links = {name: options.pop(name, None) for name in LINK_OPTIONS}
+    return Question.about_script(command, read_devices(device, memory, host_memory, links, margin), options).plan(quiet)
+
+
+def calibrate(device: str | None = None) -> Calibration:
+    """Measure this machine's GPU, or its CPU, and store the rates for every later prediction of time on it."""
+    name = read_device(device, "calibrate")
+    with Worker(worker_environment(on_cpu=name == "cpu")) as worker:
+        calibration: Calibration = worker.call("memfit.measurement.calibration:calibrate", name)
+    calibration.save()
+    return calibration
+
+
+def training_arguments(plan: Plan | File, arguments: Any = None, /, **others: Any) -> Any:
+    """The `TrainingArguments` that match a plan, with `others` besides.
+
+    `arguments` is another class to make, such as `SFTConfig`, or an instance whose other settings are kept.
+    The model still needs `memfit.apply(model, plan)`.
+    """
+    plan = load_plan(plan)
+    options = trainer_options(plan)
+    if "optim" not in options:
+        wanted = f"{plan.recipe.optimizer_impl} {plan.job.optimizer} {plan.job.optimizer_arg or ''}".rstrip()
+        warnings.warn(f"Trainer has no optim for {wanted}. Give it one, in optimizers=.", PlanWarning, stacklevel=2)
+    if arguments is None:
+        may_reach_trl = "trl" in sys.modules and plan.job.task == "causal-lm"
+        plain, with_length = (
+            "transformers:TrainingArguments",
+            "memfit.scripts.trl_arguments:TrainingArgumentsWithLength",
+        )
+        arguments = pkgutil.resolve_name(with_length if may_reach_trl else plain)
+    return _on_planned_devices(arguments_for(plan, arguments, others), plan)
+
+
+def _on_planned_devices(arguments: Any, plan: Plan) -> Any:
+    """Trainer takes its number of processes from the launcher, and the global batch follows it."""
+    planned, found = plan.recipe.devices, arguments.world_size
+    if planned != found:
+        launch = f"torchrun --nproc-per-node {planned}" if planned > 1 else "python"
+        raise InputError(
+            f"The plan is for {planned} device{'s' * (planned > 1)} and this run has {found}, so its global batch "
+            f"would be {plan.global_batch // planned * found}, not {plan.global_batch}. Start the script with "
+            f"`{launch}`, or plan again with --devices {found}."
+        )
+    return arguments
+
+
+@dataclass(frozen=True)
+class Question:
+    planner: Planner
+    config: dict[str, Any] | None = None
+    data: Data | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    peculiarity: str | None = None
+
+    @classmethod
+    def about_model(cls, model: Model, devices: list[Device], options: dict[str, Any]) -> "Question":
+        check_names(options, [*JOB_OPTIONS, *RECIPE_OPTIONS, *DATA_OPTIONS, *GOAL_OPTIONS])
+        goal = Goal(**given(options, GOAL_OPTIONS))
+        if goal.maximize == "seq" and (options.get("seq") or options.get("data")):
+            raise InputError("--maximize seq finds the length itself. Leave --seq and --data out.")
+        request = Request.read(model, {name: value for name, value in options.items() if name not in GOAL_OPTIONS})
+        return cls.about_request(request.sized_by_data(), devices, goal, options)
+
+    @classmethod
+    def about_request(cls, request: Request, devices: list[Device], goal: Goal, options: dict[str, Any]) -> "Question":
+        if request.is_sweep:
+            raise InputError("plan chooses the micro-batch. Give one --batch to fix it, or leave it out.")
+        pinned = _pinned(options)
+        if not (goal.global_batch or goal.maximize or "batch" in pinned) and "batch" in request.source.options:
+            goal = dataclasses.replace(goal, global_batch=request.recipes[0].global_batch)
+        bounds = Bounds(may_drop_mask=not request.data.packing)
+        problem = Problem(request.source.without_checkpointing(), request.job, devices[0], pinned, bounds)
+        return cls(Planner(problem, devices, goal, adds_devices=True), data=request.data, notes=request.findings)
+
+    @classmethod
+    def about_trainer(
+        cls, found: FoundJob, rehearse: Rehearse, devices: list[Device], options: dict[str, Any]
+    ) -> "Question":
+        check_names(options, [*JOB_OPTIONS, *RECIPE_OPTIONS, *GOAL_OPTIONS])
+        if missing := [flag_name(name) for name in found.unmeasured if not options.get(name)]:
+            raise InputError(
+                f"{' '.join(found.warnings)} So no plan could promise to fit. Give {' and '.join(missing)} (in Python, "
+                "the keyword), the most that the data can have; or cut its rows to max_length, or load it whole."
+            )
+        goal = Goal(**given(options, GOAL_OPTIONS))
+        if goal.global_batch is None and goal.maximize != "batch":
+            goal = dataclasses.replace(goal, global_batch=found.global_batch)
+        job = dataclasses.replace(found.on(_pinned(options).get("devices", 1)), **given(options, JOB_OPTIONS))
+        problem = Problem(ModelSource(found.config), job, devices[0], _pinned(options), _UNDER_TRAINER)
+        if found.peculiarity is None:
+            is_shared = problem.pinned.get("devices", 1) > 1 and not options.get("global_batch") and goal.global_batch
+            shared = f"The devices share the trainer's batch of {found.global_batch}. --global-batch sets another."
+            notes = (shared,) if is_shared else ()
+            return cls(Planner(problem, devices, goal), found.config, notes=notes, warnings=found.warnings)
+        if job != found.job or goal.allow or goal.maximize == "seq" or Recipe(**problem.pinned).parallel:
+            raise InputError(
+                f"{found.peculiarity}, so a plan must be confirmed on that trainer as it stands, which rules out job "
+                "flags, --devices, --allow and --maximize seq. Make the change in the trainer, and plan again."
+            )
+        problem = dataclasses.replace(problem, rehearse=functools.partial(_on_the_trainer, rehearse))
+        note = f"{found.peculiarity}, so the plan was tried on a simulation of that trainer."
+        return cls(Planner(problem, devices, goal), found.config, None, (note,), found.warnings, found.peculiarity)
+
+    @classmethod
+    def about_script(
+        cls, command: Any, devices: list[Device], options: dict[str, Any], stdout: IO[Any] | int | None = None
+    ) -> "Question":
+        Goal(**given(options, GOAL_OPTIONS))  # Only to refuse a mistake before the script starts.
+        if devices[0].backend == "cpu":
+            raise InputError("--device: a script runs on a simulated GPU. Give a card from `memfit devices`.")
+        found = run_script(Order(Command.read(command), devices[0], stretches=True, seeks_job=True), stdout)
+        if not isinstance(found, FoundJob):
+            raise InputError(
+                "The script never called a transformers Trainer's `train`, so its job cannot be read. Give the model "
+                "and its job as flags instead: memfit plan MODEL --seq N --global-batch N."
+            )
+
+        def rehearse(plan: Plan) -> Forecast:
+            order = Order(Command.read(command), plan.devices[0], stretches=True, plan=plan)
+            return run_script(order, subprocess.DEVNULL, subprocess.DEVNULL)  # Its output has been shown once.
+
+        return cls.about_trainer(found, rehearse, devices, options)
+
+    def advise(self, quiet: bool) -> Advice:
+        with observer(quiet) as display:
+            self.planner.report_to(lambda activity: display.progress(activity, 0, None))
+            advice = self.planner.advise()
+        return dataclasses.replace(advice, notes=(*self.notes, *advice.notes), warnings=self.warnings)
+
+    def plan(self, quiet: bool) -> Plan:
+        advice = self.advise(quiet)
+        best = advice.results[0]
+        if not best.is_worth_trying:
+            raise DoesNotFitError(refusal(advice), best)
+        with observer(quiet) as display:
+            for text in (*advice.notes, *best.warnings):
+                display.note(f"memfit: {text}")
+        for text in (*advice.warnings, *([] if best.fits else [refusal(advice)])):
+            warnings.warn(text, PlanWarning, stacklevel=3)
+        return self.plan_of(advice)
+
+    def plan_of(self, advice: Advice) -> Plan:
+        return dataclasses.replace(Plan.of(advice, self.config, self.data), peculiarity=self.peculiarity)
+
+
+def _on_the_trainer(rehearse: Rehearse, by_flags: Forecast) -> Forecast:
+    """The trainer's memory. A script's forecast knows little of its job, and has no time."""
+    seen = rehearse(Plan.of(Advice(Goal(), (by_flags,))))
+    kept = {name: getattr(by_flags, name) for name in ("job", "recipe", "device", "model", "step_seconds", "script")}
+    return dataclasses.replace(seen, **kept)
+
+
+def _pinned(options: dict[str, Any]) -> dict[str, Any]:
+    """As `Recipe` reads them. In Python, False or () rules a saver out."""
+    typed = {name: options[name] for name in RECIPE_OPTIONS if options.get(name) is not None}
+    recipe = Recipe(**typed)
+    return {name: getattr(recipe, name) for name in typed}

@@ -1,1 +1,0 @@
-"""Read what `torch.cuda.memory._dump_snapshot` writes."""

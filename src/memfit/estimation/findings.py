@@ -1,0 +1,262 @@
+"""Doubts about a job given by flags. Findings bear on its verdict, and warnings say that it is unwise."""
+
+import inspect
+import math
+import re
+import sys
+import tomllib
+from collections.abc import Collection, Iterator
+from importlib import resources
+from typing import Any
+
+import torch
+
+from memfit.core.allocator_settings import AllocatorSettings
+from memfit.core.device import Device
+from memfit.core.forecast import Finding, Forecast
+from memfit.core.job import TOKEN_TASKS, Job
+from memfit.core.options import flag_name
+from memfit.core.trace import Trace
+from memfit.core.units import format_bytes
+from memfit.estimation.timing import links_assumption
+from memfit.estimation.verdict import shortfall, with_finding
+from memfit.models.config import has_global_attention
+from memfit.models.sources import ModelSource
+from memfit.savers.attention_kernel import has_grouped_heads
+from memfit.tasks.batches import question_tokens
+from memfit.training.workload import Workload
+
+_ASKS_FOR_CUDA = re.compile(r"""\.is_cuda\b|\.type\s*(==|!=|in)\s*\(?["']cuda|is_autocast_enabled\(\)""")
+_OTHER_INPUTS = re.compile("vision|visual|image|video|audio|speech")
+_WIDEST_FLASH_HEAD = 192  # That every card with the flash kernel can train.
+_OWN_SCRIPT = "memfit estimate --device D -- python train.py"
+
+
+def job_findings(asked: Job, workload: Workload, trace: Trace) -> Iterator[Finding]:
+    job, model = workload.job, workload.base_model
+    config, built = model.config, type(model).__name__
+    saved = built if built in config.architectures else next(iter(config.architectures), built)
+    is_multimodal = any(_OTHER_INPUTS.search(name) and getattr(config, name, None) for name in config.sub_configs)
+    # No head is wider than the vocabulary, but multiple choice multiplies the batch.
+    may_need_more = "MultipleChoice" in saved or ("For" in saved and job.task not in TOKEN_TASKS)
+    if is_multimodal and asked.task is None and (job.seq is not None or saved != built):
+        kind = "images" if job.seq is None else "text"
+        text = (
+            f"The model takes more than {kind}, and the simulated batch holds nothing else. If yours does not either, "
+            f"give --task {job.task}. Otherwise simulate your own script: {_OWN_SCRIPT}"
+        )
+        yield Finding("multimodal-inputs", text, "no-verdict")
+    elif asked.task is None and saved != built and not hasattr(config, "auto_map"):
+        text = (
+            f"The checkpoint is a {saved}, which is none of memfit's tasks, so it is sized as a {built}. "
+            f"Give --task to choose the head that you train, or simulate your own script: {_OWN_SCRIPT}"
+        )
+        yield Finding("stand-in-head", text, "no-verdict" if may_need_more else "none")
+    if unverified := unverified_architectures().get(config.model_type):
+        text = f"memfit's accuracy is not confirmed for this architecture: {unverified}. `memfit measure` can check it."
+        yield Finding("unchecked-architecture", text, "wider-margin")
+    if workload.card.backend != "cpu" and _branches_on_cuda(model):
+        text = "The model's code has branches for CUDA tensors, and the simulation takes the other ones."
+        yield Finding("cuda-branches", text, "wider-margin")
+    if (growth_bytes := trace.growth_bytes()) > 0:
+        text = (
+            f"Memory still grew by {format_bytes(growth_bytes)} in the last step simulated. "
+            f"Your own script is followed further: {_OWN_SCRIPT}"
+        )
+        yield Finding("still-growing", text, "no-verdict")
+
+
+def job_warnings(source: ModelSource, asked: Job, workload: Workload, kernels: Collection[str]) -> Iterator[str]:
+    device = workload.card
+    yield from _model_warnings(source, asked, workload)
+    if device.emulates_bf16 and workload.job.precision.endswith("bf16"):
+        yield (
+            f"{device.name} only emulates bf16: it is slow, and no fused attention kernel takes it. "
+            "--precision amp-fp16 suits this card."
+        )
+    elif "math" in kernels and device.backend != "cpu":
+        yield (
+            "No fused attention kernel takes these inputs, so PyTorch falls back to one whose memory grows with the "
+            "square of the length. --attention efficient avoids that, or says why it cannot."
+        )
+    settings = AllocatorSettings.parse(workload.recipe.alloc_conf)
+    can_collect = settings.per_process_memory_fraction < 1 and not settings.expandable_segments
+    if workload.recipe.alloc_conf and device.backend == "cpu":
+        yield "--alloc-conf has no effect on the CPU, which has no caching allocator."
+    elif settings.garbage_collection_threshold and not can_collect:
+        yield "PyTorch ignores garbage_collection_threshold without a memory fraction, and with expandable segments."
+    if workload.job.dense_attention or any(step > 1 for step in workload.job.dilation):
+        flag = "--attention dense" if workload.job.dense_attention else "--dilation"
+        yield f"{flag} changes which tokens attend to which, so the results differ from the plain model's."
+    if workload.recipe.offload and device.backend == "cpu":
+        yield "--offload moves nothing on the CPU, whose memory is the host's."
+    if workload.recipe.lean_dropout and device.backend != "cpu":
+        yield "--lean-dropout changes nothing on a card, whose kernels already fuse dropout and keep a byte or less."
+    if workload.recipe.shards > 1 and workload.recipe.grad_accum > 1 and not workload.recipe.sync_each_batch:
+        yield (
+            "While micro-batches accumulate, every device holds the whole gradients. "
+            "--sync-each-batch shards them each time, for more traffic."
+        )
+    yield from _layout_warnings(workload)
+    if workload.recipe.staleness:
+        yield "--schedule async updates the weights while micro-batches are under way, which changes what is learned."
+    if asked.eval_generate and workload.recipe.parallel == "pipeline":
+        yield "A pipeline does not generate, so its evaluation gives only the loss. `memfit evaluate` scores the text."
+
+
+def mask_may_help(workload: Workload, kernels: Collection[str]) -> bool:
+    """With no mask, transformers leaves heads grouped. Where flash cannot run, that may leave only the math kernel."""
+    job, device = workload.job, workload.card
+    is_wide = any(
+        (getattr(module, "head_dim", 0) or 0) > _WIDEST_FLASH_HEAD for module in workload.base_model.modules()
+    )
+    lacks_flash = job.precision == "fp32" or device.capability < (8, 0) or job.quantize is not None or is_wide
+    is_fused = workload.recipe.attention == "sdpa" and "math" not in kernels and device.backend != "cpu"
+    return job.padding == "padded" and lacks_flash and is_fused and has_grouped_heads(workload.base_model)
+
+
+def worse_padding(padded: Forecast, unpadded: Forecast) -> Forecast:
+    if shortfall(unpadded) <= shortfall(padded) or "math" not in unpadded.attention_kernels:
+        return max(padded, unpadded, key=shortfall)
+    text = (
+        "These figures are for a batch with no padding, which has no mask, so that its grouped heads take the unfused "
+        f"attention kernel. With a padding token in every batch (--padding padded) it needs "
+        f"{format_bytes(padded.peak_device_bytes)}. --attention efficient avoids that kernel too."
+    )
+    return with_finding(unpadded, Finding("unpadded-batch", text))
+
+
+def unpadded_warnings(padded: Forecast, unpadded: Forecast) -> Iterator[str]:
+    matters = padded.batch == 1 or unpadded.verdict != padded.verdict
+    if matters and "math" in unpadded.attention_kernels and unpadded.peak_device_bytes > padded.peak_device_bytes:
+        consequence = {"fits": "still fits", "does-not-fit": "does not fit"}.get(unpadded.verdict, "may not fit")
+        which = "Every batch of 1 that is not padded to a fixed length" if padded.batch == 1 else "A batch of full rows"
+        yield (
+            f"{which} has no mask, and its grouped heads then take the unfused attention kernel. At batch "
+            f"{padded.batch} that needs {format_bytes(unpadded.peak_device_bytes)}, which {consequence}. "
+            "--padding none shows it; --attention efficient, or a padding token in every batch, avoids it."
+        )
+
+
+def unverified_architectures() -> dict[str, str]:
+    return tomllib.loads(resources.files("memfit.models").joinpath("unverified.toml").read_text(encoding="utf-8"))
+
+
+def _layout_warnings(workload: Workload) -> Iterator[str]:
+    recipe = workload.recipe
+    if recipe.parallel and recipe.devices == 1:
+        yield f"--parallel {recipe.parallel} saves nothing on one device. --devices says how many there are."
+    weights = dict(workload.base_model.named_parameters()) if recipe.shards > 1 else {}
+    short = {name: weight for name, weight in weights.items() if len(weight) < recipe.shards}
+    if 2 * sum(weight.numel() for weight in short.values()) > sum(weight.numel() for weight in weights.values()):
+        name = max(short, key=lambda name: short[name].numel())
+        rows = len(short[name])
+        yield (
+            f"FSDP2 cuts weights by rows, and {name} has only {rows}. Past {rows} devices its shards get no smaller, "
+            f"and what is gathered is padded. --shard-group {math.gcd(rows, recipe.devices)} avoids the padding."
+        )
+
+
+def _model_warnings(source: ModelSource, asked: Job, workload: Workload) -> Iterator[str]:
+    if source.warning:
+        yield source.warning
+    if "auto_map" in source.fields and not asked.trust_remote_code:
+        built = type(workload.base_model).__name__
+        yield f"The model has code of its own, and {built} stands in for it. --trust-remote-code runs its own."
+
+
+def _branches_on_cuda(model: Any) -> bool:
+    try:
+        return bool(_ASKS_FOR_CUDA.search(inspect.getsource(inspect.getmodule(model) or inspect)))
+    except OSError:
+        return False
+
+
+# JOINED: What a forecast takes for granted about the job and the device.
+
+
+def job_assumptions(source: ModelSource, asked: Job, workload: Workload) -> Iterator[str]:
+    job, device, config = workload.job, workload.card, workload.base_model.config
+    yield software_assumption()
+    for name in ("seq", "target_seq"):
+        if getattr(asked, name) is None and getattr(job, name) is not None:
+            yield f"No {flag_name(name)} was given, so it is taken as {getattr(job, name):,} tokens."
+    if has_global_attention(config) and job.global_tokens is None:
+        yield f"No --global-tokens was given, so {_default_global_attention(workload)}"
+    if job.eval_generate:
+        yield "No generated sequence ends early."
+    if job.eval_generate and asked.eval_beams is None:
+        yield f"No --eval-beams was given, so it is {job.eval_beams}."
+    if job.lora_targets == ("all-linear",) and not asked.lora_targets:
+        yield f"peft has no default targets for {config.model_type}, so every linear layer is adapted."
+    if defaulted := ", ".join(_defaulted_sizes(source, job, config)):
+        yield f"The config leaves these sizes to transformers' defaults: {defaulted}."
+    if job.seq is not None and any(getattr(config, tower, None) for tower in ("vision_config", "audio_config")):
+        yield "The batch holds only text, so the model's image and audio parts count only as weights."
+    if workload.recipe.offload and device.backend != "cpu":
+        yield "Offloaded tensors are pinned, and PyTorch rounds each pinned buffer up to a power of two."
+    if workload.drops_layers:
+        yield "LayerDrop skips no layer, as in the step that needs the most."
+    yield from _layout_assumptions(workload)
+    yield from device_assumptions(device)
+
+
+def _layout_assumptions(workload: Workload) -> Iterator[str]:
+    recipe = workload.recipe
+    if recipe.devices > 1:
+        yield links_assumption(workload.card, recipe)
+        each = "pipeline" if recipe.parallel == "pipeline" else "rank"
+        batches = f"Every {each} gets a batch of this size, and " * (recipe.copies > 1)
+        yield f"{batches}{workload.card.local_ranks(recipe)} ranks share a machine's RAM."
+    if recipe.parallel == "pipeline":
+        yield "Messages between stages go through buffers of the host's, which are not counted."
+    if recipe.parallel == "fsdp":
+        mixed = ", gathered in 16 bits, with gradients summed in 32" * workload.job.precision.startswith("amp")
+        yield f"FSDP2 has a unit for each block and one for the rest{mixed}."
+
+
+def _defaulted_sizes(source: ModelSource, job: Job, config: Any) -> Iterator[str]:
+    given = {config.attribute_map.get(name, name) for name in source.fields | job.set}
+    if "encoder_layers" in given:
+        given.add("num_hidden_layers")
+    for size in ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size"):
+        name = config.attribute_map.get(size, size)
+        if name in vars(config) and name not in given:
+            yield f"{name}={getattr(config, name)}"
+
+
+def _default_global_attention(workload: Workload) -> str:
+    job = workload.job
+    if workload.base_model.config.is_encoder_decoder:
+        return "no token is global, as when LED gets no global mask. Summarisers usually want --global-tokens 1."
+    if job.task == "sequence-classification":
+        return "the first token is global, as the model arranges by itself."
+    if job.task == "question-answering":
+        return f"the question is global, and is taken as {question_tokens(job.seq or 0)} tokens long."
+    return "no token is global, as when the model gets no global mask."
+
+
+# JOINED: What every forecast takes for granted about the software and the device, whatever the job.
+
+_FIGURES = {"memory": "memory", "context": "memory outside the allocator", "specs": "architecture", "speed": "speed"}
+
+
+def software_assumption() -> str:
+    versions = f"torch {torch.__version__.partition('+')[0]}"
+    if "transformers" in sys.modules:
+        versions += f" and transformers {sys.modules['transformers'].__version__}"
+    return f"The job runs on {versions}, with no torch.compile and no kernels from other packages."
+
+
+def device_assumptions(device: Device) -> Iterator[str]:
+    if device.backend == "cpu":
+        yield f"Only tensors count, not Python and its libraries. Threads for kernels: {torch.get_num_threads()}."
+        return
+    yield (
+        f"No other process or display uses the card, and the job holds {format_bytes(device.context_bytes)} "
+        "outside PyTorch's allocator."
+    )
+    if device.collective_bytes:
+        yield f"NCCL holds {format_bytes(device.collective_bytes)} more. That is estimated, not measured."
+    for figure, reasoning in device.estimated_figures.items():
+        yield f"The card's {_FIGURES[figure]} is estimated: {reasoning.rstrip('.')}."

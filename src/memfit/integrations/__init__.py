@@ -1,1 +1,0 @@
-"""Users' own scripts and trainers, run on the simulated GPU."""

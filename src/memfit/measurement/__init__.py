@@ -1,0 +1,1 @@
+"""Real runs on a real device, and calibration."""

@@ -1,1 +1,0 @@
-"""Run stages of an unmodified model. Each runs the model's own `forward`, in which earlier parts only replay."""

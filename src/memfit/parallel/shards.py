@@ -1,0 +1,196 @@
+"""What a rank holds of a model that no rank holds whole."""
+
+import ctypes
+import functools
+import mmap
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from memfit.core.job import Recipe
+from memfit.core.partition import Partition, module_name
+from memfit.core.units import ceil_div
+from memfit.models.parts import holders
+from memfit.models.pretrained import holds_positions
+from memfit.parallel.internals import TorchDispatchMode, tree_leaves
+from memfit.parallel.ranks import Ranks
+
+
+class Holding(Protocol):
+    @property
+    def ranks(self) -> Ranks: ...
+
+    def kept(self, name: str, count: int) -> slice:
+        """Of a weight's `count` rows, those that must stay in RAM. While a model is built, `name` lacks its start."""
+
+    def gather_each(self, model: Any, weights: Iterable[torch.nn.Parameter]) -> Iterator[torch.Tensor | None]:
+        """Each whole, on the first rank's host. Every rank must go through them all."""
+
+
+def holding_of(recipe: Recipe, ranks: Ranks) -> Holding | None:
+    if recipe.partition:
+        return StageWeights(ranks, recipe.partition)
+    return Rows(ranks, recipe.shards) if recipe.parallel == "fsdp" else None
+
+
+# JOINED: The rows of each weight that one rank of a sharded run owns, and how to bring a weight together again.
+
+
+@dataclass(frozen=True)
+class Rows:
+    ranks: Ranks
+    shards: int
+
+    def kept(self, name: str, count: int) -> slice:
+        return self._own(count)
+
+    def gather_each(self, model: Any, weights: Iterable[torch.nn.Parameter]) -> Iterator[torch.Tensor | None]:
+        return map(self._gather, weights)
+
+    def _own(self, count: int) -> slice:
+        return self._of(self.ranks.rank % self.shards, count)
+
+    def _gather(self, weight: torch.Tensor) -> torch.Tensor | None:
+        """Each rank gives a DTensor, or a tensor whose own rows are right."""
+        weight, rank = weight.detach(), self.ranks.rank
+        piece = weight.to_local() if hasattr(weight, "to_local") else weight[self._own(len(weight))]
+        if not self.ranks.is_first:
+            if rank < self.shards and piece.numel():
+                dist.send(piece.cpu().contiguous(), 0, self.ranks.group)
+            return None
+        whole = torch.empty(weight.shape, dtype=weight.dtype, device="cpu")
+        whole[self._own(len(whole))] = piece
+        for other in range(1, self.shards):
+            if (rows := whole[self._of(other, len(whole))]).numel():
+                dist.recv(rows, other, self.ranks.group)
+        return whole
+
+    def _of(self, shard: int, count: int) -> slice:
+        """As `torch.chunk` cuts them."""
+        each = ceil_div(count, self.shards)
+        return slice(min(shard * each, count), min((shard + 1) * each, count))
+
+
+# JOINED: Build or load a model while keeping in RAM only the rows that this rank will own.
+#
+# The model is made exactly as one process makes it, so a seed gives the same weights in every layout. Once the work has
+# moved on from a weight, the pages of the other ranks' rows go back to the system, and read as zeros.
+
+_DEEPEST = 32  # A module may hold its own parent.
+
+
+class _Trimmer(TorchDispatchMode):
+    def __init__(self, holding: Holding) -> None:
+        super().__init__()
+        self._holding = holding
+        self._parents: dict[int, tuple[int, str]] = {}
+        """For a module's id or a weight's address, the id of the module that has it, and its name there."""
+        self._weights: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._in_use: set[int] = set()
+        self._vocabularies: set[int] = set()
+
+    def on_new_module(self, parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
+        """With added tokens there are two vocabularies: the job's, and the checkpoint's."""
+        if isinstance(module, torch.nn.Embedding) and not holds_positions(name):
+            self._vocabularies.add(module.num_embeddings)
+        if module is not None:
+            self._parents[id(module)] = id(parent), name
+            weakref.finalize(module, self._parents.pop, id(module), None).atexit = False  # Ids are used again.
+
+    def on_new_weight(self, module: torch.nn.Module, name: str, weight: torch.Tensor | None) -> None:
+        """Tables of tokens and positions stay whole, and so does the head, since growing one reads all of its rows."""
+        if weight is None or weight.dim() == 0 or isinstance(module, torch.nn.Embedding):
+            return
+        if weight.is_cpu and weight.is_contiguous() and len(weight) not in self._vocabularies:
+            self._weights[weight.data_ptr()] = weight
+            self._parents[weight.data_ptr()] = id(module), name
+            self.move_on({weight.data_ptr()})
+
+    def _name(self, key: int) -> str:
+        names: list[str] = []
+        while key in self._parents and len(names) < _DEEPEST:
+            key, name = self._parents[key]
+            names.append(name)
+        return ".".join(reversed(names))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = (each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor) and each.is_cpu)
+        if used := {tensor.data_ptr() for tensor in tensors}.intersection(self._weights):
+            self.move_on(used)
+        return op(*args, **kwargs or {})
+
+    def move_on(self, used: set[int]) -> None:
+        for address in self._in_use - used:
+            if (weight := self._weights.get(address)) is not None and weight.data_ptr() == address and weight.numel():
+                own, row_bytes = self._holding.kept(self._name(address), len(weight)), weight.nbytes // len(weight)
+                _give_back(address, address + own.start * row_bytes)
+                _give_back(address + own.stop * row_bytes, address + weight.nbytes)
+        if self._in_use - used and hasattr(_c_library(), "malloc_trim"):  # glibc would keep what was freed meanwhile.
+            _c_library().malloc_trim(0)
+        self._in_use = used
+
+
+@functools.cache
+def _c_library() -> Any:
+    return ctypes.CDLL(None)
+
+
+def _give_back(start: int, end: int) -> None:
+    start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+    if start < end:
+        _c_library().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
+@contextmanager
+def keeping_only(holding: Holding | None) -> Iterator[None]:
+    """Only Linux takes pages back in this way. Elsewhere the model stays whole until it is sharded."""
+    if holding is None or holding.ranks.size == 1 or sys.platform != "linux":
+        yield
+        return
+    trimmer = _Trimmer(holding)
+    with (
+        mock.patch.dict("os.environ", HF_DEACTIVATE_ASYNC_LOAD="1"),  # Its threads would load ahead of the trimming.
+        torch.nn.modules.module.register_module_module_registration_hook(trimmer.on_new_module),
+        torch.nn.modules.module.register_module_parameter_registration_hook(trimmer.on_new_weight),
+        trimmer,
+    ):
+        yield
+    trimmer.move_on(set())
+
+
+# JOINED: The weights that one rank of a pipeline keeps while a model loads, and gives when it is saved.
+
+
+@dataclass(frozen=True)
+class StageWeights:
+    ranks: Ranks
+    partition: Partition
+
+    def kept(self, name: str, count: int) -> slice:
+        """Only other ranks' blocks are dropped. Weights outside the blocks may be tied to this rank's."""
+        stages = self.partition.stages
+        ranks = {stage.rank for stage in stages for part in stage.parts if name.startswith(f"{module_name(part)}.")}
+        is_in_block = any(piece.isdigit() for piece in name.split("."))
+        return slice(0, 0 if is_in_block and ranks and self.ranks.rank % self.partition.ranks not in ranks else count)
+
+    def gather_each(self, model: Any, weights: Iterable[torch.nn.Parameter]) -> Iterator[torch.Tensor | None]:
+        found = holders(model, self.partition)
+        for weight in weights:
+            yield self._gather(weight.detach(), found[weight][0])
+
+    def _gather(self, weight: torch.Tensor, holder: int) -> torch.Tensor | None:
+        if not self.ranks.is_first:
+            if self.ranks.rank == holder:
+                dist.send(weight.cpu().contiguous(), 0, self.ranks.group)
+            return None
+        if holder == 0:
+            return weight.cpu().contiguous()
+        dist.recv(whole := torch.empty(weight.shape, dtype=weight.dtype, device="cpu"), holder, self.ranks.group)
+        return whole

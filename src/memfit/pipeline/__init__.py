@@ -1,0 +1,1 @@
+"""Pipeline parallelism: cutting a model into stages, predicting them, and running them."""

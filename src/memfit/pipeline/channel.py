@@ -1,0 +1,154 @@
+"""Carry messages between the ranks of a pipeline. Sending never waits, so no timetable can deadlock.
+
+Messages go through the host, over gloo. Cards without NVLink mostly do that anyway, and it takes none of their memory.
+"""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from memfit.core.units import round_up
+from memfit.parallel.internals import tree_map_only
+from memfit.parallel.ranks import Ranks
+
+# JOINED: What one stage hands to the next, or back.
+
+Place = tuple[str, int]
+"""A call of a part, and one leaf of what it returned."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """A tensor without its values."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    needs_gradient: bool
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Form":
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
+
+    @property
+    def size_bytes(self) -> int:
+        return torch.Size(self.shape).numel() * self.dtype.itemsize
+
+    def empty(self, device: torch.device) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device=device)
+
+
+@dataclass
+class Message:
+    tensors: dict[Place, torch.Tensor] = field(default_factory=dict)
+    outputs: dict[str, Any] = field(default_factory=dict)
+    """What each part so far returned, with a Form for each tensor. So every micro-batch may have its own shapes."""
+
+
+class StandIns:
+    """Tensors that take no room. If one ever reached the loss, that would be NaN, and the run would stop."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._scalars: dict[torch.dtype, torch.Tensor] = {}
+
+    def like(self, model: Form | torch.Tensor) -> torch.Tensor:
+        if (dtype := model.dtype) not in self._scalars:
+            filling = torch.nan if dtype.is_floating_point else 0
+            self._scalars[dtype] = torch.full((), filling, dtype=dtype, device=self._device)
+        return self._scalars[dtype].expand(model.shape)
+
+
+def forms_in(output: Any) -> Any:
+    return tree_map_only(torch.Tensor, Form.of, output)
+
+
+_ALIGNMENT_BYTES = 64
+_LENGTH_BYTES = 8  # A message is the length of its header, the header, and then its tensors.
+
+
+class Channel(Protocol):
+    rank: int
+
+    def send(self, message: Message, rank: int, stage: int, phase: str) -> None:
+        """To the `stage` on that `rank`, for its turn in that `phase`."""
+
+    def receive(self, rank: int, stage: int, phase: str, device: torch.device) -> Message: ...
+
+    def finish(self, only_older: bool = False) -> None:
+        """Wait until all that was sent has arrived, or all that was sent before the last call of this."""
+
+    def open_groups(self, groups: Sequence[tuple[int, ...]]) -> None:
+        """Every rank gives every group that `add_up` will be given on any."""
+
+    def add_up(self, tensor: torch.Tensor, ranks: tuple[int, ...]) -> None: ...
+
+    def on_any_rank(self, conditions: list[bool]) -> list[bool]: ...
+
+
+class RankPost:
+    def __init__(self, ranks: Ranks) -> None:
+        self.rank, self._ranks = ranks.rank, ranks
+        self._on_the_way: list[tuple[Any, torch.Tensor]] = []
+        self._older = 0
+        self._groups: dict[tuple[int, ...], Any] = {}
+
+    def send(self, message: Message, rank: int, stage: int, phase: str) -> None:
+        forms = {place: Form.of(tensor) for place, tensor in message.tensors.items()}
+        header = _host_bytes(pickle.dumps((forms, message.outputs)))
+        payload = _host_bytes(_payload_bytes(forms))
+        for place, slot in _slots(payload, forms):
+            slot.copy_(message.tensors[place].detach())
+        for piece in (_host_bytes(len(header).to_bytes(_LENGTH_BYTES)), header, payload):
+            self._on_the_way.append((dist.isend(piece, rank, self._ranks.group, _tag(stage, phase)), piece))
+
+    def receive(self, rank: int, stage: int, phase: str, device: torch.device) -> Message:
+        def next_piece(size_bytes: int) -> torch.Tensor:
+            dist.recv(piece := _host_bytes(size_bytes), rank, self._ranks.group, _tag(stage, phase))
+            return piece
+
+        header_bytes = int.from_bytes(next_piece(_LENGTH_BYTES).numpy())
+        forms, outputs = pickle.loads(next_piece(header_bytes).numpy().data)
+        tensors = {
+            place: forms[place].empty(device).copy_(slot).requires_grad_(forms[place].needs_gradient)
+            for place, slot in _slots(next_piece(_payload_bytes(forms)), forms)
+        }
+        return Message(tensors, outputs)
+
+    def finish(self, only_older: bool = False) -> None:
+        count = self._older if only_older else len(self._on_the_way)
+        for work, _ in self._on_the_way[:count]:
+            work.wait()
+        del self._on_the_way[:count]
+        self._older = len(self._on_the_way)
+
+    def open_groups(self, groups: Sequence[tuple[int, ...]]) -> None:
+        self._groups = {ranks: dist.new_group(list(ranks)) for ranks in groups}
+
+    def add_up(self, tensor: torch.Tensor, ranks: tuple[int, ...]) -> None:
+        dist.all_reduce(tensor, group=self._groups[ranks])
+
+    def on_any_rank(self, conditions: list[bool]) -> list[bool]:
+        return [count > 0 for count in self._ranks.sum(conditions)] if conditions else []
+
+
+def _tag(stage: int, phase: str) -> int:
+    return 2 * stage + (phase == "backward") + 1
+
+
+def _host_bytes(content: bytes | int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+
+def _payload_bytes(forms: dict[Place, Form]) -> int:
+    return sum(round_up(form.size_bytes, _ALIGNMENT_BYTES) for form in forms.values()) or _ALIGNMENT_BYTES
+
+
+def _slots(payload: torch.Tensor, forms: dict[Place, Form]) -> Iterator[tuple[Place, torch.Tensor]]:
+    start = 0
+    for place, form in forms.items():
+        yield place, payload[start : start + form.size_bytes].view(form.dtype).view(form.shape)
+        start += round_up(form.size_bytes, _ALIGNMENT_BYTES)

@@ -1,1 +1,0 @@
-"""Cut a model into the stages of a pipeline, and predict how they run."""

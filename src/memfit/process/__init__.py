@@ -1,0 +1,1 @@
+"""The one way to start, call and end a worker process."""

@@ -1,0 +1,221 @@
+"""Let torchrun or `accelerate launch` read its own command, and stop it before it starts anything.
+
+What comes back is the order for rank 0: its script, its arguments and its environment.
+"""
+
+import argparse
+import dataclasses
+import importlib
+import os
+import subprocess
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from memfit.core.errors import InputError, MemfitError, summarise
+from memfit.core.patches import answering, around, refusing, replace
+from memfit.core.units import parse_count
+from memfit.scripts.command import ACCELERATE, TORCHRUN, Command, count_cards, starts_python
+from memfit.scripts.imports import when_imported
+from memfit.scripts.launch import Order
+from memfit.scripts.libraries.unsupported import REASONS
+from memfit.simulator.cuda_shim import simulate_cuda
+
+_PORT = 29500
+_UNCOUNTED = 9973  # The cards that a launcher finds when nobody has said, so that its use of them shows.
+_ON_THE_CPU = "The launcher is told to train on the CPU, and a script runs on a simulated GPU."
+_NO_PYTHON = "--no-python starts a program that memfit cannot follow. Give the launcher the Python script itself."
+_OTHER_LAUNCHERS = {
+    "deepspeed_launcher": REASONS["deepspeed"],
+    "tpu_launcher": "memfit cannot simulate a TPU. Launch it for GPUs.",
+    "tpu_pod_launcher": "memfit cannot simulate a TPU. Launch it for GPUs.",
+    "sagemaker_launcher": "memfit cannot follow a launch on SageMaker. Give a config for the local machine.",
+}
+
+
+def first_rank(order: Order) -> Order:
+    """For `accelerate launch`, the process is of no use afterwards: the script must be the first to import it."""
+    try:
+        return _accelerate(order) if order.command.target == ACCELERATE else _torchrun(order)
+    except MemfitError:
+        raise
+    except SystemExit:
+        raise InputError("The launcher exited without starting a script.") from None
+    except Exception as error:
+        raise InputError(f"The launcher refuses its command. {summarise(error)}") from error
+
+
+def _torchrun(order: Order) -> Order:
+    launcher = importlib.import_module(order.command.target)
+    complain, argparse.ArgumentParser.error = argparse.ArgumentParser.error, _complain  # type: ignore[assignment,method-assign]
+    try:
+        return _under_torchrun(order, launcher.parse_args(list(order.command.arguments)))
+    finally:
+        argparse.ArgumentParser.error = complain  # type: ignore[method-assign]
+
+
+def _complain(_: Any, message: str) -> NoReturn:
+    raise InputError(f"The launcher cannot read its command: {message}.")
+
+
+def _accelerate(order: Order) -> Order:
+    found: list[Order] = []
+    argparse.ArgumentParser.error = _complain  # type: ignore[assignment,method-assign]
+    cards = count_cards(order.cards, order.command.variables)
+    with simulate_cuda(order.device, cards or _UNCOUNTED):
+        launcher: Any = importlib.import_module(ACCELERATE)
+        launcher.logger.disabled = cards is None  # It would print that count.
+        catch_launchers(order, found.append)
+        arguments = launcher.launch_command_parser().parse_args(list(order.command.arguments))
+        arguments.debug = False  # It would print a refusal and exit.
+        launcher.launch_command(arguments)
+    return found[0]
+
+
+def catch_launchers(order: Order, note: Callable[[Order], None]) -> None:
+    """From now on they start nothing, and give `note` the order for rank 0."""
+    before = dict(os.environ)
+
+    def several(arguments: Any) -> None:
+        if "ACCELERATE_USE_MEGATRON_LM" in os.environ:
+            raise InputError("memfit cannot simulate Megatron-LM. Use --multi_gpu, or --use_fsdp --fsdp_version 2.")
+        note(_under_torchrun(with_variables(order, before, os.environ), arguments))
+
+    @when_imported(ACCELERATE)
+    def catch_accelerate(launcher: Any) -> None:
+        def alone(arguments: Any) -> None:
+            if arguments.cpu or arguments.use_cpu or arguments.mpirun_hostfile:
+                raise InputError(_ON_THE_CPU)
+            variables = launcher.prepare_simple_launcher_cmd_env(arguments)[1]
+            note(_running(with_variables(order, before, variables), arguments, {}))
+
+        replace(launcher, simple_launcher=alone, check_cuda_p2p_ib_support=answering(True))
+        replace(launcher, **{name: refusing(reason) for name, reason in _OTHER_LAUNCHERS.items()})
+        helpers = importlib.import_module("accelerate.utils.launch")
+        replace(helpers, is_port_in_use=answering(False), get_free_port=answering(_PORT))
+
+    when_imported(TORCHRUN)(lambda launcher: replace(launcher, run=several))
+
+
+def with_variables(order: Order, before: Mapping[str, str], after: Mapping[str, str]) -> Order:
+    """With those that a launcher has set."""
+    added = {name: value for name, value in after.items() if before.get(name) != value}
+    added.pop("ACCELERATE_CPU_AFFINITY", None)  # It asks the driver where the card is.
+    command = dataclasses.replace(order.command, variables=order.command.variables | added)
+    return dataclasses.replace(order, command=command)
+
+
+def _under_torchrun(order: Order, arguments: Any) -> Order:
+    """The variables are those of torch/distributed/elastic/agent/server/local_elastic_agent.py, in torch 2.13."""
+    fewest, _, most = str(arguments.nnodes).partition(":")
+    machines = _count(fewest, "--nnodes")
+    if order.cards and order.cards % machines:
+        raise InputError(f"--devices counts the cards of all {machines} machines, and {order.cards} does not divide.")
+    cards = count_cards(order.cards and order.cards // machines, order.command.variables)
+    local = _processes_per_machine(str(arguments.nproc_per_node), cards, machines)
+    variables = {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "TORCHELASTIC_RESTART_COUNT"), 0),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), machines * local),
+        "LOCAL_WORLD_SIZE": local,
+        "GROUP_WORLD_SIZE": machines,
+        "ROLE_NAME": arguments.role,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": arguments.master_port or _PORT,
+        "TORCHELASTIC_MAX_RESTARTS": arguments.max_restarts,
+        "TORCHELASTIC_RUN_ID": arguments.rdzv_id,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
+    if not getattr(arguments, "use_env", True):
+        arguments.training_script_args.insert(0, "--local-rank=0")
+    elastic = [f"Of --nnodes {arguments.nnodes}, the fewest machines are taken."] if most not in ("", fewest) else []
+    order = dataclasses.replace(
+        order, cards=cards or local, processes=machines * local, assumptions=(*order.assumptions, *elastic)
+    )
+    return _running(order, arguments, {name: str(value) for name, value in variables.items()})
+
+
+def _processes_per_machine(asked: str, cards: int | None, machines: int) -> int:
+    if asked in ("cpu", "xpu"):
+        raise InputError(f"--nproc-per-node {asked} is not for GPUs. Give a number.")
+    if asked in ("auto", "gpu", str(_UNCOUNTED), str(_UNCOUNTED // machines)):
+        if cards is None:
+            raise InputError("The launcher starts a process for each card. Say how many with --devices N, before `--`.")
+        return cards
+    if cards is not None and _count(asked, "--nproc-per-node") > cards:
+        raise InputError(
+            f"The launcher starts {asked} processes on each machine, and --devices or CUDA_VISIBLE_DEVICES leaves "
+            f"cards for {cards}. Make them agree."
+        )
+    return _count(asked, "--nproc-per-node")
+
+
+def _count(text: str, flag: str) -> int:
+    try:
+        return parse_count(text)
+    except InputError as error:
+        raise InputError(f"The launcher's {flag}: {error}") from None
+
+
+def _running(order: Order, arguments: Any, variables: dict[str, str]) -> Order:
+    if arguments.no_python:
+        raise InputError(_NO_PYTHON)
+    words = [*["-m"] * bool(arguments.module), arguments.training_script, *arguments.training_script_args]
+    return dataclasses.replace(order, command=order.command.running(words, variables))
+
+
+# JOINED: Follow a console script that only starts another script, as `trl sft` and `tune run` do.
+#
+# What it would start is noted and skipped. If the console script then ends without using the card, that is run instead.
+
+
+class Handover:
+    def __init__(self, order: Order, has_used_card: Callable[[], bool]) -> None:
+        self._order = dataclasses.replace(order, follows_handover=False)
+        self._has_used_card = has_used_card
+        self._found: list[Order] = []
+
+    def install(self, end: Callable[[], NoReturn]) -> None:
+        self._variables, self._folder = dict(os.environ), Path.cwd()
+        catch_launchers(self._order, self._found.append)
+
+        @around(subprocess.Popen, "__init__")
+        def start(original: Any, process: Any, args: Any, *options: Any, **named: Any) -> None:
+            if named.get("cwd") is None and self._note(args, named.get("env")):
+                args, named = ["true"], named | {"executable": None}
+            original(process, args, *options, **named)
+
+        @around(os, "system")
+        def start_shell(original: Any, command: Any) -> int:
+            return 0 if self._note(command, None) else original(command)
+
+        @around(os, "execv", "execve")  # The other forms call these.
+        def become(original: Any, path: Any, argv: Any, *variables: Any) -> None:
+            if self._note([path, *argv[1:]], *variables or [None]):
+                end()
+            original(path, argv, *variables)
+
+    def next_order(self, failed: bool) -> Order | None:
+        if not self._found:
+            return None
+        if failed or self._has_used_card():  # It needed what was skipped, so it runs again, as any script does.
+            return self._order
+        targets = [order.command.target for order in self._found]
+        if len(targets) > 1:
+            raise InputError(f"The command starts several scripts: {', '.join(targets)}. Give one of them after `--`.")
+        (order,) = self._found
+        note = f"The command hands its work to {Path(targets[0]).name}, so that is what memfit ran."
+        return dataclasses.replace(order, assumptions=(*order.assumptions, note))
+
+    def _note(self, words: Any, variables: Mapping[str, str] | None) -> bool:
+        words = os.fsdecode(words) if isinstance(words, (str, bytes, os.PathLike)) else list(map(os.fsdecode, words))
+        if self._has_used_card() or Path.cwd() != self._folder or not starts_python(words):
+            return False
+        started, first = Command.read(words), self._order.command
+        if started.kind == "code" or started.target == "pip":
+            return False
+        command = dataclasses.replace(
+            started, text=first.text, secrets=first.secrets, variables=first.variables | started.variables
+        )
+        order = dataclasses.replace(self._order, command=command)
+        self._found.append(with_variables(order, self._variables, os.environ if variables is None else variables))
+        return True

@@ -1,0 +1,267 @@
+"""Start the simulation that a script runs in."""
+
+import functools
+import os
+import types
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from memfit.core.device import Device
+from memfit.core.errors import SimulationError
+from memfit.core.forecast import Finding
+from memfit.core.patches import answering, around, is_at_least, refusing, replace
+from memfit.simulator import compiling, cuda_tensors, internals, storage, streams
+from memfit.simulator.call import ANY_ELEMENTWISE, Call
+from memfit.simulator.card import LiveCard
+from memfit.simulator.device import simulate
+from memfit.simulator.internals import has_storage
+from memfit.simulator.state import Rule, Simulation
+from memfit.simulator.values import Filled, tensors_in
+
+
+@contextmanager
+def simulate_cuda(device: Device, cards: int = 1) -> Iterator[Simulation]:
+    """Once in a process, before it imports anything that asks for a GPU. Of its `cards`, it may use only the first."""
+    with simulate(device, "cuda") as simulation:
+        card = simulation.recorder.card = LiveCard(device)
+        simulation.runs_script = simulation.recorder.sites.finds_script_lines = True
+        simulation.rules = checking_devices(simulation.rules)
+        install(simulation, card, cards)
+        cuda_tensors.install(simulation)
+        cuda_tensors.install_weights(simulation.host)
+        compiling.install(simulation)
+        install_finite(simulation)
+        install_layers(simulation)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Whatever the script starts must not reach a real card.
+        yield simulation
+
+
+# JOINED: `torch.cuda` and `torch.accelerator`. Only their lowest functions are replaced, and PyTorch derives the rest.
+
+_TOOLKIT_VERSIONS = {"cuda": ("cuda", "12.8"), "rocm": ("hip", "7.0.0")}
+_CUDNN_VERSION = 91002
+_NO_GRAPHS = "memfit cannot simulate CUDA graphs, which keep memory pools of their own. Run without them."
+_HostGenerator: Any = torch.Generator
+_SENSORS = "utilization", "memory_usage", "temperature", "power_draw", "clock_rate"
+
+
+class _GeneratorType(type(torch.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _HostGenerator)
+
+
+class Generator(torch.Generator, metaclass=_GeneratorType):
+    """Numbers for the card are drawn on the host."""
+
+    __module__ = "torch"
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        return _HostGenerator.__new__(_HostGenerator if torch.device(device).type == "cpu" else cls, "cpu")
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device("cuda", 0)
+
+
+def install(simulation: Simulation, card: LiveCard, cards: int) -> None:
+    answers = _device_answers(simulation, cards) | _memory_answers(simulation, card) | _stream_answers()
+    replace(torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams, **answers)
+    replace(torch.accelerator, torch.accelerator.memory, **_accelerator_answers(answers))
+    # Autocast asks this of a backend written in Python. The real module has no such name.
+    vars(torch.cuda).update(get_amp_supported_dtype=answering([torch.float16, torch.bfloat16]))
+    internals.mark_cuda_initialized(simulation.assume)
+    replace(torch, Generator=Generator, Stream=streams.Stream, Event=streams.Event)
+    replace(torch.cuda, default_generators=(Generator("cuda"),) * cards)
+    marks = dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), answering(0))
+    replace(torch.cuda.nvtx, range=lambda *_, **__: nullcontext(), **marks)
+    replace(torch.cuda.profiler, start=answering(None), stop=answering(None))
+    toolkit, version = _TOOLKIT_VERSIONS.get(simulation.device.backend, _TOOLKIT_VERSIONS["cuda"])
+    replace(torch.version, **{toolkit: getattr(torch.version, toolkit) or version})  # torchvision checks a real one.
+    replace(torch.backends.cuda, is_built=answering(True))
+    internals.answer_for_cudnn(_CUDNN_VERSION)
+
+    @around(torch.autograd.profiler.profile, "__init__")
+    def profile_the_host(original: Any, *args: Any, **kwargs: Any) -> None:
+        kept = {name: value for name, value in kwargs.items() if name not in ("use_device", "use_cuda")}
+        original(*args, **kept | {"use_cpu": True})
+
+    for other in (torch.backends.mps, torch.mps, torch.xpu):  # A laptop's own GPU.
+        around(other, "is_available")(answering(False))  # torch 2.14 looks for `__wrapped__` on it.
+
+
+def _device_answers(simulation: Simulation, cards: int) -> dict[str, Any]:
+    device = simulation.device
+
+    def device_count() -> int:
+        """A script may hide cards from itself."""
+        shown = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return min(cards, shown.count(",") + 1) if shown else cards
+
+    def set_device(chosen: Any) -> None:
+        if index := chosen if isinstance(chosen, int) else torch.device(chosen).index:
+            raise SimulationError(f"{simulation.where()} selects cuda:{index}, and memfit simulates one card.")
+
+    def read_sensor(*_: Any, **__: Any) -> int:
+        simulation.assume("The card's load, clock, temperature and power read as zero.")
+        return 0
+
+    return {
+        "is_available": answering(True),
+        "device_count": device_count,
+        # A seed and an offset, as DTensor expects. Numbers for the card are drawn from the host's generator.
+        "get_rng_state": lambda device=None: torch.zeros(16, dtype=torch.uint8, device="cpu"),
+        "set_rng_state": answering(None),
+        "current_device": answering(0),
+        "set_device": set_device,
+        "get_device_properties": answering(_properties(device)),
+        "get_arch_list": answering(["sm_{}{}".format(*device.capability)]),
+        "is_current_stream_capturing": answering(False),
+        "ipc_collect": answering(None),
+        "set_sync_debug_mode": answering(None),
+        "get_sync_debug_mode": answering(0),
+        "make_graphed_callables": refusing(_NO_GRAPHS),
+        "graph_pool_handle": refusing(_NO_GRAPHS),
+        "CUDAGraph": type("CUDAGraph", (), {"__init__": refusing(_NO_GRAPHS)}),
+        **dict.fromkeys(_SENSORS, read_sensor),
+    }
+
+
+def _properties(device: Device) -> types.SimpleNamespace:
+    """The catalogue has no clocks or caches. Libraries read them only to estimate speed."""
+    return types.SimpleNamespace(
+        name=device.title,
+        major=device.capability[0],
+        minor=device.capability[1],
+        total_memory=device.memory_bytes,
+        multi_processor_count=device.multiprocessors,
+        gcnArchName="gfx{}{}".format(*device.capability) if device.backend == "rocm" else device.title,
+        warp_size=64 if device.backend == "rocm" else 32,
+        max_threads_per_block=1024,
+        max_threads_per_multi_processor=2048,
+        regs_per_multiprocessor=65536,
+        shared_memory_per_block=49152,
+        uuid=uuid.UUID(int=0),
+        **dict.fromkeys(("is_integrated", "is_multi_gpu_board", "pci_bus_id", "pci_device_id", "pci_domain_id"), 0),
+        **dict.fromkeys(("clock_rate", "memory_clock_rate", "memory_bus_width", "L2_cache_size"), 1),
+    )
+
+
+def _memory_answers(simulation: Simulation, card: LiveCard) -> dict[str, Any]:
+    total_bytes = simulation.device.memory_bytes
+
+    def set_fraction(fraction: float, device: Any = None) -> None:
+        if not 0 <= fraction <= 1:
+            raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
+        card.set_memory_fraction(fraction)
+
+    def no_snapshot(*_: Any, **__: Any) -> list[Any]:
+        simulation.assume("The script asks for a snapshot of the allocator, and gets none.")
+        return []
+
+    return {
+        "memory_stats_as_nested_dict": lambda device=None: card.allocator.statistics(),
+        "reset_peak_memory_stats": lambda device=None: card.allocator.reset_peaks(),
+        "reset_accumulated_memory_stats": lambda device=None: card.allocator.reset_totals(),
+        "mem_get_info": lambda device=None: (card.free_bytes, total_bytes),
+        "device_memory_used": lambda device=None: total_bytes - card.free_bytes,
+        "empty_cache": simulation.recorder.empty_cache,
+        "set_per_process_memory_fraction": set_fraction,
+        "get_per_process_memory_fraction": lambda device=None: card.allocator.settings.per_process_memory_fraction,
+        "get_allocator_backend": answering("native"),
+        "host_memory_stats_as_nested_dict": answering({}),
+        **dict.fromkeys(("memory_snapshot", *internals.SNAPSHOT_FUNCTIONS), no_snapshot),
+        **internals.settings_answers(card.configure),
+    }
+
+
+def _stream_answers() -> dict[str, Any]:
+    names = "Stream", "Event", "current_stream", "default_stream", "set_stream", "stream", "synchronize"
+    return {name: getattr(streams, name) for name in names} | {"StreamContext": streams.stream}
+
+
+def _accelerator_answers(cuda: dict[str, Any]) -> dict[str, Any]:
+    same = "current_stream set_stream synchronize empty_cache reset_peak_memory_stats reset_accumulated_memory_stats"
+    return {name: cuda[name] for name in same.split()} | {
+        "memory_stats": torch.cuda.memory_stats,
+        "get_memory_info": cuda["mem_get_info"],
+        "set_device_index": cuda["set_device"],
+        **({"empty_host_cache": answering(None)} if is_at_least("torch", 2, 12) else {}),
+    }
+
+
+# JOINED: A real card refuses an op that mixes its tensors with the host's. Left alone, the simulator would run it.
+
+_CHECKED = "mm.out addmm.out bmm.out cat.out index_select convolution native_layer_norm nll_loss_forward.output"
+
+
+def checking_devices(rules: Mapping[str, Rule]) -> dict[str, Rule]:
+    checked = {name: functools.partial(_check, rules.get(name)) for name in (ANY_ELEMENTWISE, *_CHECKED.split())}
+    return {**rules, **checked}
+
+
+def _check(rule: Rule | None, call: Call, *args: Any, **kwargs: Any) -> Any:
+    if call.signature.name != "copy_" and any(t.is_cpu and t.dim() and t.numel() for t in tensors_in(args)):
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu!"
+        )
+    return rule and rule(call, *args, **kwargs)
+
+
+# JOINED: Unknown values are taken to be finite. Otherwise `if not torch.isfinite(loss): continue` would skip every
+# step.
+
+
+def install_finite(simulation: Simulation) -> None:
+    torch.distributions.Distribution.set_default_validate_args(False)
+
+    @around(torch, "isfinite", "isnan", "isinf")
+    @around(torch.Tensor, "isfinite", "isnan", "isinf")
+    def test(original: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        result = original(*args, **kwargs)
+        if has_storage(result) and storage.is_simulated(result) and not storage.is_known(result):
+            assumption = f"The values tested at {simulation.where()} depend on the weights, and are taken as finite."
+            is_finite = original.__name__ == "isfinite"
+            storage.storage_of(result).content = Filled(is_finite, lambda: simulation.assume(assumption))
+        return result
+
+
+# JOINED: Layers of `torch.nn` that a real card runs on kernels which the simulator does not model. Each widens the
+# margin.
+
+_GATES = {"LSTM": 4, "GRU": 3}
+_FAST_PATH = (
+    "torch.nn's attention evaluates as it trains. With a mask, its fast path on a card can also hold two copies of "
+    "one layer's scores, for which the margin has room."
+)
+_RECURRENT = (
+    "Recurrent layers are sized step by step, and no measured run has checked that against cuDNN. The margin has room "
+    "for a workspace of every gate and state of the sequence, and for a second copy of the weights."
+)
+
+
+def install_layers(simulation: Simulation) -> None:
+    replace(torch.backends.mha, get_fastpath_enabled=answering(False))
+
+    @around(torch.nn.MultiheadAttention, "forward")
+    def attend(original: Any, layer: Any, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """The conditions are among those of its `forward`, and the copies are in native/transformers/attention.cpp."""
+        may_be_fast = query.is_cuda and query is key and query.dim() == 3 and layer.batch_first and not layer.training
+        masks = (*args[1:2], *args[3:4], kwargs.get("key_padding_mask"), kwargs.get("attn_mask"))
+        needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in (query, *layer.parameters()))
+        if may_be_fast and not needs_gradient and any(mask is not None for mask in masks):
+            scores_bytes = len(query) * layer.num_heads * query.shape[1] ** 2 * query.element_size()
+            simulation.find(Finding("attention-fast-path", _FAST_PATH, "wider-margin", 2 * scores_bytes))
+        return original(layer, query, key, *args, **kwargs)
+
+    @around(torch.nn.RNNBase, "check_input")
+    def before_recurrence(original: Any, layer: Any, inputs: torch.Tensor, *args: Any) -> None:
+        original(layer, inputs, *args)
+        if inputs.is_cuda:
+            states = inputs.shape[:-1].numel() * layer.hidden_size * layer.num_layers * (1 + layer.bidirectional)
+            workspace_bytes = states * (_GATES.get(layer.mode, 1) + 2) * inputs.element_size()
+            weights_bytes = sum(weight.nbytes for weight in layer.parameters())
+            simulation.find(Finding("recurrent-workspace", _RECURRENT, "wider-margin", workspace_bytes + weights_bytes))

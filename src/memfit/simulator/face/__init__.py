@@ -1,1 +1,0 @@
-"""Make a whole process believe that it has a CUDA card. Nothing here can be undone."""

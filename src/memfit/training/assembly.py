@@ -1,0 +1,162 @@
+"""Build the model that a run trains: the forecast's, with real weights."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from logging import ERROR, getLogger
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.utils import logging
+
+from memfit.core.data import Data
+from memfit.core.errors import InputError
+from memfit.core.hardware import stand_in
+from memfit.core.job import Job, Padding, Recipe
+from memfit.core.measurement import Hardware
+from memfit.core.options import flag_name
+from memfit.core.run import Schedule
+from memfit.data.corpus import Corpus
+from memfit.data.preparing import prepare
+from memfit.models.build import build_model
+from memfit.models.pretrained import Start, load_model
+from memfit.models.sources import ModelSource, find_model
+from memfit.parallel.shards import Holding, keeping_only
+from memfit.pipeline.channel import RankPost
+from memfit.training.checkpoints.weights import load_adapters
+from memfit.training.logs import require_tensorboard
+from memfit.training.workload import Workload
+
+# JOINED: Where a run's config, weights and tokenizer come from.
+
+_WEIGHT_FILES = "*.safetensors", "pytorch_model*.bin"
+
+
+@dataclass(frozen=True)
+class Origin:
+    source: ModelSource
+    tokenizer_location: str | None
+    has_weights: bool
+
+
+def find_origin(name: str, source: ModelSource, wants_weights: bool) -> Origin:
+    """A preset describes a hub model. With its weights comes its real config."""
+    location = source.location or source.hub_id
+    if not wants_weights or location is None:
+        return Origin(source, location, has_weights=False)
+    if source.location is None:
+        is_planned = source.leaves_checkpointing
+        source = source if source.warning else find_model(location, source.revision)
+        source = source.without_checkpointing() if is_planned else source
+        if source.warning:
+            problem = source.warning.partition(" The preset")[0]
+            raise InputError(f"{problem} Its weights are needed, except by `memfit train --from-scratch`.")
+    elif Path(location).is_dir() and not any(any(Path(location).glob(pattern)) for pattern in _WEIGHT_FILES):
+        raise InputError(
+            f"{name} has a config and no weights. Add --from-scratch to `memfit train` to start from random ones."
+        )
+    return Origin(source, location, has_weights=True)
+
+
+def assemble(
+    origin: Origin,
+    job: Job,
+    recipe: Recipe,
+    hardware: Hardware,
+    checkpoint: Path | None = None,
+    on_start: Callable[[Start], None] = lambda _: None,
+    holding: Holding | None = None,
+) -> Workload:
+    """`on_start` sees the model on the host, before savers, adapters and quantization."""
+    whole_checkpoint = str(checkpoint) if checkpoint and not job.lora else None
+
+    def make_model(source: ModelSource, job: Job, recipe: Recipe) -> tuple[Any, Job]:
+        with keeping_only(holding):
+            if origin.has_weights or whole_checkpoint:
+                start = load_model(source, job, recipe, whole_checkpoint)
+            else:
+                start = Start(*build_model(source, job, recipe), (), ())
+        on_start(start)
+        return start.model, start.job
+
+    workload = Workload.build(origin.source, job, recipe, stand_in(hardware), make_model)
+    if checkpoint and job.lora and not job.quantize:  # Before they are sharded.
+        load_adapters(workload.model, checkpoint)
+    channel = RankPost(holding.ranks) if holding and recipe.partition else None
+    workload = workload.loaded(torch.device(hardware.torch_name), channel=channel)
+    if checkpoint and job.quantize:  # Only now has it any.
+        load_adapters(workload.model, checkpoint)
+    return workload
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """transformers' tables and bars for each load and save would bury the run's own. Downloads still show theirs."""
+    from huggingface_hub.utils import enable_progress_bars  # type: ignore[attr-defined]
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    # peft imports bitsandbytes, which warns about a kernel for inference in 4 bits, even in a job that has none.
+    kernels = getLogger("bitsandbytes.backends.cpu.ops")
+    kernels_level = kernels.level
+    kernels.setLevel(ERROR)
+    if had_bars:
+        logging.disable_progress_bar()
+        enable_progress_bars()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        kernels.setLevel(kernels_level)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+# JOINED: What `train` and `merge` refuse before they read any data or weights.
+
+
+def check_flags(job: Job, recipe: Recipe, data: Data, schedule: Schedule) -> None:
+    for name in ("lr", "weight_decay"):
+        if name in job.optimizer_arg:
+            raise InputError(f"--optimizer-arg: {name} has a flag of its own. Use {flag_name(name)}.")
+    if data.packing and recipe.attention == "flash":
+        raise InputError("--attention flash takes no mask, which --packing needs to keep examples apart. Use sdpa.")
+    if job.eval_examples:
+        raise InputError("--eval-examples describes Trainer's pile of outputs, and train keeps none. Leave it out.")
+    if schedule.tensorboard:
+        require_tensorboard()
+
+
+def check_output_spares(output: Path, source: Path, what: str) -> None:
+    """--overwrite would remove the very files that are being read."""
+    files = [source, *source.iterdir()] if source.is_dir() else [source]  # They may be links.
+    if source.exists() and any(
+        file.resolve().is_relative_to(output.resolve()) and (file == source or file.is_file()) for file in files
+    ):
+        raise InputError(f"--output holds {what}. Give another folder.")
+
+
+# JOINED: The job whose batch is the worst that some data can make.
+
+
+def worst_job(corpus: Corpus) -> Job:
+    job = corpus.job
+    extents = [examples.extent for examples in (corpus.training, corpus.evaluation) if examples is not None]
+    padding: Padding = "padded" if any(extent.is_padded for extent in extents) else "none"
+    job = dataclasses.replace(job, padding=padding)
+    if job.extend_positions:  # The lengths then size a table of weights too.
+        return job
+    seq, target_seq = (max(getattr(extent, name) or 0 for extent in extents) or None for name in ("seq", "target_seq"))
+    return dataclasses.replace(job, seq=seq, target_seq=target_seq)
+
+
+def size_job(data: Data, job: Job, source: ModelSource) -> tuple[Job, tuple[str, ...]]:
+    """For `estimate --data` and `measure --data`: the job, and what was learned from the data."""
+    origin = find_origin(job.model, source, wants_weights=False)
+    corpus = prepare(data, job, source, origin.tokenizer_location, lambda *_: None)
+    worst = worst_job(corpus)
+    lengths = " and ".join(f"{length:,}" for length in (worst.seq, worst.target_seq) if length)
+    found = f"The batch is the worst that {data.data} can make" + (f": {lengths} tokens a row." if lengths else ".")
+    return worst, (found, *corpus.notes)

@@ -1,0 +1,171 @@
+"""An optimizer's state as safetensors and JSON, by the names of the weights. Nothing is pickled."""
+
+import json
+import tempfile
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
+
+from memfit.core.units import GIB
+from memfit.parallel.ranks import Ranks
+from memfit.parallel.shards import Holding
+from memfit.training.checkpoints.weights import Weights, has_adapters
+
+PREFIX = "optimizer"
+_SHARD_BYTES = GIB  # Each is whole on the host while it is written.
+_SEPARATOR = "/"
+
+
+def save_optimizer(
+    optimizer: torch.optim.Optimizer, model: torch.nn.Module, folder: Path, sharded_over: Ranks | None = None
+) -> None:
+    """If the state is sharded, every rank must call this."""
+    names = _names(optimizer, model)
+    flat = dict(_flat({names[index]: state for index, state in optimizer.state_dict()["state"].items()}))
+    tensors = {key: flat.pop(key) for key, value in list(flat.items()) if isinstance(value, torch.Tensor)}
+    if sharded_over:
+        flat = {key: value for theirs in sharded_over.gather(flat) for key, value in theirs.items()}
+    if sharded_over and sharded_over.any(bool(tensors)):
+        # It takes a second to import.
+
+        save_pieces(tensors, folder / PREFIX, sharded_over)
+    elif tensors:
+        _save_whole(tensors, folder)
+    if sharded_over is None or sharded_over.is_first:
+        (folder / f"{PREFIX}.json").write_text(json.dumps(flat))
+
+
+def _save_whole(tensors: dict[str, torch.Tensor], folder: Path) -> None:
+    shards: list[dict[str, torch.Tensor]] = [{}]
+    size_bytes = 0
+    for key, value in tensors.items():
+        if size_bytes > _SHARD_BYTES:
+            shards.append({})
+            size_bytes = 0
+        shards[-1][key] = value
+        size_bytes += value.nbytes
+    for index, shard in enumerate(shards):
+        save_file(_unshared(shard), folder / f"{PREFIX}-{index:05}.safetensors")
+
+
+def _load_tensors(optimizer: torch.optim.Optimizer, model: torch.nn.Module, folder: Path) -> dict[str, torch.Tensor]:
+    weights, pieces = {name: model.get_parameter(name) for name in _names(optimizer, model)}, folder / PREFIX
+    holds_all = len(weights) == sum(weight.requires_grad for weight in model.parameters())
+    if holds_all and not pieces.is_dir() and not any(hasattr(weight, "to_local") for weight in weights.values()):
+        shards = map(load_file, sorted(folder.glob(f"{PREFIX}-*.safetensors")))
+        return {key: tensor.clone() for shard in shards for key, tensor in shard.items()}  # Or the file stays mapped.
+
+    def weight_of(key: str) -> torch.Tensor | None:
+        return weights.get(key.partition(_SEPARATOR)[0]) if _SEPARATOR in key else None
+
+    return load_pieces(pieces if pieces.is_dir() else folder, weight_of)
+
+
+def load_optimizer(optimizer: torch.optim.Optimizer, model: torch.nn.Module, folder: Path) -> None:
+    """The groups stay this optimizer's own, since a resumed run may use another implementation."""
+    numbers = json.loads((folder / f"{PREFIX}.json").read_bytes())
+    by_name = _nested(numbers | _load_tensors(optimizer, model, folder))
+    state = {index: by_name[name] for index, name in enumerate(_names(optimizer, model)) if name in by_name}
+    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+    for name, weight in model.named_parameters():
+        loaded = optimizer.state.get(weight, {})
+        for key, value in by_name.get(name, {}).items():
+            # PyTorch casts state to its weight's dtype, but Adafactor keeps fp32 state for 16-bit weights.
+            if isinstance(value, torch.Tensor) and loaded[key].dtype != value.dtype:
+                loaded[key] = value.to(loaded[key].device)
+
+
+def _names(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> list[str]:
+    names = {weight: name for name, weight in model.named_parameters()}
+    return [names[weight] for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _flat(nested: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in nested.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}{_SEPARATOR}")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *parents, leaf = key.split(_SEPARATOR)
+        node = nested
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[leaf] = value
+    return nested
+
+
+def _unshared(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """safetensors refuses shared storages: 8-bit optimizers share their code tables, and offload its buffers."""
+    seen: set[int] = set()
+    result = {}
+    for key, tensor in tensors.items():
+        if not tensor.is_cpu:  # The copy is its own, and XLA's tensors have no storage to ask.
+            result[key] = tensor.cpu().contiguous()
+            continue
+        storage = tensor.untyped_storage()
+        is_own = storage.data_ptr() not in seen and storage.nbytes() == tensor.nbytes
+        seen.add(storage.data_ptr())
+        result[key] = tensor.to("cpu", copy=not is_own).contiguous()
+    return result
+
+
+# JOINED: Save what is spread over the ranks, so that any number of ranks can load it. No rank holds it all in RAM.
+
+
+@contextmanager
+def whole_weights(model: Any, holding: Holding, folder: Path) -> Iterator[Weights]:
+    """On the first rank, the weights to save. Each is gathered, put on disk and mapped from there."""
+    is_all = not has_adapters(model)
+    state = model.state_dict(keep_vars=True)
+    wanted = dict.fromkeys(
+        w for w in state.values() if isinstance(w, torch.nn.Parameter) and (is_all or w.requires_grad)
+    )
+    gathered = holding.gather_each(model, wanted)
+    if not holding.ranks.is_first:
+        deque(gathered, maxlen=0)
+        yield {}
+        return
+    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as spill:
+        mapped = {id(weight): _spilled(next(gathered), Path(spill, str(n))) for n, weight in enumerate(wanted)}
+        yield {name: mapped.get(id(value), value) for name, value in state.items()}
+        mapped.clear()
+
+
+def _spilled(weight: Any, file: Path) -> torch.Tensor:
+    save_file({"weight": weight}, file)
+    return load_file(file)["weight"]
+
+
+def save_pieces(tensors: dict[str, torch.Tensor], folder: Path, ranks: Ranks) -> None:
+    """Each rank writes its own, as safetensors. The default writer would pickle."""
+    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+    try:
+        dcp.save(tensors, storage_writer=writer, process_group=ranks.group)
+    except dcp.CheckpointException as error:  # Every rank gets it, with each failed rank's own error inside.
+        raise next(iter(error.failures.values()))[0] from None
+
+
+def load_pieces(folder: Path, weight_of: Callable[[str], torch.Tensor | None]) -> dict[str, torch.Tensor]:
+    """Each tensor is sharded as its weight now is. Those that have no weight are not read."""
+    reader = dcp.HuggingFaceStorageReader(str(folder))
+    tensors = {}
+    for key, stored in reader.read_metadata().state_dict_metadata.items():
+        if (weight := weight_of(key)) is not None and isinstance(stored, dcp.TensorStorageMetadata):
+            dtype = stored.properties.dtype
+            is_like = stored.size == weight.shape and hasattr(weight, "to_local")
+            tensors[key] = torch.empty_like(weight, dtype=dtype) if is_like else torch.empty(stored.size, dtype=dtype)
+    with warnings.catch_warnings(action="ignore"):  # That it loads in one process, which each rank does by itself.
+        dcp.load(tensors, storage_reader=reader, no_dist=True)
+    return tensors

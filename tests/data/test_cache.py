@@ -1,0 +1,107 @@
+import errno
+import os
+import time
+import tracemalloc
+
+import psutil
+import pytest
+import torch
+from corpora import everything, sentence
+
+from memfit.core.errors import InputError
+from memfit.data import cache
+from memfit.data.cache import cache_folder, cached_store
+
+
+def tokenizes(bench, path, **flags):
+    reports = []
+    corpus = bench.prepare("gpt2", path, progress=lambda *report: reports.append(report), **flags)
+    return corpus, reports
+
+
+def test_tokens_are_made_once_and_the_notes_kept(bench):
+    path = bench.write("w1 w2\nw3 w4 w5 w6 w7\n")
+    (first, reports), (second, none) = (tokenizes(bench, path, seq=4, line_by_line=True) for _ in range(2))
+    assert reports[-1][1] == reports[-1][2] > 0 and not none
+    assert (first.notes, first.fingerprint) == (second.notes, second.fingerprint)
+
+
+@pytest.mark.parametrize("change", [{"seq": 3}, {"add_tokens": ("w1 w2",)}, {"eval_share": 0.5}, {}])
+def test_a_change_is_not_served_from_the_cache(bench, change):
+    flags = {"seq": 4, "line_by_line": True}
+    first, _ = tokenizes(bench, bench.write("w1 w2\nw3 w4 w5 w6 w7\n"), **flags)
+    path = bench.write("w1 w2\nw3 w4 w5 w6 w7\n" if change else "w1 w9\nw3 w4 w5 w6 w7\n")
+    assert tokenizes(bench, path, **flags | change)[0].fingerprint != first.fingerprint
+
+
+def test_blocks_of_another_length_share_the_tokens(bench):
+    path = bench.write(sentence(0, 200))
+    assert tokenizes(bench, path, seq=16)[1] and not tokenizes(bench, path, seq=32)[1]
+
+
+@pytest.mark.parametrize("name", ["index.json", "input_ids.values", "input_ids.ends"])
+def test_a_damaged_entry_is_made_again(bench, name):
+    path = bench.write(sentence(0, 200))
+    expected = everything(tokenizes(bench, path, seq=16)[0].training)["input_ids"]
+    (file,) = cache_folder().glob(f"*/{name}")
+    file.write_bytes(file.read_bytes()[:-8])
+    assert torch.equal(everything(tokenizes(bench, path, seq=16)[0].training)["input_ids"], expected)
+
+
+def test_a_full_disk_is_explained_and_leaves_no_entry(bench):
+    def rows():
+        yield {"input_ids": [1]}
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(InputError, match=r"No space left.*MEMFIT_CACHE"):
+        cached_store("key", rows)
+    assert not [entry for entry in cache_folder().iterdir() if entry.is_dir()]
+
+
+def old_entry(name, idle_days, size_bytes=1):
+    entry = cache_folder() / name
+    entry.mkdir(parents=True)
+    (entry / "input_ids.values").write_bytes(bytes(size_bytes))
+    for path in (cache_folder(), entry, *entry.iterdir()):
+        path.chmod(0o755)
+    os.utime(entry, (time.time() - idle_days * 86_400,) * 2)
+    return entry
+
+
+def test_only_the_owner_can_read_new_entries_and_those_already_there(bench):
+    old_entry("a" * 32, idle_days=0)
+    bench.prepare("gpt2", bench.write(sentence(0, 200)), seq=16)
+    paths = [cache_folder(), *cache_folder().rglob("*")]
+    assert len(paths) > 6 and [path for path in paths if path.stat().st_mode & 0o077] == []
+
+
+def test_idle_entries_go_and_so_do_the_oldest_past_the_size(bench, monkeypatch):
+    path = bench.write(sentence(0, 200))
+    tokenizes(bench, path, seq=16)
+    (used,) = cache_folder().glob("*/")
+    os.utime(used, (0, 0))
+    entries = [old_entry(letter * 32, days, 50_000) for letter, days in zip("abcd", (0, 2, 3, 15), strict=True)]
+    foreign = old_entry("mine", idle_days=99)
+    assert not tokenizes(bench, path, seq=16)[1]  # Using an entry keeps it.
+    assert [entry.exists() for entry in (used, foreign, *entries)] == [True] * 5 + [False]
+    monkeypatch.setattr(cache, "_MAX_BYTES", 120_000)
+    tokenizes(bench, path, seq=16)
+    assert [entry.exists() for entry in entries] == [True, True, False, False]
+
+
+def test_ram_does_not_grow_with_the_text(bench):
+    line, peaks = sentence(0, 1000) + "\n", []
+    for lines in (1, 150, 600):  # The first loads modules.
+        path = bench.write(line * lines)
+        tracemalloc.start()
+        bench.prepare("gpt2", path)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.5 * peaks[1]
+
+
+def test_rows_that_were_read_do_not_stay_in_ram(bench):
+    store = cached_store("key", lambda: ({"content": bytes(2**16)} for _ in range(1024)))
+    before = psutil.Process().memory_info().rss
+    assert sum(len(store.get("content", row)) for row in range(1024)) == 2**26
+    assert psutil.Process().memory_info().rss - before < 2**24
