@@ -10,36 +10,71 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from memfit.core.errors import InputError, MemfitError, WorkerError
 from memfit.core.options import naming_flag
 from memfit.core.units import parse_count
-from memfit.process.worker import Worker
+from memfit.process.worker import Worker, take_signals
 
 MAX_LOCAL_RANKS = 16
 _GRACE_SECONDS = 0.5  # A rank's death may be heard of later than the errors that it causes in the others.
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
+_R = TypeVar("_R")
 _Outcome = tuple[int, Any, BaseException | None]
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """One process's place among those of a run."""
+
+    rank: int
+    size: int
+    local_rank: int
+    """Its number on this machine, which is also its card's."""
+    local_size: int
+    meeting_file: str | None = None
+    """Where processes that memfit started find each other. A launcher's are told by the environment."""
+
+    @classmethod
+    def from_launcher(cls) -> "RankInfo | None":
+        """As `torchrun` and `accelerate launch` give it."""
+        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+            return None
+        try:
+            rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+            local = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        except ValueError:
+            raise InputError("RANK, WORLD_SIZE and their LOCAL_ forms must be whole numbers, or be unset.") from None
+        return cls(rank, size, *local)
+
+    def devices(self, asked: str | int | None) -> int:
+        with naming_flag("devices"):
+            if asked is not None and parse_count(asked) != self.size:
+                raise InputError(f"it is {asked}, and the launcher started {self.size} processes. Leave it out.")
+        return self.size
+
+    def device(self, kind: str) -> str:
+        return kind if kind == "cpu" else f"{kind}:{self.local_rank}"
 
 
 def run_on_ranks(
     count: int,
     environment: Mapping[str, str | None],
-    function_name: str,
-    *arguments: Any,
+    function: Callable[[RankInfo], _R],
+    *arguments: Any,  # TEMP
     listener: object = None,
-    ends_all: Callable[[Any], bool] = lambda _: False,
-) -> dict[int, Any]:
-    """Each rank calls the function with its `RankInfo` first. Returns their results, up to one that `ends_all`."""
+    ends_all: Callable[[_R], bool] = lambda _: False,
+) -> dict[int, _R]:
+    """Each rank calls the function with its `RankInfo`. Returns their results, up to one that `ends_all`."""
     if count > MAX_LOCAL_RANKS:
         raise InputError(f"--devices is {count}, and memfit starts up to {MAX_LOCAL_RANKS} processes. Use torchrun.")
     outcomes: queue.SimpleQueue[_Outcome] = queue.SimpleQueue()
 
     def call(worker: Worker, rank_info: RankInfo) -> None:
         try:
-            outcomes.put((rank_info.rank, worker.call(function_name, rank_info, *arguments), None))
+            outcomes.put((rank_info.rank, worker.call(function, rank_info, *arguments), None))
         except BaseException as error:
             outcomes.put((rank_info.rank, None, error))
 
@@ -49,7 +84,7 @@ def run_on_ranks(
         workers = [stack.enter_context(Worker(variables, hears_terminal=False)) for _ in range(count)]
         workers[0].listener = listener
         for worker in workers:
-            worker.call("memfit.process.worker:take_signals")
+            worker.call(take_signals)
         for worker in workers:
             stack.callback(worker.send_signal, signal.SIGTERM if os.name == "nt" else signal.SIGKILL)  # All at once.
         with _passing_signals_to(workers[0]) as received:
@@ -122,38 +157,3 @@ def _passing_signals_to(worker: Worker) -> Iterator[list[int]]:
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
-
-
-# JOINED: One process's place among those of a run.
-
-
-@dataclass(frozen=True)
-class RankInfo:
-    rank: int
-    size: int
-    local_rank: int
-    """Its number on this machine, which is also its card's."""
-    local_size: int
-    meeting_file: str | None = None
-    """Where processes that memfit started find each other. A launcher's are told by the environment."""
-
-    @classmethod
-    def from_launcher(cls) -> "RankInfo | None":
-        """As `torchrun` and `accelerate launch` give it."""
-        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-            return None
-        try:
-            rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-            local = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        except ValueError:
-            raise InputError("RANK, WORLD_SIZE and their LOCAL_ forms must be whole numbers, or be unset.") from None
-        return cls(rank, size, *local)
-
-    def devices(self, asked: str | int | None) -> int:
-        with naming_flag("devices"):
-            if asked is not None and parse_count(asked) != self.size:
-                raise InputError(f"it is {asked}, and the launcher started {self.size} processes. Leave it out.")
-        return self.size
-
-    def device(self, kind: str) -> str:
-        return kind if kind == "cpu" else f"{kind}:{self.local_rank}"

@@ -1,4 +1,4 @@
-"""The worker process: it runs the functions that `client.py` names, one at a time.
+"""Start a worker process, and call functions in it one at a time. Nothing here imports torch.
 
 The simulated device cannot be unregistered and takes over `torch.accelerator`, so it must stay out
 of the caller's process.
@@ -10,7 +10,6 @@ import copy
 import gc
 import os
 import pickle
-import pkgutil
 import queue
 import signal
 import subprocess
@@ -18,88 +17,21 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, ParamSpec, Self, TypeVar
 
 from memfit.core.errors import MemfitError, WorkerError, summarise
 from memfit.core.limits import host_memory_error, limit_advice
-
-_replies: list[BinaryIO] = []
-
-
-def serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller gets Ctrl-C too, and ends this process itself.
-    _replies.append(os.fdopen(os.dup(1), "wb"))
-    os.dup2(2, 1)  # Whatever a library prints must not mix with the replies.
-    requests: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
-    while True:
-        request, modules = requests.get(), len(sys.modules)
-        _send(_answer(*request))
-        if len(sys.modules) != modules:  # A model's code is here to stay, and would slow every later collection.
-            gc.collect()
-            gc.freeze()
-
-
-def tell_caller(name: str, *arguments: Any) -> None:
-    """In the middle of a call, have the caller's listener run its method `name`."""
-    _send(Event(name, arguments))
-
-
-def _send(message: object) -> None:
-    _replies[0].write(pickle.dumps(message))
-    _replies[0].flush()
-
-
-def take_signals() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
-def be_killed_first() -> None:
-    """If RAM runs out, Linux then ends this process and spares the user's others."""
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
-
-
-def _listen(requests: "queue.SimpleQueue[tuple[str, Any]]") -> None:
-    """Runs beside the work, so that the worker ends at once when its caller does."""
-    try:
-        while True:
-            requests.put(pickle.load(sys.stdin.buffer))
-    finally:
-        os._exit(0)
-
-
-def _answer(function_name: str, arguments: Any) -> tuple[Any, MemfitError | None]:
-    try:
-        return _load(function_name)(*arguments), None
-    except Exception as error:
-        known = isinstance(error, MemfitError)
-        reply = host_memory_error(error) or (
-            copy.copy(error) if known else MemfitError(f"memfit failed unexpectedly. {summarise(error)}")
-        )
-        reply.add_note(f"In the worker process:\n{traceback.format_exc()}")
-        return None, reply  # type: ignore[return-value]
-
-
-def _load(function_name: str) -> Any:
-    if function_name.partition(":")[0] in sys.modules:
-        return pkgutil.resolve_name(function_name)
-    gc.disable()  # Importing torch makes a million objects and no garbage.
-    try:
-        return pkgutil.resolve_name(function_name)
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-# JOINED: Start a worker process and call functions in it. Nothing here imports torch.
+from memfit.process.lazy import _LazyFunction  # TEMP
 
 _START = "import sys; sys.path.append(sys.argv[1]); from memfit.process.worker import serve; serve()"
 _PACKAGE_PARENT = str(Path(__file__).parents[2])
 _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore", "KINETO_LOG_LEVEL": "6"}
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 class WorkerKilled(WorkerError):
@@ -131,10 +63,10 @@ class Worker:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def call(self, function_name: str, *arguments: Any) -> Any:
-        """`function_name` is `module:function`. Errors that memfit can explain are raised again here."""
+    def call(self, function: Callable[_P, _R], /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        """Import `function` under `lazy_imports` if its module loads torch. Its errors are raised again here."""
         assert self._process.stdin is not None and self._process.stdout is not None
-        request = pickle.dumps((function_name, arguments))
+        request = pickle.dumps(pickle.dumps((function, args, kwargs)))  # The worker's main thread opens the inner one.
         try:
             self._process.stdin.write(request)
             self._process.stdin.flush()
@@ -185,16 +117,90 @@ _lock = threading.Lock()
 _simulators: dict[int, Worker] = {}
 
 
-def call_simulator(function_name: str, *arguments: Any) -> Any:
+def call_simulator(function: Callable[_P, _R], /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
     """One worker serves all of a process's simulations, since importing torch takes longer than most of them."""
     with _lock:
         worker = _simulators.get(os.getpid())  # A forked child must not share its parent's.
         if worker is None or not worker.alive:
             worker = _simulators[os.getpid()] = Worker(NO_GPU)
-        return worker.call(function_name, *arguments)
+        return worker.call(function, *args, **kwargs)
 
 
 @atexit.register
 def close_simulator() -> None:
     if worker := _simulators.pop(os.getpid(), None):
         worker.close()
+
+
+# What follows runs in the worker.
+
+_replies: list[BinaryIO] = []
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller gets Ctrl-C too, and ends this process itself.
+    _replies.append(os.fdopen(os.dup(1), "wb"))
+    os.dup2(2, 1)  # Whatever a library prints must not mix with the replies.
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    while True:
+        request, modules = requests.get(), len(sys.modules)
+        _send(_answer(request))
+        if len(sys.modules) != modules:  # A model's code is here to stay, and would slow every later collection.
+            gc.collect()
+            gc.freeze()
+
+
+def tell_caller(name: str, *arguments: Any) -> None:
+    """In the middle of a call, have the caller's listener run its method `name`."""
+    _send(Event(name, arguments))
+
+
+def _send(message: object) -> None:
+    _replies[0].write(pickle.dumps(message))
+    _replies[0].flush()
+
+
+def take_signals() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def be_killed_first() -> None:
+    """If RAM runs out, Linux then ends this process and spares the user's others."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _listen(requests: "queue.SimpleQueue[bytes]") -> None:
+    """Runs beside the work, so that the worker ends at once when its caller does."""
+    try:
+        while True:
+            requests.put(pickle.load(sys.stdin.buffer))
+    finally:
+        os._exit(0)
+
+
+def _answer(request: bytes) -> tuple[Any, MemfitError | None]:
+    try:
+        function, args, kwargs = _load(request)
+        if isinstance(function, str):  # TEMP
+            function = _load(pickle.dumps(_LazyFunction(function)))  # TEMP
+        return function(*args, **kwargs), None
+    except Exception as error:
+        known = isinstance(error, MemfitError)
+        reply = host_memory_error(error) or (
+            copy.copy(error) if known else MemfitError(f"memfit failed unexpectedly. {summarise(error)}")
+        )
+        reply.add_note(f"In the worker process:\n{traceback.format_exc()}")
+        return None, reply  # type: ignore[return-value]
+
+
+def _load(request: bytes) -> Any:
+    modules = len(sys.modules)
+    gc.disable()  # Importing torch makes a million objects and no garbage.
+    try:
+        return pickle.loads(request)
+    finally:
+        if len(sys.modules) != modules:
+            gc.freeze()
+        gc.enable()

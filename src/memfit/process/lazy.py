@@ -1,0 +1,39 @@
+"""Import functions from modules that load torch, without loading them. Python 3.15 has this as `lazy import`."""
+
+import builtins
+import pkgutil
+import sys
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+
+class lazy_imports:
+    """Inside it, `from module import function` gives a stand-in, while type checkers see the function itself.
+
+    Calling the stand-in imports the module here. Sending it to a worker imports the module there instead.
+    """
+
+    def __enter__(self) -> None:
+        importer, self._import = sys._getframe(1).f_globals, builtins.__import__
+
+        def lazy_import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+            if globals is not importer:  # Another thread's.
+                return self._import(name, globals, locals, fromlist, level)
+            return SimpleNamespace(**{each: _LazyFunction(f"{name}:{each}") for each in fromlist})
+
+        builtins.__import__ = lazy_import
+
+    def __exit__(self, *_: object) -> None:
+        builtins.__import__ = self._import
+
+
+@dataclass(frozen=True)
+class _LazyFunction:
+    name: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return pkgutil.resolve_name(self.name)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self.name,)
