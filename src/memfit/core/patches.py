@@ -1,39 +1,57 @@
-"""The one way to replace another library's names. A target that has moved stops the run.
+"""The one way in which memfit changes another library, and the registry of what it has changed.
 
-Skipping it would let the real function run: it would download weights, write files, or leave memory uncounted.
-A name that only some releases have is patched under `if is_at_least(...)`, never under `hasattr`.
+A patch whose target has moved stops the run. Skipping it would let the real function run: it would download weights,
+write files, or leave memory uncounted. A name that only some releases have is patched under `if is_at_least(...)`,
+never under `hasattr`. Changing one object that memfit was given, such as a model, is not a patch.
 """
 
+import contextlib
 import functools
 import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 from unittest import mock
 
 from memfit.core.errors import MemfitError, SimulationError
 
 _Wrapper = TypeVar("_Wrapper", bound=Callable[..., Any])
 
-patched: set[str] = set()
-"""The full name of everything that has been replaced in this process."""
-on_moved: list[Callable[[MemfitError], object]] = []
-"""Called before the error is raised, so that a process can leave at once: a script might catch it."""
-
 
 class PatchError(MemfitError):
-    """No SimulationError, which the planner takes to rule out one recipe."""
+    """Not a SimulationError, which the planner takes to rule out only one recipe."""
+
+
+class Patch(NamedTuple):
+    owner: str
+    name: str
+    patched_by: str
+    """The module that made the patch."""
+    is_temporary: bool
+
+    @property
+    def target(self) -> str:
+        return f"{self.owner}.{self.name}"
+
+
+_registry: set[Patch] = set()
+on_moved: list[Callable[[MemfitError], object]] = []
+"""Called before the error is raised, so that a process can exit at once: a script might catch the error."""
+
+
+def applied() -> list[Patch]:
+    """Every patch made in this process so far, including temporary ones that have ended."""
+    return sorted(_registry)
 
 
 def around(owner: Any, *names: str) -> Callable[[_Wrapper], _Wrapper]:
-    """For the rest of the process. The decorated function gets the original, then its arguments."""
+    """Wrap functions for the rest of the process. The decorated function gets the original, then its arguments."""
 
     def install(wrapper: _Wrapper) -> _Wrapper:
-        _register(owner, *names)
-        for name in names:
-            _wrap(owner, name, wrapper)
+        require(owner, *names)
+        add(owner, **{name: _wrapped(owner, name, wrapper) for name in names})
         return wrapper
 
     return install
@@ -43,15 +61,38 @@ def replace(*owners: Any, **values: Any) -> None:
     """For the rest of the process. Of several owners, such as a module and its package, one must have each name."""
     for name, value in values.items():
         for owner in [each for each in owners if hasattr(each, name)] or owners:
-            _register(owner, name)
-            setattr(owner, name, value)
+            require(owner, name)
+            add(owner, **{name: value})
+
+
+def add(owner: Any, /, **values: Any) -> None:
+    """Like `replace`, for names that the owner need not have. Nothing can tell if such a patch has stopped working."""
+    for name, value in values.items():
+        _record(full_name(owner), name, is_temporary=False)
+        setattr(owner, name, value)
 
 
 @contextmanager
 def replacing(owner: Any, /, **values: Any) -> Iterator[None]:
-    _register(owner, *values)
+    """Until the block ends."""
+    require(owner, *values)
+    for name in values:
+        _record(full_name(owner), name, is_temporary=True)
     with mock.patch.multiple(owner, **values):
         yield
+
+
+@contextmanager
+def replacing_module(name: str, module: Any) -> Iterator[None]:
+    """Until the block ends, `import name` gives `module`. Other modules that the block imports stay imported."""
+    _record("sys.modules", name, is_temporary=True)
+    real = {name: sys.modules[name]} if name in sys.modules else {}
+    sys.modules[name] = module
+    try:
+        yield
+    finally:
+        sys.modules.pop(name, None)
+        sys.modules.update(real)
 
 
 def require(owner: Any, *names: str) -> None:
@@ -101,12 +142,14 @@ def _version(package: str) -> str:
     return str(getattr(sys.modules.get(package), "__version__", ""))
 
 
-def _register(owner: Any, *names: str) -> None:
-    require(owner, *names)
-    patched.update(f"{full_name(owner)}.{name}" for name in names)
+def _record(owner: str, name: str, is_temporary: bool) -> None:
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, contextlib.__name__):
+        frame = frame.f_back
+    _registry.add(Patch(owner, name, frame.f_globals.get("__name__", ""), is_temporary))
 
 
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
     declared = inspect.getattr_static(owner, name, None)
     is_decorated = isinstance(declared, (classmethod, staticmethod))
     original = declared.__func__ if is_decorated else getattr(owner, name)
@@ -115,4 +158,4 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     def patch(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(owner, name, type(declared)(patch) if is_decorated else patch)
+    return type(declared)(patch) if is_decorated else patch

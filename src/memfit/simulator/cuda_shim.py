@@ -13,7 +13,7 @@ import torch
 from memfit.core.device import Device
 from memfit.core.errors import SimulationError
 from memfit.core.forecast import Finding
-from memfit.core.patches import answering, around, is_at_least, refusing, replace
+from memfit.core.patches import add, answering, around, is_at_least, refusing, replace
 from memfit.simulator import compiling, cuda_tensors, internals, storage, streams
 from memfit.simulator.call import ANY_ELEMENTWISE, Call
 from memfit.simulator.card import LiveCard
@@ -72,7 +72,7 @@ def install(simulation: Simulation, card: LiveCard, cards: int) -> None:
     replace(torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams, **answers)
     replace(torch.accelerator, torch.accelerator.memory, **_accelerator_answers(answers))
     # Autocast asks this of a backend written in Python. The real module has no such name.
-    vars(torch.cuda).update(get_amp_supported_dtype=answering([torch.float16, torch.bfloat16]))
+    add(torch.cuda, get_amp_supported_dtype=answering([torch.float16, torch.bfloat16]))
     internals.mark_cuda_initialized(simulation.assume)
     replace(torch, Generator=Generator, Stream=streams.Stream, Event=streams.Event)
     replace(torch.cuda, default_generators=(Generator("cuda"),) * cards)

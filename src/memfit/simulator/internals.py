@@ -12,7 +12,7 @@ from torch.utils import backend_registration
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 from memfit.core.errors import SimulationError
-from memfit.core.patches import answering, around, replace, replacing, stop_at_moved
+from memfit.core.patches import add, answering, around, replace, replacing, stop_at_moved
 
 _C: Any = torch._C
 Op = torch._ops.OpOverload
@@ -218,7 +218,7 @@ def mark_cuda_initialized(assume: Callable[[str], None]) -> None:
 
     replace(torch.cuda, _initialized=True, _exchange_device=exchange_device, _maybe_exchange_device=exchange_device)
     # On one card, `DataParallel` only moves its input there. Any other card is refused. A CPU build has no such name.
-    _C._scatter = lambda tensor, devices, *_: [tensor.to(f"cuda:{index}") for index in devices]
+    add(_C, _scatter=lambda tensor, devices, *_: [tensor.to(f"cuda:{index}") for index in devices])
 
 
 def settings_answers(configure: Callable[[str], None]) -> dict[str, Any]:
