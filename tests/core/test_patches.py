@@ -75,6 +75,16 @@ def test_patches_are_listed_with_the_module_that_made_them(library):
     ]
 
 
+def test_a_temporary_patch_leaves_a_class_as_it_was():
+    class Child(dict):
+        own = staticmethod(abs)
+
+    before = dict(vars(Child))
+    with pytest.raises(ZeroDivisionError), replacing(Child, own=1, get=0):
+        Child.own / Child.get
+    assert vars(Child) == before
+
+
 def test_a_module_is_replaced_only_inside_the_block(library):
     with replacing_module("library", types), replacing_module("absent", types):
         assert importlib.import_module("library") is importlib.import_module("absent") is types
@@ -83,23 +93,22 @@ def test_a_module_is_replaced_only_inside_the_block(library):
     assert Patch("sys.modules", "absent", __name__, is_temporary=True) in patches.applied()
 
 
-# What any program may set for its own process.
-NOT_PATCHES = "os.environ", "sys.argv", "sys.path", "sys.modules['__main__']"
+# What any program may set for its own process, and the table of process groups, which is state.
+NOT_PATCHES = "os.environ", "sys.argv", "sys.path", "sys.modules['__main__']", "._world.pg_map"
 
 
 def root_of(node):
-    """`a` for `vars(a.b)["c"].d`. `type(x)` is a class that is not ours to change."""
-    if isinstance(node, ast.Call) and ast.unparse(node.func) in ("vars", "getattr") and node.args:
-        return root_of(node.args[0])
+    """`a` for `vars(a.b)["c"].d`, and `f()` for the result of any other call."""
     if isinstance(node, ast.Call):
-        return ast.unparse(node.func).replace("importlib.", "") + "()"
-    return root_of(node.value) if isinstance(node, (ast.Attribute, ast.Subscript)) else ast.unparse(node)
+        name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
+        return root_of(node.args[0]) if name in ("vars", "getattr") and node.args else f"{name}()"
+    return root_of(node.value) if isinstance(node, (ast.Attribute, ast.Subscript)) else getattr(node, "id", None)
 
 
 def changed_by(node):
     if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
         return node
-    if isinstance(node, ast.Call) and node.args and ast.unparse(node.func) in ("setattr", "delattr"):
+    if isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("setattr", "delattr"):
         return node.args[0]
     if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in ("update", "setdefault", "pop"):
         holder = ast.unparse(node.func.value)
@@ -107,25 +116,23 @@ def changed_by(node):
     return None
 
 
-def other_patches(scope, libraries=frozenset({"type()", "import_module()"})):
-    """The lines that change what was imported, an alias of that, or the module that an import hook was given."""
-    nodes = list(ast.walk(scope))
+def other_patches(tree):
+    """Whatever changes an import, an alias of one, an object's class, or the module that an import hook is given."""
+    nodes, libraries, hooks = list(ast.walk(tree)), {"type()", "import_module()"}, []
     for node in nodes:
         if isinstance(node, (ast.Import, ast.ImportFrom)):
             libraries |= {(each.asname or each.name).partition(".")[0] for each in node.names}
-    for node in scope.body:
-        if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value and root_of(node.value) in libraries:
-            libraries |= {ast.unparse(each) for each in getattr(node, "targets", None) or [node.target]}
-    lines = set()
-    for node in nodes:
-        if isinstance(node, ast.FunctionDef) and node is not scope:
-            is_hook = any("when_imported" in ast.unparse(each) for each in node.decorator_list)
-            lines |= other_patches(node, libraries | {each.arg for each in node.args.args[:is_hook]})
-        elif isinstance(node, ast.Call) and ast.unparse(node.func).startswith(("mock.patch", "patch.object")):
-            lines |= set() if node.args and "os.environ" in ast.unparse(node.args[0]) else {node.lineno}
-        elif (target := changed_by(node)) and root_of(target) in libraries:
-            lines |= set() if ast.unparse(target).startswith(NOT_PATCHES) else {node.lineno}
-    return lines
+        elif isinstance(node, ast.FunctionDef) and "when_imported()" in map(root_of, node.decorator_list):
+            hooks += [(inner, {node.args.args[0].arg}) for inner in ast.walk(node)]
+    for node in tree.body:
+        if isinstance(node, (ast.Assign, ast.AnnAssign)) and root_of(node.value) in libraries:
+            libraries |= set(map(root_of, getattr(node, "targets", None) or [node.target]))
+    found = [node for node in nodes if isinstance(node, ast.Call) and root_of(node.func) in ("mock", "patch")]
+    found = [node for node in found if "patch" in ast.unparse(node.func)]
+    for node, names in [*((node, libraries) for node in nodes), *hooks]:
+        if (target := changed_by(node)) and root_of(target) in names:
+            found.append(target)
+    return [node.lineno for node in found if not any(allowed in ast.unparse(node) for allowed in NOT_PATCHES)]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn, TypeVar
-from unittest import mock
 
 from memfit.core.errors import MemfitError, SimulationError
 
@@ -76,9 +75,13 @@ def add(owner: Any, /, **values: Any) -> None:
 def replacing(owner: Any, /, **values: Any) -> Iterator[None]:
     """Until the block ends."""
     require(owner, *values)
-    for name in values:
-        _record(full_name(owner), name, is_temporary=True)
-    with mock.patch.multiple(owner, **values):
+    with contextlib.ExitStack() as undo:
+        for name, value in values.items():
+            _record(full_name(owner), name, is_temporary=True)
+            is_own = name in vars(owner)
+            earlier = vars(owner)[name] if is_own else getattr(owner, name)
+            setattr(owner, name, value)
+            undo.callback(_restore, owner, name, earlier, is_own)
         yield
 
 
@@ -147,6 +150,14 @@ def _record(owner: str, name: str, is_temporary: bool) -> None:
     while frame.f_back and frame.f_globals.get("__name__") in (__name__, contextlib.__name__):
         frame = frame.f_back
     _registry.add(Patch(owner, name, frame.f_globals.get("__name__", ""), is_temporary))
+
+
+def _restore(owner: Any, name: str, earlier: Any, is_own: bool) -> None:
+    """An inherited name is inherited again. One that a property or a config module stores is set back."""
+    if is_own or name not in vars(owner):
+        setattr(owner, name, earlier)
+    else:
+        delattr(owner, name)
 
 
 def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import CPUOffloadPolicy
 
 from memfit.core.device import Family, Kernel
 from memfit.core.errors import SimulationError
@@ -185,8 +184,6 @@ def register() -> None:
 @contextmanager
 def among_ranks(world_size: int) -> Iterator[None]:
     """Be the first of so many. Where rows do not divide evenly, its shards are the largest."""
-    # Not at the top: it imports FSDP, which few scripts need.
-
     register()
     dist.init_process_group(BACKEND, store=dist.HashStore(), rank=0, world_size=world_size)
     try:
@@ -196,11 +193,11 @@ def among_ranks(world_size: int) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-# JOINED: What FSDP2 asks of a device beyond ordinary ops: storages that shrink to nothing and grow again.
-
-
 @contextmanager
 def simulated() -> Iterator[None]:
+    """What FSDP2 asks of a device beyond ordinary ops: storages that shrink to nothing and grow again."""
+    from torch.distributed.fsdp import CPUOffloadPolicy  # Not at the top: it takes a second, and few jobs need it.
+
     list_ops: dict[str, Any] = {name: _on_own_rows(getattr(torch, name)) for name in _list_ops()}
     refusing_offload = replacing(CPUOffloadPolicy, __init__=_offload_in_a_script)
     with (
