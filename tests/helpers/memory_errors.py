@@ -1,16 +1,20 @@
 """Memory errors and snapshots as PyTorch writes them, made up for the tests and benchmarks."""
 
+import os
 import pickle
 from pathlib import Path
 
 import pytest
 
+from memfit.allocator.blocks import block_bytes, segment_bytes
+from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.units import GIB, KIB, MIB
 
-DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
-needs_shared_data = pytest.mark.skipif(
-    not DATA.is_dir(), reason=f"nothing at {DATA}: other people's logs and snapshots are kept outside the project"
-)
+# Other people's logs and snapshots may not be copied into this repository. The folder has `oom-logs` and `snapshots`.
+THIRD_PARTY_FILES = Path(os.environ.get("MEMFIT_THIRD_PARTY_FILES") or os.devnull)
+NO_THIRD_PARTY_FILES = "MEMFIT_THIRD_PARTY_FILES names no folder of other people's logs and snapshots"
+needs_third_party_files = pytest.mark.skipif(not THIRD_PARTY_FILES.is_dir(), reason=NO_THIRD_PARTY_FILES)
+DATA, needs_shared_data = THIRD_PARTY_FILES, needs_third_party_files  # TEMP
 SITE = "/env/lib/python3.11/site-packages"
 
 
@@ -28,6 +32,18 @@ def message(requested=GIB / 2, capacity=24 * GIB, allocated=23 * GIB, unused=GIB
         f"of {size(capacity)} of which {size(free)} is free. {processes}Of the allocated memory {size(allocated)} is "
         f"allocated by PyTorch, and {size(unused)} is reserved by PyTorch but unallocated. If reserved but unallocated "
         "memory is large try setting PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation."
+    )
+
+
+def predicted_message(forecast):
+    """The error that a job would print, if it is predicted to run out of memory."""
+    failure, device = forecast.out_of_memory, forecast.device
+    return message(
+        requested=segment_bytes(block_bytes(failure.requested_bytes), AllocatorSettings()),
+        capacity=device.memory_bytes,
+        allocated=failure.allocated_bytes,
+        unused=failure.reserved_bytes - failure.allocated_bytes,
+        free=device.usable_bytes - failure.reserved_bytes,
     )
 
 

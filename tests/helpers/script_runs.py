@@ -1,6 +1,7 @@
 """Run unchanged scripts on the simulated card, beside the figure that each should reach."""
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -10,31 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from reference_runs import DATA, Run
+from measured_runs import Run, config_folder
 
 import memfit
 from memfit.models.sources import find_model
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
+_JOBS = Path(__file__).with_name("script_jobs")
 TRAINER_CARD = "a100-80gb"
-_CAUSAL = {"task": "causal-lm", "batch": 2, "seq": 1024}
-_ENCODER = {"batch": 16, "seq": 384}
-_SEQ2SEQ = {"task": "seq2seq", "batch": 8, "seq": 512, "target_seq": 128}
-TRAINER_JOBS: tuple[tuple[str, dict[str, Any]], ...] = (
-    ("gpt2", _CAUSAL | {"precision": "fp32"}),
-    ("llama-3.2-1b", _CAUSAL | {"precision": "bf16"}),
-    ("llama-3.2-1b", _CAUSAL | {"precision": "amp-bf16", "optimizer": "adamw-8bit", "grad_accum": 2}),
-    ("llama-3.2-1b", _CAUSAL | {"precision": "amp-bf16", "lora": 16, "quantize": "nf4"}),
-    ("qwen2.5-0.5b", _CAUSAL | {"precision": "amp-fp16", "checkpointing": True}),
-    ("gemma-3-1b", _CAUSAL | {"precision": "bf16", "lora": 16}),
-    ("mixtral-8x7b", _CAUSAL | {"precision": "bf16", "set": {"num_hidden_layers": 2}}),
-    ("roberta-base", _ENCODER | {"task": "masked-lm", "precision": "amp-fp16"}),
-    ("bert-base", _ENCODER | {"task": "sequence-classification", "precision": "fp32"}),
-    ("distilbert-base", _ENCODER | {"task": "question-answering", "precision": "amp-bf16"}),
-    ("flan-t5-base", _SEQ2SEQ | {"precision": "bf16", "optimizer": "adafactor"}),
-    ("bart-base", _SEQ2SEQ | {"precision": "amp-fp16"}),
-    ("vit-base", {"task": "image-classification", "batch": 32, "precision": "amp-bf16"}),
-)
 
 
 @dataclass(frozen=True)
@@ -68,27 +52,27 @@ def _wait_and_sample(process: psutil.Popen) -> int:
             return peak_bytes
 
 
-def is_rebuilt(run: Run) -> bool:
-    """The condition at the top of rerun.py."""
-    is_plain = bool(run.loop) and not run.parallel and not run.quantize
-    return run.tier == "current" and is_plain and run.task in ("causal-lm", "base-model")
+def has_plain_loop(run: Run) -> bool:
+    """Whether plain_loop_job.py can repeat it."""
+    is_known = run.tier == "current" and "unrecorded-loop" not in run.differences
+    return is_known and not run.is_parallel and "quantize" not in run.options
 
 
-def rerun(run: Run) -> int | None:
-    """The allocated bytes that rerun.py prints. None if it runs out of memory."""
+def printed_by_plain_loop(run: Run) -> int | None:
+    """The allocated bytes that the script prints. None if it runs out of memory."""
+    arguments = config_folder(run.model), json.dumps(run.options), json.dumps(sorted(run.differences))
     with tempfile.TemporaryDirectory() as folder:
-        result = run_script(Path(folder), run.card, DATA / "rerun.py", run.id, steps="all")
+        result = run_script(Path(folder), run.card, _JOBS / "plain_loop_job.py", *arguments, steps="all")
     if result.forecast["out_of_memory"]:
         return None
-    (line,) = (line for line in result.output.splitlines() if line.startswith('{"allocated_bytes"'))
-    return json.loads(line)["allocated_bytes"]
+    return int(re.search(r"allocated bytes: (\d+)", result.output)[1])
 
 
 def trainer_and_estimate(model: str, options: dict[str, Any]) -> tuple[int, int]:
     """Allocated bytes of a Trainer script, and of `memfit.estimate`."""
     with tempfile.TemporaryDirectory() as folder:
         _write_config(Path(folder), model, options.get("set", {}))
-        script = Path(__file__).with_name("scripts_trainer_job.py")
+        script = _JOBS / "trainer_job.py"
         result = run_script(Path(folder), TRAINER_CARD, script, folder, json.dumps(options))
     estimate = memfit.estimate(model, device=TRAINER_CARD, **options)
     return result.forecast["peak_allocated_bytes"], estimate.peak_allocated_bytes

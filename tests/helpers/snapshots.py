@@ -2,26 +2,25 @@
 
 The model is given the requests, the script's calls of `empty_cache`, and an address for each segment that it
 decides to take. Which block serves a request, and when memory is taken or given back under pressure, is its own doing.
-
-    python benchmarks/snapshots.py
 """
 
 import gzip
 import json
 import pickle
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, NoReturn
 
+from memory_errors import THIRD_PARTY_FILES
+
 from memfit.allocator.blocks import SMALL_REQUEST_BYTES, SMALL_SEGMENT_BYTES, Block, block_bytes
 from memfit.allocator.caching import CachingAllocator
 from memfit.allocator.segments import ExpandableSegments
 from memfit.core.allocator_settings import AllocatorSettings
-from memfit.core.units import MIB
 
-SNAPSHOTS = Path(__file__).resolve().parents[2] / "shared" / "data" / "snapshots"
 _RESERVED_SIGN = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 
 Record = dict[str, Any]
@@ -73,14 +72,17 @@ def load(path: Path) -> Record:
         return _PlainDataUnpickler(file).load()
 
 
-def compare_all(folder: Path = SNAPSHOTS, oldest_first: bool = False) -> list[SnapshotResult]:
-    return [
-        compare(row["file"].removesuffix(".pickle.gz"), load(folder / row["file"]), row["device"], oldest_first)
-        for row in json.loads((folder / "index.json").read_text())
-    ]
+def recorded() -> Iterator[tuple[Record, Path]]:
+    """Each real snapshot's row in the index, and its file."""
+    folder = THIRD_PARTY_FILES / "snapshots"
+    return ((row, folder / row["file"]) for row in json.loads((folder / "index.json").read_text()))
 
 
-def compare(name: str, snapshot: Record, device: int = 0, oldest_first: bool = False) -> SnapshotResult:
+def compare_all() -> list[SnapshotResult]:
+    return [compare(file.name.removesuffix(".pickle.gz"), load(file), row["device"]) for row, file in recorded()]
+
+
+def compare(name: str, snapshot: Record, device: int = 0) -> SnapshotResult:
     events = snapshot["device_traces"][device]
     settings = AllocatorSettings.parse(snapshot.get("allocator_settings", {}).get("PYTORCH_CUDA_ALLOC_CONF", ""))
     segments, in_use = _rewind([row for row in snapshot["segments"] if row["device"] == device], events)
@@ -92,7 +94,7 @@ def compare(name: str, snapshot: Record, device: int = 0, oldest_first: bool = F
     emptied_at, capacity_bytes = _explain_releases(events, measured)
 
     addresses = _RecordedAddresses()
-    allocator = CachingAllocator(capacity_bytes, settings, oldest_first=oldest_first, place_segment=addresses)
+    allocator = CachingAllocator(capacity_bytes, settings, oldest_first=False, place_segment=addresses)
     blocks = _restore(allocator, addresses, segments, in_use)
     requests = same_address = same_reserved = 0
     peak_bytes = allocator.reserved_bytes
@@ -233,18 +235,18 @@ def _restore(
     return blocks
 
 
-def main() -> None:
-    if not SNAPSHOTS.is_dir():
-        raise SystemExit(f"No snapshots at {SNAPSHOTS}. They are other people's files, and not part of this project.")
-    print("| snapshot | start MiB | requests | same address | same reserved | peak MiB | predicted MiB | error |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
-    for row in compare_all():
-        print(
-            f"| {row.name} | {row.start_reserved_bytes // MIB:,} | {row.requests:,} | {row.same_address:,} "
-            f"| {row.same_reserved:,} | {row.measured_peak_bytes // MIB:,} | {row.predicted_peak_bytes // MIB:,} "
-            f"| {row.error:+.2%} |"
-        )
+def summed_peaks(snapshot: Record, device: int) -> tuple[int, int]:
+    """From the totals at the end, backwards through the events' sizes. memfit goes forwards, and by address."""
+    segments = [segment for segment in snapshot["segments"] if segment["device"] == device]
+    blocks = [block for segment in segments for block in segment["blocks"] if block["state"] != "inactive"]
 
+    def peak(at_end: int, rises: tuple[str, ...], falls: tuple[str, ...]) -> int:
+        events = reversed(snapshot["device_traces"][device])
+        undone = (((row["action"] in falls) - (row["action"] in rises)) * row.get("size", 0) for row in events)
+        return max(accumulate(undone, initial=at_end))
 
-if __name__ == "__main__":
-    main()
+    reserved_bytes = sum(segment["total_size"] for segment in segments)
+    return (
+        peak(sum(block["requested_size"] for block in blocks), ("alloc",), ("free_completed",)),
+        peak(reserved_bytes, ("segment_alloc", "segment_map"), ("segment_free", "segment_unmap")),
+    )

@@ -1,20 +1,28 @@
-"""Single ops, each at a shape that reaches one rule of `simulator/rules/cuda*.py`.
+"""Single ops, each at a shape that reaches one of the CUDA kernel rules, to be measured or simulated.
 
 A case makes its inputs and returns the forward pass. Saved runs refer to it by name, so a change needs a new name.
+Figures are the bytes that were asked for, above those of the inputs, so the allocator's rounding plays no part.
 """
 
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from memfit.core.device import Device
+from memfit.core.errors import MemfitError, summarise
+from memfit.simulator.device import simulate
+from memfit.training.meters import GpuMeter, open_meter
+
+Figures = dict[str, int]
 Forward = Callable[[], Tensor]
 Case = Callable[[torch.device], Forward]
 
-FIRST_PRODUCT = "cublas-workspaces"
+FIRST_MATMUL = "cublas-workspaces"
 """The one case that is measured cold, before any other has made the libraries take their workspaces."""
 
 
@@ -30,7 +38,7 @@ def linear(device: torch.device) -> Forward:
     return partial(functional.linear, _leaf(device, 256, 512), _leaf(device, 512, 512), _leaf(device, 512))
 
 
-def strided_product(device: torch.device) -> Forward:
+def strided_matmul(device: torch.device) -> Forward:
     left, right = _leaf(device, 1024, 1024), _leaf(device, 512, 512)
     return lambda: left[::2, ::2] @ right
 
@@ -126,9 +134,9 @@ _EFFICIENT = partial(attention, kernel=SDPBackend.EFFICIENT_ATTENTION)
 _CUDNN = partial(attention, kernel=SDPBackend.CUDNN_ATTENTION)
 
 CASES: dict[str, Case] = {
-    FIRST_PRODUCT: linear,
+    FIRST_MATMUL: linear,
     "linear": linear,
-    "strided-product": strided_product,
+    "strided-product": strided_matmul,
     "attention-default": partial(attention, kernel=None),
     "attention-default-grouped": partial(attention, kernel=None, heads=(8, 2)),
     "attention-math": partial(attention, kernel=SDPBackend.MATH, dtype=torch.float32),
@@ -165,3 +173,56 @@ CASES: dict[str, Case] = {
     "convolution-3x3": partial(convolution, channels=(64, 64), size=56, kernel=3),
     "convolution-depthwise": partial(convolution, channels=(64, 64), size=56, kernel=7, groups=64),
 }
+
+
+def case_names() -> list[str]:
+    return list(CASES)
+
+
+def measure_op(name: str, device_name: str) -> Figures:
+    meter = open_meter(device_name)
+    if isinstance(meter, GpuMeter):
+        meter.counter = "requested_bytes"
+    try:
+        with meter.running():
+            _run(name, meter.torch_device, meter.mark)
+    except RuntimeError as error:
+        raise MemfitError(summarise(error)) from error
+    return _figures([(reading.allocated_bytes, reading.peak_allocated_bytes) for reading in meter.readings])
+
+
+def predict_op(name: str, device: Device) -> Figures:
+    with simulate(device) as simulation:
+        _run(name, simulation.torch_device, simulation.recorder.begin_step)
+        trace = simulation.recorder.trace()
+    sizes = [allocation.size_bytes for allocation in trace.allocations]
+    changes = [sizes[event] if event >= 0 else -sizes[~event] for events in trace.steps for event in events]
+    totals = [0, *accumulate(changes)]
+    ends = accumulate(map(len, trace.steps[:-1]), initial=0)
+    return _figures([(totals[end], max(totals[start : end + 1])) for start, end in pairwise(ends)])
+
+
+def _run(name: str, device: torch.device, mark: Callable[[], None]) -> None:
+    """A first pass takes the workspaces that last, so that the second shows only the op's own memory."""
+    for _ in range(1 if name == FIRST_MATMUL else 2):
+        _one_pass(name, device, mark)
+
+
+def _one_pass(name: str, device: torch.device, mark: Callable[[], None]) -> None:
+    forward = CASES[name](device)
+    mark()
+    output = forward()
+    mark()
+    if output.requires_grad:
+        output.backward(torch.ones_like(output))
+    mark()
+
+
+def _figures(marks: list[tuple[int, int]]) -> Figures:
+    (inputs, _), (after_forward, forward_peak), (after_backward, backward_peak) = marks[-3:]
+    return {
+        "forward_peak_bytes": forward_peak - inputs,
+        "after_forward_bytes": after_forward - inputs,
+        "backward_peak_bytes": backward_peak - inputs,
+        "after_backward_bytes": after_backward - inputs,
+    }

@@ -1,6 +1,6 @@
 """An ordinary Trainer script for the job that `memfit estimate` would run with the same options.
 
-python benchmarks/scripts_trainer_job.py CONFIG_FOLDER OPTIONS_AS_JSON
+Arguments: a config's folder, and the options as JSON.
 """
 
 import json

@@ -1,33 +1,18 @@
-"""Train a small model with savers and without, and find the largest relative difference between the two.
-
-python benchmarks/savers_equivalence.py             tiling and checkpointing on every architecture
-python benchmarks/savers_equivalence.py llama t5    only on these
-"""
+"""Train a small model with savers and without, and find the largest relative difference between the two."""
 
 import copy
 import functools
-import os
-import sys
-import warnings
-from collections import Counter
 from typing import Any
 
 import torch
-import transformers
-from architectures import _isolated, small_case
+from small_configs import small_case
 
 import memfit
 from memfit.core.catalogue import find_device
-from memfit.savers.order import SAVERS
 from memfit.tasks.batches import Batch
-from memfit.tasks.task import model_types
 from memfit.training.workload import Workload
 
 TOLERANCE = 1e-4
-_SURVEYED = {
-    "tiling": {"tile_tokens": 100},
-    "checkpointing": {"checkpoint_blocks": "50%", "checkpoint_mode": "selective"},
-}
 
 Results = dict[str, torch.Tensor]
 
@@ -95,38 +80,3 @@ def worst_difference(plain: Results, saved: Results) -> tuple[float, str]:
 def _note_gradient(results: Results, name: str, weight: torch.Tensor) -> None:
     step = sum(key.startswith("loss/") for key in results)
     results[f"gradient {step}/{name}"] = weight.grad.clone()
-
-
-def _survey(model_type: str) -> dict[str, str]:
-    model, batch = small_model(model_type)
-    # One step: in Gemma 4, a change in the weights' last bit moves the second step's gradients by 1%.
-    plain, outcomes = train(model, batch, steps=1), {}
-    for name, savers in _SURVEYED.items():
-        try:
-            difference, where = worst_difference(plain, train(model, batch, steps=1, **savers))
-            outcomes[name] = "agrees" if difference <= TOLERANCE else f"DIFFERS: by {difference:.1e} in {where}"
-        except memfit.InputError as refusal:
-            outcomes[name] = f"refuses: {refusal}"
-        except Exception as error:
-            outcomes[name] = f"FAILS: {error!r:.300}"
-    return outcomes
-
-
-def main(chosen: list[str]) -> None:
-    os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    torch.set_num_threads(1)
-    for saver in SAVERS:  # Imported once, and not in each process.
-        _ = saver.code
-    counts: Counter[str] = Counter()
-    for model_type in chosen or model_types():
-        outcomes = _isolated(_survey, model_type)
-        print(model_type, outcomes, flush=True)
-        for name, outcome in outcomes.items() if isinstance(outcomes, dict) else ():
-            counts[f"{name} {outcome.partition(':')[0]}"] += 1
-    print(dict(sorted(counts.items())))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])

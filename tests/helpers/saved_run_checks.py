@@ -1,4 +1,4 @@
-"""Set a saved run beside today's prediction. `gpu_check.py` and `tests/accuracy` judge alike through this."""
+"""Set a saved run beside today's prediction. The GPU check and tests/accuracy judge alike through this."""
 
 import math
 import os
@@ -10,11 +10,16 @@ from memfit.core.forecast import Forecast
 from memfit.core.units import KIB, MIB
 from memfit.measurement.saved_runs import Row, saved_device, saved_job
 from memfit.models.sources import ModelSource
+from memfit.process.lazy import lazy_imports
 from memfit.process.worker import Worker
 
-ROOT = Path(__file__).resolve().parents[1]
-DATA = ROOT / "tests" / "data" / "gpu"
-FORECAST = "memfit.estimation.estimator:forecast_job"
+with lazy_imports():
+    from op_cases import predict_op
+
+    from memfit.estimation.estimator import forecast_job
+
+ROOT = Path(__file__).resolve().parents[2]
+GPU_RUNS = ROOT / "tests" / "accuracy" / "gpu"
 
 ALLOCATED_TOLERANCE = 0.02
 RESERVED_TOLERANCE = 0.10  # The order of equal free blocks alone can move it by 9%.
@@ -53,8 +58,8 @@ class Comparison(NamedTuple):
 
 
 def import_path() -> dict[str, str]:
-    """For a worker that imports the cases, and this checkout's memfit."""
-    folders = ROOT / "benchmarks", ROOT / "src", os.environ.get("PYTHONPATH")
+    """For a worker that imports these helpers, the benchmarks and this checkout's memfit."""
+    folders = ROOT / "src", ROOT / "tests" / "helpers", ROOT, os.environ.get("PYTHONPATH")
     return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))}
 
 
@@ -63,12 +68,12 @@ def compare(row: Row, simulator: Worker) -> Comparison:
     assert device is not None
     try:
         if "op" in row:
-            predicted = simulator.call("gpu_check_ops:predict_op", row["op"], device)
+            predicted = simulator.call(predict_op, row["op"], device)
             return Comparison(
                 tuple(Figure(key, row["measured"][key], predicted[key], OP_TOLERANCE) for key in predicted)
             )
         config, job, recipe = saved_job(row)
-        forecast = simulator.call(FORECAST, ModelSource(config), job, recipe, device)
+        forecast = simulator.call(forecast_job, ModelSource(config), job, recipe, device)
     except (InputError, SimulationError) as error:
         return Comparison(disagreement=f"it ran, and memfit refuses it: {error}")
     return compare_job(row, forecast)

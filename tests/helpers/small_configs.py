@@ -1,8 +1,18 @@
-"""A small config of any transformers architecture: its defaults, with every size cut down."""
+"""A small config of any transformers architecture: its defaults, with every size cut down. And a job for it."""
 
+import dataclasses
+from dataclasses import dataclass
 from typing import Any
 
 import transformers
+
+from memfit.core.job import Job, Recipe
+from memfit.models.config import make_config
+from memfit.models.sources import ModelSource
+from memfit.tasks.task import choose_task
+
+WRITTEN_FOR_TRANSFORMERS = "5.27.1"  # In another release, a few of the small configs may not build.
+BATCH, SEQ, TARGET_SEQ = 2, 128, 32
 
 _SIZES = {
     64: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim word_embed_proj_dim "
@@ -69,6 +79,23 @@ _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 # A config derives these again from its sizes.
 _DERIVED = ("per_layer_config", "out_features", "out_indices", "stage_names", "attention_layers", "qk_head_dim")
 _DERIVED_BY_ZAMBA2 = ("attention_head_dim", "attention_hidden_size", "mamba_headdim", "kv_channels", "hybrid_layer_ids")
+
+
+@dataclass(frozen=True)
+class Case:
+    source: ModelSource
+    job: Job
+    recipe: Recipe
+
+
+def small_case(model_type: str, **options: Any) -> Case:
+    source = ModelSource(small_config(model_type))
+    job = Job(model_type, **options)
+    task = choose_task(make_config(source, job), job.task)
+    if task != "image-classification":
+        target_seq = TARGET_SEQ if task == "seq2seq" else None
+        job = dataclasses.replace(job, seq=job.seq or SEQ, target_seq=target_seq, extend_positions=True)
+    return Case(source, dataclasses.replace(job, task=task), Recipe(batch=BATCH))
 
 
 def small_config(model_type: str) -> dict[str, Any]:

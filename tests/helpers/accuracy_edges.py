@@ -1,0 +1,4 @@
+# TEMP forwarder
+# ruff: noqa
+from pathlib import Path
+EDGES, load_edges = Path("/none"), None

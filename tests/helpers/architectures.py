@@ -1,0 +1,3 @@
+# TEMP forwarder
+# ruff: noqa
+from small_configs import small_case

@@ -1,0 +1,3 @@
+# TEMP forwarder
+# ruff: noqa
+from memory_errors import predicted_message as complaint

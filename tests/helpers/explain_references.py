@@ -1,0 +1,3 @@
+# TEMP forwarder
+# ruff: noqa
+from snapshots import summed_peaks

@@ -1,0 +1,3 @@
+# TEMP forwarder
+# ruff: noqa
+predict = None

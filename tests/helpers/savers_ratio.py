@@ -1,0 +1,3 @@
+# TEMP forwarder
+# ruff: noqa
+from peak_memory import peak_bytes
