@@ -3,22 +3,19 @@
 import inspect
 import math
 import re
-import sys
 import tomllib
 from collections.abc import Collection, Iterator
 from importlib import resources
 from typing import Any
 
-import torch
-
 from memfit.core.allocator_settings import AllocatorSettings
-from memfit.core.device import Device
 from memfit.core.forecast import Finding, Forecast
 from memfit.core.job import TOKEN_TASKS, Job
 from memfit.core.options import flag_name
 from memfit.core.trace import Trace
 from memfit.core.units import format_bytes
 from memfit.estimation.timing import links_assumption
+from memfit.estimation.tracker import device_assumptions, software_assumption
 from memfit.estimation.verdict import shortfall, with_finding
 from memfit.models.config import has_global_attention
 from memfit.models.sources import ModelSource
@@ -234,29 +231,3 @@ def _default_global_attention(workload: Workload) -> str:
     if job.task == "question-answering":
         return f"the question is global, and is taken as {question_tokens(job.seq or 0)} tokens long."
     return "no token is global, as when the model gets no global mask."
-
-
-# JOINED: What every forecast takes for granted about the software and the device, whatever the job.
-
-_FIGURES = {"memory": "memory", "context": "memory outside the allocator", "specs": "architecture", "speed": "speed"}
-
-
-def software_assumption() -> str:
-    versions = f"torch {torch.__version__.partition('+')[0]}"
-    if "transformers" in sys.modules:
-        versions += f" and transformers {sys.modules['transformers'].__version__}"
-    return f"The job runs on {versions}, with no torch.compile and no kernels from other packages."
-
-
-def device_assumptions(device: Device) -> Iterator[str]:
-    if device.backend == "cpu":
-        yield f"Only tensors count, not Python and its libraries. Threads for kernels: {torch.get_num_threads()}."
-        return
-    yield (
-        f"No other process or display uses the card, and the job holds {format_bytes(device.context_bytes)} "
-        "outside PyTorch's allocator."
-    )
-    if device.collective_bytes:
-        yield f"NCCL holds {format_bytes(device.collective_bytes)} more. That is estimated, not measured."
-    for figure, reasoning in device.estimated_figures.items():
-        yield f"The card's {_FIGURES[figure]} is estimated: {reasoning.rstrip('.')}."

@@ -10,8 +10,8 @@ from memfit.core.forecast import Ending, Finding, Forecast, HostStage, Leak, Scr
 from memfit.core.job import Job, Recipe
 from memfit.core.trace import Allocation, Site, Trace
 from memfit.core.units import format_bytes
-from memfit.estimation.findings import device_assumptions, software_assumption
 from memfit.estimation.forecast import SimulatedRun, make_forecast
+from memfit.estimation.tracker import device_assumptions, software_assumption
 from memfit.scripts.guards.saving import Saves
 from memfit.scripts.launch import Order
 from memfit.scripts.ranks import World
