@@ -6,14 +6,15 @@ from pathlib import Path
 
 import pytest
 import snapshots
+from memory_errors import NO_THIRD_PARTY_FILES, THIRD_PARTY_FILES
 
 from memfit.allocator import segments
 
 
 @pytest.fixture(scope="module")
 def results():
-    if not snapshots.SNAPSHOTS.is_dir():
-        pytest.skip(f"no snapshots at {snapshots.SNAPSHOTS}: they are other people's files, kept outside the project")
+    if not THIRD_PARTY_FILES.is_dir():
+        pytest.skip(NO_THIRD_PARTY_FILES)
     return snapshots.compare_all()
 
 

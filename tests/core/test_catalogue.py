@@ -1,13 +1,9 @@
-import json
-from pathlib import Path
-
 import pytest
+from measured_runs import RUNS
 
 from memfit import InputError, devices
 from memfit.core.catalogue import find_device
 from memfit.core.units import GIB
-
-RUNS = Path(__file__).parents[3] / "shared" / "data" / "gpu-runs.json"
 
 
 def test_every_card_is_plausible_and_sourced():
@@ -18,10 +14,8 @@ def test_every_card_is_plausible_and_sourced():
         assert find_device(device.name) == find_device(device.title) == device
 
 
-@pytest.mark.skipif(not RUNS.exists(), reason="needs ../shared/data")
 def test_every_reference_card_is_there_under_its_name():
-    names = {run["device"] for run in json.loads(RUNS.read_text())} - {None}
-    assert names <= {device.name for device in devices()}
+    assert {run.card for run in RUNS.values()} <= {device.name for device in devices()}
 
 
 @pytest.mark.parametrize("typed", ["RTX4090", "rtx_4090", "NVIDIA GeForce RTX 4090"])

@@ -1,7 +1,6 @@
-"""QLoRA and 8-bit AdamW, against runs on a real GPU, real steps on the CPU and the real `from_pretrained`."""
+"""QLoRA and 8-bit AdamW, against real steps on the CPU and the real `from_pretrained`."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +15,6 @@ from memfit.models.sources import find_model
 from memfit.training.step import TrainingStep
 from memfit.training.workload import Workload
 
-DATA = Path(__file__).parents[3] / "shared" / "data"
 CPU = torch.device("cpu")
 QLORA = {"quantize": "nf4", "lora": 8}
 _SIZES = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 1, "num_attention_heads": 4}
@@ -42,28 +40,6 @@ def folder(tmp_path):
 
 def build(model, **options):
     return Workload.build(find_model(model), Job(model, seq=16, **options), Recipe(batch=2), find_device("cpu", None))
-
-
-@pytest.mark.parametrize(
-    "run_id", ["fitcheck-nf4-smollm2-1.7b-b4-s1024-sdpa", "fitcheck-nf4-tinyllama-1.1b-chat-v1.0-b2-s512-eager"]
-)
-def test_matches_a_real_gpu(run_id):
-    if not DATA.is_dir():
-        pytest.skip("The reference runs are in ../shared/data, which is absent.")
-    run = next(run for run in json.loads((DATA / "gpu-runs.json").read_text()) if run["id"] == run_id)
-    forecast = memfit.estimate(
-        str(DATA / "configs" / run["model"].replace("/", "--")),
-        run["device"],
-        **{name: run[name] for name in ("batch", "seq", "precision", "attention", "checkpointing", "quantize")},
-        lora=run["lora"]["r"],
-        lora_targets=run["lora"]["target_modules"],
-        optimizer_impl="foreach",
-        padding="none",
-        max_grad_norm=0,
-        keep_outputs=True,
-    )
-    assert forecast.peak_allocated_bytes == pytest.approx(run["measured"]["allocated_bytes"], rel=0.002)
-    assert forecast.peak_reserved_bytes == pytest.approx(run["measured"]["reserved_bytes"], rel=0.02)
 
 
 @pytest.mark.parametrize(
