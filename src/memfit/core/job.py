@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from memfit.core.allocator_settings import AllocatorSettings
@@ -62,10 +63,19 @@ def _read(value: Any) -> str:
 BLOCKS = Reader(_read, "A-B,C|P%")
 
 
-Task = Literal[
-    "causal-lm", "masked-lm", "seq2seq", "sequence-classification", "question-answering", "image-classification"
-]
-TOKEN_TASKS = "causal-lm", "masked-lm", "seq2seq"
+def task_names() -> list[str]:
+    """One for each file in `tasks/`. They are listed and not imported, since they load torch."""
+    files = (Path(__file__).parents[1] / "tasks").glob("[a-z]*.py")
+    files = (file for file in files if file.stem not in ("task", "batches", "metrics", "answers"))  # type: ignore[assignment] # TEMP
+    return sorted(file.stem.replace("_", "-") for file in files)
+
+
+DEFAULT_LENGTHS = {"seq": 512, "target_seq": 128}
+"""Or the model's number of positions, if that is less."""
+LOOP_ONLY_OPTIMIZERS = "adafactor", "adamw-8bit"
+"""They have no foreach or fused implementation."""
+Task = str  # TEMP
+TOKEN_TASKS = "causal-lm", "masked-lm", "seq2seq"  # TEMP
 """Those that predict tokens, and so have logits as wide as the vocabulary."""
 Padding = Literal["padded", "none"]
 Precision = Literal["fp32", "amp-fp16", "amp-bf16", "bf16", "fp16"]
@@ -91,7 +101,9 @@ class Job:
     """What the user fixes. Defaults are the transformers Trainer's; None is filled in from the model."""
 
     model: str
-    task: Task | None = field(default=None, metadata=option(one_of(Task), "Inferred from the model when absent."))
+    task: str | None = field(
+        default=None, metadata=option(one_of(task_names()), "Inferred from the model when absent.")
+    )
     seq: int | None = field(default=None, metadata=option(COUNT, "Tokens per example, as 2048 or 2k. 512 when absent."))
     target_seq: int | None = field(
         default=None, metadata=option(COUNT, "Tokens per target, for seq2seq. 128 when absent.")
@@ -410,6 +422,13 @@ def reconcile(job: Job, recipe: Recipe) -> tuple[Job, Recipe]:
             raise InputError(f"--parallel pipeline cannot take {flag_name(name)}. Leave it out, or use --parallel ddp.")
         job = replace(job, eval_generate=None, eval_beams=None)
     return job, recipe
+
+
+def default_optimizer_impl(optimizer: str, on_cpu: bool) -> OptimizerImpl:
+    """Trainer fuses AdamW. For the others, PyTorch picks foreach on a GPU and a loop on the CPU."""
+    if optimizer == "adamw":
+        return "fused"
+    return "single" if on_cpu or optimizer in LOOP_ONLY_OPTIMIZERS else "foreach"
 
 
 def sharding_obstacle(job: Job) -> str | None:

@@ -49,8 +49,9 @@ def read_options(instance: Any) -> None:
             object.__setattr__(instance, field.name, field.metadata["reader"].read(value))
 
 
-def one_of(literal: Any) -> Reader:
-    names = get_args(literal)
+def one_of(choices: Any) -> Reader:
+    """`choices` is a Literal, or a list of names."""
+    names = get_args(choices) or choices
 
     def read(value: Any) -> str:
         name = str(value).strip().lower().replace("_", "-")

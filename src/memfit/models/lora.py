@@ -1,6 +1,6 @@
-"""LoRA adapters, through peft."""
+"""LoRA adapters, through peft. It takes a second to import, which jobs without adapters should not pay."""
 
-import dataclasses
+import copy
 import warnings
 from typing import Any
 
@@ -9,52 +9,71 @@ import torch
 from memfit.core.errors import InputError, suggest, summarise
 from memfit.core.job import Job
 
-# peft trains the new head of these tasks along with the adapters.
-_HEAD_OPTIONS: dict[str | None, dict[str, Any]] = {
-    "sequence-classification": {"task_type": "SEQ_CLS"},
-    "question-answering": {"task_type": "QUESTION_ANS"},
-    "image-classification": {"modules_to_save": ["classifier"]},
-}
 HEAD_NAMES = ("classifier", "score", "qa_outputs")  # peft/peft_model.py, 0.22, matches them as suffixes.
 
 
-def add_lora(model: Any, job: Job) -> tuple[Any, Job]:
-    """The adapted model, and the job with its targets filled in."""
-    import peft  # Takes a second, which jobs without adapters should not pay.
+def lora_targets(job: Job, model: Any) -> tuple[str, ...]:
+    """The job's own, or else peft's choice for the model."""
+    if job.lora is None:
+        return ()
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as defaults
 
-    defaults = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-    targets = job.lora_targets or tuple(defaults.get(model.config.model_type, ["all-linear"]))
-    if job.lora_targets and targets != ("all-linear",):
-        _check_names(model, targets, "--lora-targets")
+    if job.lora_targets != ("all-linear",):
+        _check_names(model, job.lora_targets, "--lora-targets")
+    return job.lora_targets or tuple(defaults.get(model.config.model_type, ["all-linear"]))
+
+
+def lora_config(job: Job, model: Any, has_new_head: bool, task_type: str | None) -> Any:
+    """A new head is trained whole, with no adapter. peft finds it by the task type, where it has one."""
+    from peft import LoraConfig
+
     _check_names(model, job.lora_extra_modules, "--lora-extra-modules")
-    options = dict(_HEAD_OPTIONS.get(job.task, {}))
-    if job.lora_extra_modules:
-        options["modules_to_save"] = [*options.get("modules_to_save", ()), *job.lora_extra_modules]
-    if job.lora_alpha:
-        options["lora_alpha"] = int(job.lora_alpha) if job.lora_alpha.is_integer() else job.lora_alpha
-    config = peft.LoraConfig(
+    head = [name for name, _ in model.named_children() if has_new_head and name.endswith(HEAD_NAMES)]
+    trained_whole = ["classifier"] if has_new_head and task_type is None else []
+    alpha = job.lora_alpha or float(LoraConfig.lora_alpha)
+    return LoraConfig(
         r=job.lora,
+        lora_alpha=int(alpha) if alpha.is_integer() else alpha,
         lora_dropout=job.lora_dropout or 0.0,
-        target_modules="all-linear" if targets == ("all-linear",) else list(targets),
-        exclude_modules=trained_head(model, job) or None,
-        **options,
+        target_modules="all-linear" if job.lora_targets == ("all-linear",) else list(job.lora_targets),
+        exclude_modules=head or None,
+        modules_to_save=[*trained_whole, *job.lora_extra_modules] or None,
+        task_type=task_type if has_new_head else None,
     )
+
+
+def trained_head(lora: Any) -> list[str]:
+    """The names of the task's new layers."""
+    return sorted(lora.exclude_modules or ())
+
+
+def add_adapters(model: Any, lora: Any) -> Any:
+    from peft import get_peft_model
+
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out is set")  # peft sets it right for each layer by itself.
-            return peft.get_peft_model(model, config), dataclasses.replace(job, lora_targets=targets)
+            return get_peft_model(model, copy.deepcopy(lora))  # peft changes the config that it is given.
     except (ValueError, TypeError) as error:
+        targets = (
+            lora.target_modules if isinstance(lora.target_modules, str) else ", ".join(sorted(lora.target_modules))
+        )
         advice = "Name other modules with --lora-targets."
-        raise InputError(
-            f"peft cannot adapt this model's {', '.join(targets)} modules. {advice} {summarise(error)}"
-        ) from error
+        raise InputError(f"peft cannot adapt this model's {targets} modules. {advice} {summarise(error)}") from error
 
 
-def trained_head(model: Any, job: Job) -> list[str]:
-    """The names of the task's new layers, which are trained whole."""
-    if job.task not in _HEAD_OPTIONS:
-        return []
-    return [name for name, _ in model.named_children() if name.endswith(HEAD_NAMES)]
+def temp_lora(model: Any, job: Job) -> tuple[Any, Job]:  # TEMP
+    import dataclasses
+
+    from memfit.tasks.base.task import task_of
+
+    job = dataclasses.replace(job, lora_targets=lora_targets(job, model))
+    return lora_config(job, model, task_of(job).has_new_head, task_of(job).peft_task_type), job
+
+
+def add_lora(model: Any, job: Job) -> tuple[Any, Job]:  # TEMP
+    lora, job = temp_lora(model, job)
+    return add_adapters(model, lora), job
 
 
 def _check_names(model: torch.nn.Module, targets: tuple[str, ...], flag: str) -> None:

@@ -8,12 +8,23 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from memfit.core.partition import Partition, module_name
-from memfit.savers.checkpointing import find_blocks
-from memfit.savers.forwards import bare_model
 
 _CONTAINERS = torch.nn.ModuleList, torch.nn.ModuleDict
+
+
+def bare_model(model: Any) -> Any:
+    """The transformers model inside peft's wrapper, or the model itself."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def find_blocks(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """Those that transformers can checkpoint, in the order of `named_modules`: an encoder's before its decoder's."""
+    if isinstance(module, GradientCheckpointingLayer):
+        return [module]
+    return list(dict.fromkeys(block for child in module.children() for block in find_blocks(child)))
 
 
 def repeated_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:

@@ -18,7 +18,7 @@ from transformers.utils import cached_file
 
 from memfit.core.errors import InputError, summarise
 from memfit.core.job import Job, Recipe
-from memfit.models.build import build_model, prepare_for_task
+from memfit.models.build import build_model, training_config
 from memfit.models.config import make_config
 from memfit.models.sources import ModelSource
 
@@ -59,8 +59,10 @@ def load_model(source: ModelSource, job: Job, recipe: Recipe, checkpoint: str | 
 
 def _stored_config(source: ModelSource, job: Job) -> Any:
     kept = {name: value for name, value in job.set.items() if not name.endswith(_GROWN_OR_UNTIED)}
-    config = make_config(source, dataclasses.replace(job, set=kept, image_size=None))
-    prepare_for_task(config, job)
+    from memfit.tasks.base.task import task_of  # TEMP
+
+    config = training_config(make_config(source, dataclasses.replace(job, set=kept, image_size=None)), job)
+    task_of(job).prepare_config(config)
     return config
 
 

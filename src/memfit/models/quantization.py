@@ -1,4 +1,9 @@
-"""QLoRA's frozen 4-bit weights, through transformers' own quantizer and bitsandbytes' own layers."""
+"""QLoRA's frozen 4-bit weights, through transformers' own quantizer and bitsandbytes' own layers.
+
+A model is put on the device with the allocations that `from_pretrained` and peft make, in their order. The order
+matters: the 4-bit weights are cut from one warm-up block, between 16-bit ones that come and go, and the holes they
+leave are part of what the job reserves. Paths are under transformers/, 5.27.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,51 +13,17 @@ from transformers.initialization import no_init_weights
 
 from memfit.core.device import Device
 from memfit.core.errors import InputError
-from memfit.core.job import Job, Precision
+from memfit.core.job import Job
 from memfit.core.patches import is_at_least
 from memfit.core.units import GIB
-from memfit.models.config import compute_dtype
-from memfit.models.lora import add_lora, trained_head
+from memfit.models.config import compute_dtype, loading_precision
+from memfit.models.lora import add_adapters, temp_lora, trained_head
 from memfit.simulator.device import label, off_the_record
 from memfit.simulator.state import DEVICE_TYPE, current
 
+Move = Callable[[torch.nn.Module], object]
 
-def loading_precision(job: Job) -> Precision:
-    """A model that is to be quantized arrives in 16 bits, as checkpoints are stored."""
-    if not job.quantize:
-        return job.precision
-    if job.no_upcast and job.precision == "fp32":
-        raise InputError("--no-upcast keeps weights in 16 bits, and the precision is fp32. Add --precision bf16.")
-    return "fp16" if job.precision.endswith("fp16") else "bf16"
-
-
-def swap_in_4bit_layers(model: Any, job: Job) -> Any:
-    """Replace the layers that `from_pretrained` would with empty `Linear4bit`s. Returns transformers' quantizer."""
-    from transformers import BitsAndBytesConfig
-    from transformers.quantizers.base import get_keys_to_not_convert
-    from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
-
-    head = trained_head(model, job)
-    if head and job.no_upcast and job.precision == "amp-fp16":
-        raise InputError(
-            "--no-upcast leaves the trained head in fp16, and the gradient scaler of amp-fp16 refuses fp16 gradients. "
-            "Leave --no-upcast out, or use --precision amp-bf16."
-        )
-    config = BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type=job.quantize,
-        bnb_4bit_compute_dtype=compute_dtype(job.precision),
-        # By itself transformers would quantize a head that has a bias, which then could not be trained.
-        llm_int8_skip_modules=[*get_keys_to_not_convert(model), *head],
-    )
-    quantizer = Bnb4BitHfQuantizer(config, pre_quantized=False)
-    quantizer.preprocess_model(model, device_map=None)
-    if not any(hasattr(weight, "quant_state") for weight in model.parameters()):
-        raise InputError(
-            f"transformers quantizes only plain Linear and Conv1D layers, and {type(model).__name__} has none "
-            "besides its head. Leave --quantize out."
-        )
-    return quantizer
+_WARM_UP_HEADROOM_BYTES = 1.2 * GIB  # modeling_utils.py, `caching_allocator_warmup`.
 
 
 def quantization_state(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -75,7 +46,8 @@ def is_fused_experts(name: str, weight: torch.Tensor) -> bool:
     return weight.dim() == 3 and "expert" in name
 
 
-def quantization_assumptions(model: torch.nn.Module, job: Job, checkpointing: bool) -> Iterator[str]:
+def quantization_assumptions(model: torch.nn.Module, job: Job, checkpointing: bool, lora: Any = None) -> Iterator[str]:
+    lora = lora or temp_lora(model, job)[0]  # TEMP
     yield (
         f"from_pretrained loads a {loading_precision(job)} checkpoint straight onto the device and quantizes it there, "
         f"without double quantization. The 4-bit layers compute in {job.precision.removeprefix('amp-')}."
@@ -85,7 +57,7 @@ def quantization_assumptions(model: torch.nn.Module, job: Job, checkpointing: bo
             "prepare_model_for_kbit_training casts the other weights to fp32; --no-upcast leaves that out."
             + ("" if checkpointing else " It is told not to checkpoint; for its default, add --checkpointing.")
         )
-    if head := trained_head(model, job):
+    if head := trained_head(lora):
         yield f"The head is trained, so llm_int8_skip_modules keeps it from being quantized: {', '.join(head)}."
     if any(is_fused_experts(name, weight) for name, weight in model.named_parameters()):
         yield (
@@ -94,51 +66,49 @@ def quantization_assumptions(model: torch.nn.Module, job: Job, checkpointing: bo
         )
 
 
-# JOINED: Put a quantized model on a device with the allocations that `from_pretrained` and peft make, in their order.
-#
-# The order matters: the 4-bit weights are cut from one warm-up block, between 16-bit ones that come and go, and
-# the holes they leave are part of what the job reserves. Paths are under transformers/, 5.27.
-
-Move = Callable[[torch.nn.Module], object]
-
-_WARM_UP_HEADROOM_BYTES = 1.2 * GIB  # modeling_utils.py, `caching_allocator_warmup`.
+def load_quantized(
+    base_model: Any, job: Job, card: Device, device: torch.device, move: Move
+) -> tuple[Any, Job]:  # TEMP
+    lora, job = temp_lora(base_model, job)
+    return load_in_4bit(base_model, job, lora, card, device, move), job
 
 
-def load_quantized(base_model: Any, job: Job, card: Device, device: torch.device, move: Move) -> tuple[Any, Job]:
-    """The model's present weights serve as the checkpoint. Returns what `add_lora` does."""
+def load_in_4bit(base_model: Any, job: Job, lora: Any, card: Device, device: torch.device, move: Move) -> Any:
+    """The model's present weights serve as the checkpoint. Returns it with its adapters."""
     import peft
 
-    _from_pretrained(base_model, job, card, device, move)
+    _from_pretrained(base_model, job, trained_head(lora), card, device, move)
     if not job.no_upcast:
         peft.prepare_model_for_kbit_training(base_model, use_gradient_checkpointing=False)
         # From 0.20 peft then empties the cache, but only of the devices that it knows.
         if device.type == DEVICE_TYPE and is_at_least("peft", 0, 20):
             current().recorder.empty_cache()
-    model, job = (_add_simulated_lora if device.type == DEVICE_TYPE else add_lora)(base_model, job)
+    is_simulated = device.type == DEVICE_TYPE
+    model = _add_simulated_adapters(base_model, job, lora) if is_simulated else add_adapters(base_model, lora)
     move(model)
     for name, tensor in quantization_state(base_model):
         label(tensor, "weights", name)
-    return model, job
+    return model
 
 
-def _add_simulated_lora(base_model: Any, job: Job) -> tuple[Any, Job]:
+def _add_simulated_adapters(base_model: Any, job: Job, lora: Any) -> Any:
     """peft would make the adapters on the host, which takes gigabytes. Only their two casts touch the device.
 
     peft/tuners/tuners_utils.py, 0.22: each is moved in its layer's compute dtype, and then all are widened.
     """
     with off_the_record(), no_init_weights():
-        model, job = add_lora(base_model, job)
+        model = add_adapters(base_model, lora)
     adapters = [weight for name, weight in model.named_parameters() if ".lora_" in name]
     for dtype in (compute_dtype(job.precision), torch.float32):
         for weight in adapters:
             weight.data = weight.data.to(dtype)
-    return model, job
+    return model
 
 
-def _from_pretrained(model: Any, job: Job, card: Device, device: torch.device, move: Move) -> None:
+def _from_pretrained(model: Any, job: Job, head: list[str], card: Device, device: torch.device, move: Move) -> None:
     """core_model_loading.py, `convert_and_load_state_dict_in_model`. When it quantizes, it uses no threads."""
     checkpoint = _checkpoint(model)
-    quantizer = swap_in_4bit_layers(model, job)
+    quantizer = _swap_in_4bit_layers(model, job, head)
     quantized = {name for name in checkpoint if quantizer.param_needs_quantization(model, name)}
     if card.backend != "cpu":
         size_bytes = sum(t.numel() / 2 if name in quantized else t.nbytes for name, t in checkpoint.items())
@@ -154,6 +124,34 @@ def _from_pretrained(model: Any, job: Job, card: Device, device: torch.device, m
     move(model)  # Only the buffers that no checkpoint holds are left.
     quantizer.postprocess_model(model)
     model.train()
+
+
+def _swap_in_4bit_layers(model: Any, job: Job, head: list[str]) -> Any:
+    """Replace the layers that `from_pretrained` would with empty `Linear4bit`s. Returns transformers' quantizer."""
+    from transformers import BitsAndBytesConfig
+    from transformers.quantizers.base import get_keys_to_not_convert
+    from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
+
+    if head and job.no_upcast and job.precision == "amp-fp16":
+        raise InputError(
+            "--no-upcast leaves the trained head in fp16, and the gradient scaler of amp-fp16 refuses fp16 gradients. "
+            "Leave --no-upcast out, or use --precision amp-bf16."
+        )
+    config = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type=job.quantize,
+        bnb_4bit_compute_dtype=compute_dtype(job.precision),
+        # By itself transformers would quantize a head that has a bias, which then could not be trained.
+        llm_int8_skip_modules=[*get_keys_to_not_convert(model), *head],
+    )
+    quantizer = Bnb4BitHfQuantizer(config, pre_quantized=False)
+    quantizer.preprocess_model(model, device_map=None)
+    if not any(hasattr(weight, "quant_state") for weight in model.parameters()):
+        raise InputError(
+            f"transformers quantizes only plain Linear and Conv1D layers, and {type(model).__name__} has none "
+            "besides its head. Leave --quantize out."
+        )
+    return quantizer
 
 
 def _checkpoint(model: Any) -> dict[str, torch.Tensor]:

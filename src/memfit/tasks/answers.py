@@ -8,9 +8,8 @@ import torch
 
 from memfit.core.job import Job
 from memfit.data.rows import Rows
-from memfit.tasks.batches import Batch
+from memfit.tasks.base.batches import PROMPT_INPUTS, Batch
 from memfit.tasks.metrics import rouge_scores, squad_scores
-from memfit.training.step import PROMPT_INPUTS
 
 MAX_ANSWER_TOKENS = 30  # As in transformers' SQuAD example.
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from memfit.tasks.batches import Batch
+from memfit.tasks.base.batches import Batch
 
 
 class ClassScorer:

@@ -21,9 +21,11 @@ from memfit.data.rows import Rows
 from memfit.parallel.ranks import ALONE, Ranks
 from memfit.parallel.strategy import Strategy
 from memfit.tasks.answers import GenerationScorer, SpanScorer
-from memfit.tasks.batches import Batch, count_targets, to_device
+from memfit.tasks.base.batches import Batch, to_device
+from memfit.tasks.batches import count_targets
 from memfit.tasks.metrics import ClassScorer, RegressionScorer
-from memfit.training.engine import Engine, engine_for
+from memfit.training.devices import engine_for
+from memfit.training.engine import Engine
 from memfit.training.step import forward_context, model_inputs
 
 _SEED = 0  # Every evaluation hides the same tokens, so scores compare across steps and runs.
