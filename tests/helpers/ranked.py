@@ -24,10 +24,9 @@ from memfit.measurement.steps import measure_rank
 from memfit.models.build import build_model
 from memfit.models.pretrained import load_model
 from memfit.models.sources import find_model
-from memfit.parallel.fsdp import Sharded
 from memfit.parallel.ranks import join
 from memfit.parallel.shards import Rows, keeping_only
-from memfit.pipeline.channel import RankPost
+from memfit.parallel.strategy import strategy_of
 from memfit.pipeline.stages import Pipelined
 from memfit.pipeline.step import AsyncStep
 from memfit.process.ranks import run_on_ranks
@@ -46,7 +45,7 @@ NO_DROPOUT = {
 
 
 def on_ranks(count, function, *arguments):
-    """Each rank's result of `function(seat, *arguments)`."""
+    """Each rank's result of `function(*arguments, rank_info)`."""
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
     results = run_on_ranks(count, {"PYTHONPATH": path}, f"{__name__}:{function.__name__}", *arguments)
     return [results[rank] for rank in range(count)]
@@ -129,7 +128,7 @@ def on_host_ranks(rank_info, folder):
     """What needs a group and no training: how much RAM a load takes, where it listens, and offload."""
     ranks = join(rank_info, "cpu")
     listening = [each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"]
-    return {"listening": listening, "load": _load_share(ranks, folder), "offload": _offloaded_updates(folder)}
+    return {"listening": listening, "load": _load_share(ranks, folder), "offload": _offloaded_updates(ranks, folder)}
 
 
 def _load_share(ranks, folder):
@@ -156,7 +155,7 @@ def _load_share(ranks, folder):
     return (max([*seen, own_bytes()]) - before) / sum(weight.nbytes for weight in model.parameters())
 
 
-def _offloaded_updates(folder):
+def _offloaded_updates(ranks, folder):
     """The CPU's own runs drop --offload, so FSDP's policy is given here directly."""
     heads = []
     for offload in ((), ("optimizer",)):
@@ -164,7 +163,7 @@ def _offloaded_updates(folder):
         recipe = Recipe(batch=1, devices=2, parallel="fsdp", offload=offload, optimizer_impl="fused")
         model, job = build_model(find_model(folder), Job(folder, seq=8, set={"num_hidden_layers": 1}), recipe)
         cpu = torch.device("cpu")
-        step = TrainingStep(model, job, recipe, cpu, strategy=Sharded(model, job, recipe, cpu))
+        step = TrainingStep(model, job, recipe, cpu, wrapper=strategy_of(recipe).wrap(model, job, cpu, ranks, None))
         step([example_batch(job, model.config, 1)])
         heads.append(model.lm_head.weight.to_local().sum().item())
     return heads
@@ -180,10 +179,10 @@ def asynchronous_weights(rank_info, cases, ids, micro_batches):
         layout = {"devices": 2, "schedule": "async", "staleness": staleness, "partition": partition}
         recipe = Recipe(2, micro_batches, optimizer_impl="single", **layout)
         model = load_model(find_model(job.model), job, recipe).model
-        spread = Pipelined(model, recipe, cpu, RankPost(ranks), lambda _: None)
-        step = AsyncStep(model, job, recipe, cpu, None, spread)
+        wrapper = Pipelined(model, recipe, cpu, ranks, lambda _: None)
+        step = AsyncStep(model, job, recipe, cpu, None, wrapper)
         for start in range(0, len(batches), micro_batches):
             step(batches[start : start + micro_batches])
         step.drain()
-        results.append({name: weight.tolist() for name, weight in model.named_parameters() if spread.holds(weight)})
+        results.append({name: weight.tolist() for name, weight in model.named_parameters() if wrapper.holds(weight)})
     return results

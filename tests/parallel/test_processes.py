@@ -15,7 +15,7 @@ import transformers
 import memfit
 from memfit.parallel.ranks import join
 from memfit.process.ranks import RankInfo
-from memfit.training.meters import probe
+from memfit.training.devices import probe
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux takes pages back")
 

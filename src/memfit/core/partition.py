@@ -1,4 +1,7 @@
-"""A Partition: how a pipeline cuts a model into stages, which rank runs each, and what passes between them."""
+"""How a model is divided among devices: the Mesh of any strategy, and a pipeline's Partition into stages.
+
+A partition's timetable is here too, since running, predicting and reporting must all use the same one.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +10,20 @@ from itertools import product
 from typing import Any, Literal, NamedTuple
 
 from memfit.core.errors import InputError
+
+PipelineSchedule = Literal["sequential", "gpipe", "1f1b", "interleaved", "async"]
+Staleness = Literal["stale", "stash", "predict"]
+
+
+class Mesh(NamedTuple):
+    """The number of devices along each axis. Their product is `Recipe.devices`, and later axes join nearer ranks."""
+
+    data: int = 1
+    """Each has a copy of the weights, and micro-batches of its own."""
+    shard: int = 1
+    """Each has a slice of every weight, and micro-batches of its own."""
+    pipeline: int = 1
+    """Each has some of the blocks, and every micro-batch passes through them all."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +62,9 @@ class Partition:
     def ranks(self) -> int:
         return 1 + max(stage.rank for stage in self.stages)
 
+    def has_parts_inside(self, module: str) -> bool:
+        return any(part.startswith(f"{module}.") for part in self.parts)
+
     @classmethod
     def read(cls, fields: Any) -> "Partition":
         """Only each stage's rank and parts count. The rest follows from them, and is worked out again at each use."""
@@ -65,12 +85,6 @@ class Partition:
 
 def module_name(part: str) -> str:
     return part.partition("#")[0]
-
-
-# JOINED: The order of a pipeline's work, found by playing a step through. Running and predicting use the same one.
-
-PipelineSchedule = Literal["sequential", "gpipe", "1f1b", "interleaved", "async"]
-Staleness = Literal["stale", "stash", "predict"]
 
 
 class Turn(NamedTuple):

@@ -1,9 +1,11 @@
-"""Every private PyTorch name that `parallel` uses."""
+"""Every private PyTorch name that `parallel` and `pipeline` use, and the collectives that FSDP is given on the CPU."""
 
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -29,3 +31,35 @@ def _groups(unit: Any) -> list[Any]:
     state = unit._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group for group in groups if group is not None]
+
+
+def use_collectives_in_place(unit: Any) -> None:
+    """gloo's own work in a copy of the whole buffer, which one of its threads frees at some later moment.
+
+    That raises the peak, and by a different amount in each run.
+    """
+    unit.set_custom_all_gather(_AllGather())
+    unit.set_custom_reduce_scatter(_ReduceScatter())
+
+
+class _Collective:
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class _AllGather(_Collective):
+    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, **_: Any) -> None:
+        """FSDP has already put this rank's input in its place in the output."""
+        for rank, piece in enumerate(_unowned(output_tensor).view(torch.uint8).chunk(group.size())):
+            dist.broadcast(piece, group=group, group_src=rank)
+
+
+class _ReduceScatter(_Collective):
+    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, op: Any, **_: Any) -> None:
+        dist.all_reduce(_unowned(input_tensor), op, group)
+        output_tensor.copy_(input_tensor.chunk(group.size())[group.rank()])
+
+
+def _unowned(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bytes, in a tensor that does not keep them alive."""
+    return torch.frombuffer((ctypes.c_byte * tensor.nbytes).from_address(tensor.data_ptr()), dtype=tensor.dtype)

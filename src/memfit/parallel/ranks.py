@@ -1,4 +1,4 @@
-"""The processes of one run, and the little that they say to each other beside weights and gradients."""
+"""The processes of one run: how they join, and the little that they exchange outside the training step."""
 
 import datetime
 import os
@@ -17,6 +17,7 @@ _Result = TypeVar("_Result")
 
 # The others wait here while the first rank tokenizes or saves. A rank that dies ends the wait at once.
 _PATIENCE = datetime.timedelta(hours=24)
+_BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,6 @@ class Ranks:
     rank: int = 0
     size: int = 1
     group: Any = None
-
-    @classmethod
-    def of_this_process(cls) -> "Ranks":
-        """Every rank must call it."""
-        return cls(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_PATIENCE))
 
     @property
     def is_first(self) -> bool:
@@ -56,8 +52,22 @@ class Ranks:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def assemble(self, like: torch.Tensor, piece: torch.Tensor, rows_by_rank: dict[int, Any]) -> torch.Tensor | None:
+        """A tensor `like` that one, on the first rank's host, from the `piece` of each rank that has rows of it."""
+        if not self.is_first:
+            if self.rank in rows_by_rank and piece.numel():
+                dist.send(piece.detach().cpu().contiguous(), 0, self.group)
+            return None
+        whole = torch.empty(like.shape, dtype=like.dtype, device="cpu")
+        for rank, rows in rows_by_rank.items():
+            if rank == 0:
+                whole[rows] = piece.detach()
+            elif whole[rows].numel():
+                dist.recv(whole[rows], rank, self.group)
+        return whole
+
     def on_first(self, work: Callable[[], _Result]) -> _Result:
-        """Only the first rank does the work. Every rank gets its result, or its refusal."""
+        """Only the first rank does the work. Every rank gets its result, or its error."""
         if self.size == 1:
             return work()
         result: Any = None
@@ -77,11 +87,6 @@ class Ranks:
 ALONE = Ranks()
 
 
-# JOINED: Join the other processes of a run.
-
-_BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
-
-
 @contextmanager
 def joined(rank_info: RankInfo | None, device_kind: str) -> Iterator[Ranks]:
     """After an error the group is left as it is. The others then wait to be stopped, and add no errors of their own."""
@@ -97,7 +102,7 @@ def joined(rank_info: RankInfo | None, device_kind: str) -> Iterator[Ranks]:
             raise
         raise MemfitError(
             f"Rank {rank_info.rank} has lost contact with another, whose own output says why. "
-            "The last checkpoint is whole, and --resume goes on from it."
+            "The last checkpoint is intact, and --resume continues from it."
         ) from error
     if not is_callers:
         dist.destroy_process_group()
@@ -109,7 +114,7 @@ def join(rank_info: RankInfo, device_kind: str) -> Ranks:
         raise InputError(f"--devices and --parallel run on cuda and on the CPU, not on {device_kind}. Leave them out.")
     if not dist.is_initialized():
         _start(rank_info, _BACKENDS[device_kind])
-    return Ranks.of_this_process()
+    return Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_PATIENCE))
 
 
 def _start(rank_info: RankInfo, backend: str) -> None:

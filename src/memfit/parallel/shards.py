@@ -1,4 +1,8 @@
-"""What a rank holds of a model that no rank holds whole."""
+"""What a rank holds of a model that no rank holds whole, and how it loads one with only that much RAM.
+
+The model is made exactly as one process makes it, so a seed gives the same weights under every strategy. Once the work
+has moved on from a weight, the pages of the other ranks' rows go back to the system, and read as zeros.
+"""
 
 import ctypes
 import functools
@@ -12,15 +16,27 @@ from typing import Any, Protocol
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 
 from memfit.core.job import Recipe
-from memfit.core.partition import Partition, module_name
 from memfit.core.units import ceil_div
-from memfit.models.parts import holders
+from memfit.models.parts import find_blocks
 from memfit.models.pretrained import holds_positions
 from memfit.parallel.internals import TorchDispatchMode, tree_leaves
 from memfit.parallel.ranks import Ranks
+
+CONTAINERS = torch.nn.ModuleList, torch.nn.ModuleDict
+_DEEPEST = 32  # A module may hold its own parent.
+
+
+def repeated_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Those that transformers checkpoints, or else the members of the outermost lists."""
+    return find_blocks(model) or _listed_modules(model)
+
+
+def _listed_modules(module: torch.nn.Module) -> list[torch.nn.Module]:
+    if isinstance(module, torch.nn.ModuleList):
+        return [child for child in module if not isinstance(child, CONTAINERS)]
+    return [block for child in module.children() for block in _listed_modules(child)]
 
 
 class Holding(Protocol):
@@ -34,56 +50,32 @@ class Holding(Protocol):
         """Each whole, on the first rank's host. Every rank must go through them all."""
 
 
-def holding_of(recipe: Recipe, ranks: Ranks) -> Holding | None:
-    if recipe.partition:
-        return StageWeights(ranks, recipe.partition)
-    return Rows(ranks, recipe.shards) if recipe.parallel == "fsdp" else None
+def holding_of(recipe: Recipe, ranks: Ranks) -> Holding | None:  # TEMP
+    from memfit.parallel.strategy import strategy_of
 
-
-# JOINED: The rows of each weight that one rank of a sharded run owns, and how to bring a weight together again.
+    return strategy_of(recipe).holding(ranks)
 
 
 @dataclass(frozen=True)
 class Rows:
+    """The `Holding` of a rank that has some rows of every weight."""
+
     ranks: Ranks
     shards: int
 
     def kept(self, name: str, count: int) -> slice:
-        return self._own(count)
-
-    def gather_each(self, model: Any, weights: Iterable[torch.nn.Parameter]) -> Iterator[torch.Tensor | None]:
-        return map(self._gather, weights)
-
-    def _own(self, count: int) -> slice:
         return self._of(self.ranks.rank % self.shards, count)
 
-    def _gather(self, weight: torch.Tensor) -> torch.Tensor | None:
-        """Each rank gives a DTensor, or a tensor whose own rows are right."""
-        weight, rank = weight.detach(), self.ranks.rank
-        piece = weight.to_local() if hasattr(weight, "to_local") else weight[self._own(len(weight))]
-        if not self.ranks.is_first:
-            if rank < self.shards and piece.numel():
-                dist.send(piece.cpu().contiguous(), 0, self.ranks.group)
-            return None
-        whole = torch.empty(weight.shape, dtype=weight.dtype, device="cpu")
-        whole[self._own(len(whole))] = piece
-        for other in range(1, self.shards):
-            if (rows := whole[self._of(other, len(whole))]).numel():
-                dist.recv(rows, other, self.ranks.group)
-        return whole
+    def gather_each(self, model: Any, weights: Iterable[torch.nn.Parameter]) -> Iterator[torch.Tensor | None]:
+        """Each rank gives DTensors, or tensors whose own rows are right."""
+        for weight in weights:
+            piece = weight.to_local() if hasattr(weight, "to_local") else weight[self.kept("", len(weight))]
+            yield self.ranks.assemble(weight, piece, {rank: self._of(rank, len(weight)) for rank in range(self.shards)})
 
     def _of(self, shard: int, count: int) -> slice:
-        """As `torch.chunk` cuts them."""
+        """As `torch.chunk` splits them."""
         each = ceil_div(count, self.shards)
         return slice(min(shard * each, count), min((shard + 1) * each, count))
-
-
-# JOINED: Build or load a model while keeping in RAM only the rows that this rank will own.
-#
-# The model is made exactly as one process makes it, so a seed gives the same weights in every layout. Once the work has
-# moved on from a weight, the pages of the other ranks' rows go back to the system, and read as zeros.
-
-_DEEPEST = 32  # A module may hold its own parent.
 
 
 class _Trimmer(TorchDispatchMode):
@@ -163,34 +155,3 @@ def keeping_only(holding: Holding | None) -> Iterator[None]:
     ):
         yield
     trimmer.move_on(set())
-
-
-# JOINED: The weights that one rank of a pipeline keeps while a model loads, and gives when it is saved.
-
-
-@dataclass(frozen=True)
-class StageWeights:
-    ranks: Ranks
-    partition: Partition
-
-    def kept(self, name: str, count: int) -> slice:
-        """Only other ranks' blocks are dropped. Weights outside the blocks may be tied to this rank's."""
-        stages = self.partition.stages
-        ranks = {stage.rank for stage in stages for part in stage.parts if name.startswith(f"{module_name(part)}.")}
-        is_in_block = any(piece.isdigit() for piece in name.split("."))
-        return slice(0, 0 if is_in_block and ranks and self.ranks.rank % self.partition.ranks not in ranks else count)
-
-    def gather_each(self, model: Any, weights: Iterable[torch.nn.Parameter]) -> Iterator[torch.Tensor | None]:
-        found = holders(model, self.partition)
-        for weight in weights:
-            yield self._gather(weight.detach(), found[weight][0])
-
-    def _gather(self, weight: torch.Tensor, holder: int) -> torch.Tensor | None:
-        if not self.ranks.is_first:
-            if self.ranks.rank == holder:
-                dist.send(weight.cpu().contiguous(), 0, self.ranks.group)
-            return None
-        if holder == 0:
-            return weight.cpu().contiguous()
-        dist.recv(whole := torch.empty(weight.shape, dtype=weight.dtype, device="cpu"), holder, self.ranks.group)
-        return whole

@@ -1,16 +1,37 @@
-"""What a training step needs to know of how its model is spread over devices."""
+"""A Strategy: how a model is spread over a mesh of devices. A Wrapper: what a step then calls on one rank.
 
+The caller's process asks a strategy for its mesh, so neither this file nor a strategy's own may load torch on import.
+"""
+
+from __future__ import annotations
+
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-import torch
+from memfit.core.forecast import Forecast
+from memfit.core.job import Job, Recipe
+from memfit.core.partition import Mesh
+from memfit.core.registry import Registry
+
+if TYPE_CHECKING:
+    import torch
+
+    from memfit.models.quantization import Move
+    from memfit.parallel.ranks import Ranks
+    from memfit.parallel.shards import Holding
 
 _Result = TypeVar("_Result")
 
+STRATEGIES: Registry[Any] = Registry("parallel.strategies", "STRATEGY", pipeline="pipeline.strategy")  # TEMP
+BUCKETS = "(DDP's buckets)"
+"""In a trace, it stands for the module of the buffers in which gradients are sent."""
 
-class Strategy:
-    """This one is a model on a single device."""
+
+class Wrapper:
+    """This one is for a model that is whole on its device, and talks to no other."""
 
     is_sharded = False
     """Every rank must then call the model as often as the others, even to evaluate."""
@@ -22,9 +43,9 @@ class Strategy:
     def holds(self, weight: torch.nn.Parameter) -> bool:
         return True
 
-    def predict(self, forward: Callable[[], _Result]) -> _Result | None:
-        """One call of the model, within `evaluate`. Only the rank that runs its end has a result."""
-        return forward()
+    def micro_batch(self, is_last: bool) -> AbstractContextManager[object]:
+        """Held through its forward and backward."""
+        return nullcontext()
 
     def train(self, forward: Callable[[], torch.Tensor]) -> torch.Tensor:
         """`forward` calls the model, and returns its loss."""
@@ -33,21 +54,87 @@ class Strategy:
     def evaluate(self, work: Callable[[], _Result]) -> _Result:
         return work()
 
-    def micro_batch(self, is_last: bool) -> AbstractContextManager[object]:
-        """Held through its forward and backward."""
-        return nullcontext()
+    def predict(self, forward: Callable[[], _Result]) -> _Result | None:
+        """One call of the model, within `evaluate`. Only the rank that runs its end has a result."""
+        return forward()
 
     def waiting_gradients(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Weights, each with a gradient that is not yet its `grad`."""
         return iter(())
 
 
-class Root(torch.nn.Module):
-    """What DDP and FSDP wrap. The model keeps its class, and its outputs, which may be lazy, stay out of hooks."""
+@dataclass(frozen=True)
+class Strategy(Wrapper):  # TEMP: it is no Wrapper, and its recipe has no default
+    """This one is a single device. Most others need only override `wrap`."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
+    recipe: Recipe = field(default_factory=Recipe)
 
-    def forward(self, work: Callable[[], Any]) -> Any:
-        return work()
+    splits_model: ClassVar[bool] = False
+    """No device holds the whole model, so `wrap` gets it on the host, and every block must run in every step."""
+    shards_weights: ClassVar[bool] = False
+    """Each device holds a slice of each weight, and the strategy does any offloading of the optimizer itself."""
+    forecast: ClassVar[Callable[..., Forecast] | None] = None
+    """In place of the estimator's `forecast_job`, where one rank does not stand for all."""
+    search: ClassVar[Callable[..., Forecast | None] | None] = None
+    """In place of the planner's search: `search(problem, splits, seconds_to_beat)`."""
+
+    def mesh(self) -> Mesh:
+        """It raises InputError if the recipe's flags make none."""
+        return Mesh(data=self.recipe.devices)
+
+    def reconcile(self, job: Job) -> Job:
+        """Refuse a job that the strategy cannot run, and drop from it what it does not do."""
+        return job
+
+    @property
+    def suits_trainer(self) -> bool:
+        """The transformers Trainer wraps a model in the same way by itself."""
+        return self.recipe.parallel is None
+
+    @classmethod
+    def variants(cls, devices: int, node_devices: int, accumulates: bool) -> Iterator[dict[str, Any]]:
+        """The settings of its own flags that the planner tries unasked, from the least traffic to the least memory."""
+        return iter(())
+
+    def settled(self, predicted: Forecast | None, note: Callable[[str], None]) -> Recipe:
+        """The recipe for a real run, with whatever only its forecast can choose."""
+        return self.recipe
+
+    def holding(self, ranks: Ranks) -> Holding | None:
+        """What a rank keeps of the weights as they load, and gives when they are saved. None if it has them all."""
+        return None
+
+    def wrap(self, model: Any, job: Job, device: torch.device, ranks: Ranks, move: Move | None) -> Wrapper:
+        """Only the simulator gives `move`, which must then be used in place of `Module.to`."""
+        return Wrapper()
+
+    def step_class(self) -> Any:
+        """A subclass of `TrainingStep`, or None for the usual one."""
+        return None
+
+    def assumptions(self, job: Job) -> Iterator[str]:
+        return iter(())
+
+    def warnings(self, job: Job, model: Any) -> Iterator[str]:
+        """`job` is as the user gave it."""
+        return iter(())
+
+    def saved_fields(self) -> dict[str, Any]:
+        """How a saved run describes it."""
+        return {"kind": self.recipe.parallel, "world_size": self.recipe.devices}
+
+
+def strategy_of(recipe: Recipe) -> Strategy:
+    return STRATEGIES[recipe.parallel](recipe) if recipe.parallel else Strategy(recipe)
+
+
+def root_around(model: torch.nn.Module) -> Any:
+    """What DDP and FSDP wrap: `root(work)` calls `work()`.
+
+    So the model keeps its class, and its outputs, which may be lazy, stay out of their hooks.
+    """
+    import torch
+
+    root = torch.nn.Module()
+    root.model, root.forward = model, operator.call
+    return root

@@ -1,4 +1,4 @@
-"""Carry messages between the ranks of a pipeline. Sending never waits, so no timetable can deadlock.
+"""The point-to-point channel between a pipeline's ranks. Sending never waits, so no timetable can deadlock.
 
 Messages go through the host, over gloo. Cards without NVLink mostly do that anyway, and it takes none of their memory.
 """
@@ -6,7 +6,7 @@ Messages go through the host, over gloo. Cards without NVLink mostly do that any
 import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,8 @@ from memfit.core.units import round_up
 from memfit.parallel.internals import tree_map_only
 from memfit.parallel.ranks import Ranks
 
-# JOINED: What one stage hands to the next, or back.
+_ALIGNMENT_BYTES = 64
+_LENGTH_BYTES = 8  # A message is the length of its header, the header, and then its tensors.
 
 Place = tuple[str, int]
 """A call of a part, and one leaf of what it returned."""
@@ -66,48 +67,25 @@ def forms_in(output: Any) -> Any:
     return tree_map_only(torch.Tensor, Form.of, output)
 
 
-_ALIGNMENT_BYTES = 64
-_LENGTH_BYTES = 8  # A message is the length of its header, the header, and then its tensors.
-
-
-class Channel(Protocol):
-    rank: int
+@dataclass(frozen=True)
+class Channel(Ranks):
+    _sent_lately: list[tuple[Any, torch.Tensor]] = field(default_factory=list)
+    _sent_earlier: list[tuple[Any, torch.Tensor]] = field(default_factory=list)
+    _groups: dict[tuple[int, ...], Any] = field(default_factory=dict)
 
     def send(self, message: Message, rank: int, stage: int, phase: str) -> None:
         """To the `stage` on that `rank`, for its turn in that `phase`."""
-
-    def receive(self, rank: int, stage: int, phase: str, device: torch.device) -> Message: ...
-
-    def finish(self, only_older: bool = False) -> None:
-        """Wait until all that was sent has arrived, or all that was sent before the last call of this."""
-
-    def open_groups(self, groups: Sequence[tuple[int, ...]]) -> None:
-        """Every rank gives every group that `add_up` will be given on any."""
-
-    def add_up(self, tensor: torch.Tensor, ranks: tuple[int, ...]) -> None: ...
-
-    def on_any_rank(self, conditions: list[bool]) -> list[bool]: ...
-
-
-class RankPost:
-    def __init__(self, ranks: Ranks) -> None:
-        self.rank, self._ranks = ranks.rank, ranks
-        self._on_the_way: list[tuple[Any, torch.Tensor]] = []
-        self._older = 0
-        self._groups: dict[tuple[int, ...], Any] = {}
-
-    def send(self, message: Message, rank: int, stage: int, phase: str) -> None:
         forms = {place: Form.of(tensor) for place, tensor in message.tensors.items()}
         header = _host_bytes(pickle.dumps((forms, message.outputs)))
         payload = _host_bytes(_payload_bytes(forms))
         for place, slot in _slots(payload, forms):
             slot.copy_(message.tensors[place].detach())
         for piece in (_host_bytes(len(header).to_bytes(_LENGTH_BYTES)), header, payload):
-            self._on_the_way.append((dist.isend(piece, rank, self._ranks.group, _tag(stage, phase)), piece))
+            self._sent_lately.append((dist.isend(piece, rank, self.group, _tag(stage, phase)), piece))
 
     def receive(self, rank: int, stage: int, phase: str, device: torch.device) -> Message:
         def next_piece(size_bytes: int) -> torch.Tensor:
-            dist.recv(piece := _host_bytes(size_bytes), rank, self._ranks.group, _tag(stage, phase))
+            dist.recv(piece := _host_bytes(size_bytes), rank, self.group, _tag(stage, phase))
             return piece
 
         header_bytes = int.from_bytes(next_piece(_LENGTH_BYTES).numpy())
@@ -118,21 +96,23 @@ class RankPost:
         }
         return Message(tensors, outputs)
 
-    def finish(self, only_older: bool = False) -> None:
-        count = self._older if only_older else len(self._on_the_way)
-        for work, _ in self._on_the_way[:count]:
+    def finish(self, only_earlier: bool = False) -> None:
+        """Wait until all that was sent has arrived, or all that was sent before the last call of this."""
+        for work, _ in self._sent_earlier + ([] if only_earlier else self._sent_lately):
             work.wait()
-        del self._on_the_way[:count]
-        self._older = len(self._on_the_way)
+        self._sent_earlier[:] = self._sent_lately if only_earlier else []
+        self._sent_lately.clear()
 
     def open_groups(self, groups: Sequence[tuple[int, ...]]) -> None:
-        self._groups = {ranks: dist.new_group(list(ranks)) for ranks in groups}
+        """Every rank gives every group that `add_up` will be given on any."""
+        self._groups.update({ranks: dist.new_group(list(ranks)) for ranks in groups})
 
     def add_up(self, tensor: torch.Tensor, ranks: tuple[int, ...]) -> None:
         dist.all_reduce(tensor, group=self._groups[ranks])
 
-    def on_any_rank(self, conditions: list[bool]) -> list[bool]:
-        return [count > 0 for count in self._ranks.sum(conditions)] if conditions else []
+
+def RankPost(ranks: Ranks) -> Ranks:  # TEMP
+    return ranks
 
 
 def _tag(stage: int, phase: str) -> int:

@@ -10,9 +10,10 @@ import torch
 
 from memfit.core.errors import InputError
 from memfit.core.partition import Crossing
-from memfit.models.parts import find_parts, intercept, name_of_call, repeated_blocks
 from memfit.parallel.internals import TorchDispatchMode, tree_flatten, tree_leaves, tree_unflatten
+from memfit.parallel.shards import repeated_blocks
 from memfit.pipeline.channel import Form, Place, forms_in
+from memfit.pipeline.parts import find_parts, intercept, name_of_call
 from memfit.simulator.internals import storage_key
 
 _Source = tuple[int, int]

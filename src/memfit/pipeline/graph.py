@@ -14,15 +14,15 @@ from memfit.core.partition import module_name
 from memfit.core.trace import Section, Trace
 from memfit.estimation.estimator import SimulatedJob, simulating
 from memfit.estimation.timing import handover_seconds, kernel_seconds, section_seconds
-from memfit.models.parts import find_parts, intercept
 from memfit.models.sources import ModelSource
 from memfit.parallel.internals import tree_leaves
 from memfit.pipeline.dataflow import Dataflow, follow
 from memfit.pipeline.partitioners import Graph, Tie, Unit
+from memfit.pipeline.parts import find_parts, intercept
 from memfit.pipeline.simulation import message_bytes
 from memfit.planning.outline import Stretch, kept_and_rise_bytes
 from memfit.savers.checkpointing import switch_off
-from memfit.simulator.device import off_the_record
+from memfit.simulator.device import unrecorded
 from memfit.training.step import forward_context, model_inputs
 
 
@@ -40,7 +40,7 @@ def trace_dataflow(
 ) -> Dataflow:
     """Savers other than attention's leave the dataflow as it is, and would hide some of it."""
     plain = Recipe(recipe.batch, attention=recipe.attention, devices=2, parallel="pipeline")
-    with simulating(source, job, plain, device) as run, off_the_record(), torch.set_grad_enabled(trains):
+    with simulating(source, job, plain, device) as run, unrecorded(), torch.set_grad_enabled(trains):
         workload, where = run.workload, run.step.device
         switch_off(workload.model)
         if recipe.checkpointing and trains:  # As checkpointing does, so that frozen embeddings pass gradients on.

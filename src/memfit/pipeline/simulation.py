@@ -16,17 +16,16 @@ from memfit.estimation.estimator import PIPELINE_MICRO_BATCHES, simulate_job
 from memfit.estimation.forecast import SimulatedRun
 from memfit.estimation.timing import handover_seconds, saver_overhead, seconds_in_layout
 from memfit.models.sources import ModelSource
-from memfit.pipeline.channel import Form, Message, Place
+from memfit.pipeline.channel import Channel, Form, Message, Place
 from memfit.pipeline.dataflow import Dataflow
 from memfit.simulator import state
 from memfit.simulator.device import forget_values
 
 
-@dataclass
-class _SimulatedPost:
+@dataclass(frozen=True, kw_only=True)
+class _SimulatedChannel(Channel):
     """What arrives has the shapes that the dataflow says, and unknown values."""
 
-    rank: int
     starts: list[int]
     in_training: Dataflow
     in_evaluation: Dataflow | None
@@ -46,9 +45,6 @@ class _SimulatedPost:
         tensors = {place: _unknown(form, device).requires_grad_(form.needs_gradient) for place, form in crossing}
         return Message(tensors, dict(zip(flow.parts[: self.starts[stage]], flow.outputs, strict=False)))
 
-    def finish(self, only_older: bool = False) -> None:
-        """Nothing was sent."""
-
     def open_groups(self, groups: Sequence[tuple[int, ...]]) -> None:
         """There are no other ranks."""
 
@@ -56,9 +52,6 @@ class _SimulatedPost:
         forget_values(tensor)
         if (kernels := state.current().recorder.kernels) is not None:
             kernels.append(Kernel("all-reduce", "", tensor.nbytes, len(ranks)))
-
-    def on_any_rank(self, conditions: list[bool]) -> list[bool]:
-        return conditions
 
 
 def _unknown(form: Form, device: torch.device) -> torch.Tensor:
@@ -84,7 +77,8 @@ class SimulatedRank:
         self._recipe, self._stages, self._rank, self._flow = recipe, recipe.partition.stages, rank, flows[0]
         self._starts = list(accumulate((len(stage.parts) for stage in self._stages), initial=0))
         one_by_one = dataclasses.replace(recipe, schedule="sequential")
-        self._run = simulate_job(source, job, one_by_one, device, _SimulatedPost(rank, self._starts, *flows))
+        channel = _SimulatedChannel(rank, starts=self._starts, in_training=flows[0], in_evaluation=flows[1])
+        self._run = simulate_job(source, job, one_by_one, device, channel)
         self._turns = self._own(timetable(self._stages, "sequential", min(recipe.grad_accum, PIPELINE_MICRO_BATCHES)))
 
     def turn_seconds(self) -> dict[tuple[int, str], float]:

@@ -1,4 +1,7 @@
-"""One rank of a pipeline: its weights, its turns, and the gradients that it shares with other ranks."""
+"""One rank of a pipeline: its weights, its turns, and the gradients that it shares with other ranks.
+
+Every stage calls the model's own `forward`. Earlier parts replay what they returned, and a later one is never reached.
+"""
 
 import functools
 import itertools
@@ -12,30 +15,33 @@ import torch
 from memfit.core.errors import MemfitError
 from memfit.core.job import Recipe
 from memfit.core.partition import Partition, Stage, Turn, module_name, timetable
-from memfit.models.parts import holders, intercept, name_of_call, opened_blocks, repeated_blocks
+from memfit.models.parts import bare_model
 from memfit.parallel.internals import tree_flatten, tree_unflatten
-from memfit.parallel.strategy import Strategy
+from memfit.parallel.ranks import Ranks
+from memfit.parallel.shards import repeated_blocks
+from memfit.parallel.strategy import Wrapper
 from memfit.pipeline.channel import Channel, Form, Message, Place, StandIns, forms_in
+from memfit.pipeline.parts import holders, intercept, name_of_call
 from memfit.savers.checkpointing import switch_off
-from memfit.savers.forwards import bare_model
 
 _Result = TypeVar("_Result")
 
 
-class Pipelined(Strategy):
+class Pipelined(Wrapper):
     def __init__(
-        self, model: Any, recipe: Recipe, device: torch.device, channel: Channel, move: Callable[[Any], object]
+        self, model: Any, recipe: Recipe, device: torch.device, ranks: Ranks, move: Callable[[Any], object]
     ) -> None:
         """The model is on the host. Only this rank's weights go to the device, and stand-ins replace the rest."""
         assert recipe.partition is not None
+        channel = ranks if isinstance(ranks, Channel) else Channel(ranks.rank, ranks.size, ranks.group)
         self.stages, self._channel, self._device = recipe.partition.stages, channel, device
         self._schedule, self.ranks_per_copy = recipe.schedule or "1f1b", recipe.partition.ranks
         self._first_rank = channel.rank - channel.rank % self.ranks_per_copy
         self.own_stages = [n for n, stage in enumerate(self.stages) if self._first_rank + stage.rank == channel.rank]
         self._everyone = tuple(range(recipe.devices))
         self._holders = {
-            weight: tuple(rank for rank in self._everyone if rank % self.ranks_per_copy in ranks)
-            for weight, ranks in holders(model, recipe.partition).items()
+            weight: tuple(rank for rank in self._everyone if rank % self.ranks_per_copy in holding)
+            for weight, holding in holders(model, recipe.partition).items()
         }
         self._shared = [weight for weight, ranks in self._holders.items() if weight.requires_grad and len(ranks) > 1]
         groups = sorted({self._everyone, *(self._holders[weight] for weight in self._shared)})
@@ -46,7 +52,7 @@ class Pipelined(Strategy):
             if not self.holds(weight):
                 weight.data = stand_ins.like(weight)
         move(model)
-        self._runner = Stages(bare_model(model), recipe.partition, device)
+        self._runner = _Runner(bare_model(model), recipe.partition, device)
         self._in_flight: dict[tuple[int, int], tuple[Message, Callable[[], Any]]] = {}
         self._recomputes = recipe.staleness is not None
         self.turns = functools.cache(self._turns)
@@ -59,16 +65,11 @@ class Pipelined(Strategy):
 
     def forward(self, stage: int, micro_batch: int, loss_of: Callable[[], torch.Tensor], seed: int) -> None:
         received = self._receive(stage)
-        if self._recomputes and stage < len(self.stages) - 1:
-            with torch.no_grad():
-                self._run_and_send(stage, loss_of, received, seed)
-            self._in_flight[stage, micro_batch] = (
-                received,
-                functools.partial(self._runner.run, stage, loss_of, received, seed),
-            )
-        else:
+        recomputes = self._recomputes and stage < len(self.stages) - 1
+        with torch.set_grad_enabled(not recomputes):
             result = self._run_and_send(stage, loss_of, received, seed)
-            self._in_flight[stage, micro_batch] = received, lambda: result
+        run_again = functools.partial(self._runner.run, stage, loss_of, received, seed)
+        self._in_flight[stage, micro_batch] = received, run_again if recomputes else lambda: result
 
     def backward(self, stage: int, micro_batch: int) -> None:
         received, get_result = self._in_flight.pop((stage, micro_batch))
@@ -92,8 +93,8 @@ class Pipelined(Strategy):
 
     def add_up_gradients(self) -> None:
         """Of weights that are tied across ranks, or that each replica holds."""
-        self._channel.finish(only_older=self._recomputes)
-        is_used = self._channel.on_any_rank([weight.grad is not None for weight in self._shared])
+        self._channel.finish(only_earlier=self._recomputes)
+        is_used = self._channel.sum([weight.grad is not None for weight in self._shared]) if self._shared else []
         for weight in filter(self.holds, itertools.compress(self._shared, is_used)):
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
             self._channel.add_up(weight.grad, self._holders[weight])
@@ -126,9 +127,6 @@ class Pipelined(Strategy):
         return self._first_rank + self.stages[stage].rank
 
 
-# JOINED: Run one stage's share of `forward`: earlier parts replay what they returned, and a later one is never reached.
-
-
 class _StageEnded(Exception):
     """Leaves the model's `forward` after a stage's last part."""
 
@@ -142,15 +140,17 @@ class _Pass:
     calls: Counter[str] = field(default_factory=Counter)
 
 
-class Stages:
+class _Runner:
     def __init__(self, model: torch.nn.Module, partition: Partition, device: torch.device) -> None:
         self._stages, self._known, self._device = partition.stages, set(partition.parts), device
         self._stand_ins = StandIns(device)
         self._pass: _Pass | None = None
-        for name in opened_blocks(model, partition.parts):  # Its recomputation would need both stages.
-            switch_off(model.get_submodule(name))
+        blocks = set(repeated_blocks(model))
+        for name, module in model.named_modules():
+            if module in blocks and partition.has_parts_inside(name):  # Its recomputation would need both stages.
+                switch_off(module)
         names = [module_name(part) for part in partition.parts]
-        in_blocks = {module for block in repeated_blocks(model) for module in block.modules()}
+        in_blocks = {module for block in blocks for module in block.modules()}
         last = max(number for number, name in enumerate(names) if model.get_submodule(name) in in_blocks)
         for name in set(names[: last + 1]):  # What follows the blocks is always the last stage's.
             intercept(model.get_submodule(name), functools.partial(self._call, name))
@@ -221,7 +221,7 @@ class Stages:
             torch.cuda.manual_seed(seed)
 
 
-def _depends_on_the_batch(deed: str) -> MemfitError:
+def _depends_on_the_batch(what: str) -> MemfitError:
     return MemfitError(
-        f"The model {deed}. Its dataflow depends on the batch, so a pipeline cannot split it. Use --parallel fsdp."
+        f"The model {what}. Its dataflow depends on the batch, so a pipeline cannot split it. Use --parallel fsdp."
     )

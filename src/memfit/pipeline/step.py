@@ -1,4 +1,4 @@
-"""The training step on one rank of a pipeline."""
+"""The training step on one rank of a pipeline, which either empties at each update or never does."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -12,18 +12,18 @@ from memfit.core.partition import lags
 from memfit.core.trace import Phase
 from memfit.pipeline.stages import Pipelined
 from memfit.savers.attention_kernel import pinned_kernel
-from memfit.tasks.batches import Batch
+from memfit.tasks.base.batches import Batch
 from memfit.training.order import derived_seed
 from memfit.training.step import TrainingStep
 
 
-class MicroBatch(NamedTuple):
+class _MicroBatch(NamedTuple):
     loss_of: Callable[[], torch.Tensor]
     seed: int
 
 
 class PipelineStep(TrainingStep):
-    strategy: Pipelined
+    wrapper: Pipelined
 
     def __call__(
         self,
@@ -35,7 +35,7 @@ class PipelineStep(TrainingStep):
         self._total_loss, self._total_share = torch.zeros((), device=self.device), 0.0
         seed, weights = torch.initial_seed(), shares or [1 / len(batches)] * len(batches)
         work = [
-            MicroBatch(functools.partial(self._loss, batch, share), derived_seed(seed, "micro-batch", number))
+            _MicroBatch(functools.partial(self._loss, batch, share), derived_seed(seed, "micro-batch", number))
             for number, (batch, share) in enumerate(zip(batches, weights, strict=True))
         ]
         self._take_turns(work, on_phase)
@@ -45,11 +45,11 @@ class PipelineStep(TrainingStep):
             self._kept_output = None
         return self._total_loss * (sum(weights) / (self._total_share or 1))
 
-    def _take_turns(self, work: list[MicroBatch], on_phase: Callable[[Phase], None]) -> None:
-        for turn in self.strategy.turns(len(work)):
+    def _take_turns(self, work: list[_MicroBatch], on_phase: Callable[[Phase], None]) -> None:
+        for turn in self.wrapper.turns(len(work)):
             on_phase(turn.phase)
             if turn.phase == "forward":
-                self.strategy.forward(turn.stage, turn.micro_batch, *work[turn.micro_batch])
+                self.wrapper.forward(turn.stage, turn.micro_batch, *work[turn.micro_batch])
             else:
                 self._backward(turn.stage, turn.micro_batch)
 
@@ -61,15 +61,15 @@ class PipelineStep(TrainingStep):
 
     def _backward(self, stage: int, micro_batch: int) -> None:
         with pinned_kernel(self.recipe):
-            self.strategy.backward(stage, micro_batch)
+            self.wrapper.backward(stage, micro_batch)
 
     def update(self) -> None:
-        self.strategy.add_up_gradients()
+        self.wrapper.add_up_gradients()
         gradients = [weight.grad for weight in self.parameters if weight.grad is not None]
         if self.scaler.is_enabled():
             self._unscale(gradients)
         if self.job.max_grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(self.parameters, self.job.max_grad_norm, self.strategy.gradient_norm())
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, self.job.max_grad_norm, self.wrapper.gradient_norm())
         if gradients:
             self.scaler.step(self.optimizer)
         self.scaler.update()
@@ -77,30 +77,30 @@ class PipelineStep(TrainingStep):
 
     def _unscale(self, gradients: list[torch.Tensor]) -> None:
         """An overflow on any rank must skip the update, and lower the scale, on every rank."""
-        witness = torch.zeros((), device=self.device, requires_grad=True)
-        witness.grad = self.scaler.scale(self.strategy.gradient_norm() * 0)  # NaN after an overflow.
+        sentinel = torch.zeros((), device=self.device, requires_grad=True)
+        sentinel.grad = self.scaler.scale(self.wrapper.gradient_norm() * 0)  # NaN after an overflow.
         if gradients:
-            gradients[0].add_(witness.grad)
-        # The scaler takes its news only from optimizers, and this rank's may have no weights.
-        self.scaler.unscale_(torch.optim.SGD([witness]))
+            gradients[0].add_(sentinel.grad)
+        # The scaler learns of overflows only from optimizers, and this rank's may have no weights.
+        self.scaler.unscale_(torch.optim.SGD([sentinel]))
         if gradients:
             self.scaler.unscale_(self.optimizer)
 
 
-# JOINED: A pipeline that never empties. Some micro-batches are under way at each update, so their weights go stale.
-#
-# At every tick each stage takes a forward and a backward. An update follows each step's ticks on all ranks at once,
-# with whatever gradients each stage has by then. Backward recomputes its forward, as in FTPipe (Eliad et al., 2021).
-
-
 class AsyncStep(PipelineStep):
+    """Some micro-batches are in flight at each update, so their weights go stale.
+
+    At every tick each stage takes a forward and a backward. An update follows each step's ticks on all ranks at once,
+    with whatever gradients each stage has by then. Backward recomputes its forward, as in FTPipe (Eliad et al., 2021).
+    """
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._entered: dict[int, MicroBatch] = {}
+        self._entered: dict[int, _MicroBatch] = {}
         """By the tick at which each did."""
         self._tick = 0
-        self._length = 2 * len(self.strategy.stages) - 2
-        needs_spares = self.recipe.staleness != "stale" and self.strategy.own_stages[0] < len(self.strategy.stages) - 1
+        self._length = 2 * len(self.wrapper.stages) - 2
+        needs_spares = self.recipe.staleness != "stale" and self.wrapper.own_stages[0] < len(self.wrapper.stages) - 1
         self._spares = {weight: weight.detach().clone() for weight in self.parameters if needs_spares}
         """The weights before the last update, or those that another like it would give."""
 
@@ -108,7 +108,7 @@ class AsyncStep(PipelineStep):
         if self._entered:
             self._run_ticks(self._length, lambda _: None)
             self.update()
-            self.strategy.wait_for_messages()
+            self.wrapper.wait_for_messages()
         self._copy_to_spares()  # So that a run that resumes here predicts as an unbroken one does.
 
     def update(self) -> None:
@@ -118,7 +118,7 @@ class AsyncStep(PipelineStep):
             for weight, spare in self._spares.items():
                 spare.lerp_(weight.detach(), 2)  # As far again as the update went.
 
-    def _take_turns(self, work: list[MicroBatch], on_phase: Callable[[Phase], None]) -> None:
+    def _take_turns(self, work: list[_MicroBatch], on_phase: Callable[[Phase], None]) -> None:
         if self.recipe.schedule != "async":  # A forecast times the turns one by one.
             super()._take_turns(work, on_phase)
             return
@@ -128,12 +128,12 @@ class AsyncStep(PipelineStep):
 
     def _run_ticks(self, count: int, on_phase: Callable[[Phase], None]) -> None:
         first, end, staleness = self._tick, self._tick + count, self.recipe.staleness
-        for tick, stage in product(range(first, end), self.strategy.own_stages):
-            forward_lag, backward_lag = lags(stage, len(self.strategy.stages))
+        for tick, stage in product(range(first, end), self.wrapper.own_stages):
+            forward_lag, backward_lag = lags(stage, len(self.wrapper.stages))
             if (entry := tick - forward_lag) in self._entered:
                 on_phase("forward")
                 with self._on_spares(staleness == "predict" and entry + backward_lag >= end):
-                    self.strategy.forward(stage, entry, *self._entered[entry])
+                    self.wrapper.forward(stage, entry, *self._entered[entry])
             if (entry := tick - backward_lag) in self._entered:
                 on_phase("backward")
                 with self._on_spares(staleness == "stash" and entry + forward_lag < first):

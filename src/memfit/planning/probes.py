@@ -22,10 +22,11 @@ from memfit.estimation.forecast import make_forecast
 from memfit.estimation.host import SHARD_BYTES
 from memfit.estimation.timing import launching_seconds, seconds_in_layout
 from memfit.estimation.verdict import roomiest_settings
-from memfit.models.config import has_global_attention, longest_seq
+from memfit.models.config import longest_seq
+from memfit.models.parts import find_blocks
+from memfit.models.positions import has_global_attention
 from memfit.models.sources import ModelSource
 from memfit.planning.outline import Outline, Probe, Stretch, Traits, kept_and_rise_bytes
-from memfit.savers.checkpointing import find_blocks
 from memfit.simulator.internals import local
 from memfit.simulator.recorder import Recorder
 from memfit.training.workload import Workload

@@ -10,10 +10,10 @@ import torch
 from memfit.core.job import Job, Recipe, reconcile
 from memfit.core.trace import Phase
 from memfit.models.config import AUTOCAST_DTYPES
-from memfit.parallel.strategy import Strategy
+from memfit.parallel.strategy import Wrapper
 from memfit.savers.attention_kernel import pinned_kernel
 from memfit.savers.order import apply_savers
-from memfit.tasks.batches import Batch
+from memfit.tasks.base.batches import Batch
 from memfit.training.optimizers import Groups, make_optimizer
 
 PROMPT_INPUTS = "input_ids", "attention_mask", "global_attention_mask"
@@ -44,7 +44,7 @@ class TrainingStep:
         recipe: Recipe,
         device: torch.device,
         groups: Groups | None = None,
-        strategy: Strategy | None = None,
+        wrapper: Wrapper | None = None,
     ) -> None:
         job, recipe = reconcile(job, recipe)
         assert recipe.optimizer_impl is not None
@@ -52,15 +52,16 @@ class TrainingStep:
         self.job = job
         self.recipe = recipe
         self.device = device
-        self.strategy = strategy or Strategy()
+        self.wrapper = wrapper or Wrapper()
+        self.strategy = self.wrapper  # TEMP
         self.parameters = [
-            parameter for parameter in model.parameters() if parameter.requires_grad and self.strategy.holds(parameter)
+            parameter for parameter in model.parameters() if parameter.requires_grad and self.wrapper.holds(parameter)
         ]
         self.optimizer = make_optimizer(self.parameters, job, recipe.optimizer_impl, groups)
-        if not self.strategy.is_sharded:  # FSDP offloads by itself.
+        if not self.wrapper.is_sharded:  # FSDP offloads by itself.
             apply_savers(job, recipe, optimizer=self.optimizer)
         self.scaler = torch.amp.GradScaler(device.type, enabled=job.precision == "amp-fp16")
-        if self.strategy.is_sharded and "optimizer" in recipe.offload:
+        if self.wrapper.is_sharded and "optimizer" in recipe.offload:
             # The scale stays where it is first used. From the card, GradScaler would copy it and its overflow flag
             # to these gradients on the host without waiting, and read them at once (`_MultiDeviceReplicator`, 2.13).
             self.scaler.scale(torch.zeros((), device="cpu"))
@@ -78,9 +79,9 @@ class TrainingStep:
         total_loss = torch.zeros((), device=self.device)
         shares = shares or [1 / len(batches)] * len(batches)
         for number, (batch, share) in enumerate(zip(batches, shares, strict=True), start=1):
-            with self.strategy.micro_batch(is_last=number == len(batches)):
+            with self.wrapper.micro_batch(is_last=number == len(batches)):
                 on_phase("forward")
-                loss = self.strategy.train(functools.partial(self._forward, batch)) * share
+                loss = self.wrapper.train(functools.partial(self._forward, batch)) * share
                 on_phase("backward")
                 with pinned_kernel(self.recipe):  # Checkpointing runs attention again.
                     self.scaler.scale(loss).backward()

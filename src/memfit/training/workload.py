@@ -18,27 +18,20 @@ from memfit.core.limits import MAX_MICRO_STEPS, check_tokens
 from memfit.core.trace import Phase
 from memfit.core.units import ceil_div
 from memfit.models.build import build_model, uses_sdpa
+from memfit.models.config import loading_precision
 from memfit.models.lora import add_lora
-from memfit.models.quantization import (
-    Move,
-    load_quantized,
-    loading_precision,
-    parameter_count,
-    quantization_assumptions,
-)
+from memfit.models.quantization import Move, load_quantized, parameter_count, quantization_assumptions
 from memfit.models.sources import ModelSource
-from memfit.parallel.ddp import Replicated
-from memfit.parallel.strategy import Strategy
-from memfit.pipeline.channel import Channel
-from memfit.pipeline.stages import Pipelined
-from memfit.pipeline.step import AsyncStep, PipelineStep
+from memfit.parallel.ranks import ALONE, Ranks
+from memfit.parallel.strategy import Wrapper, strategy_of
 from memfit.savers.order import apply_savers
 from memfit.simulator import state
 from memfit.simulator.rules import bitsandbytes
-from memfit.tasks.batches import Batch, example_batch, to_device
-from memfit.training.engine import engine_for
+from memfit.tasks.base.batches import PROMPT_INPUTS, Batch, to_device
+from memfit.tasks.batches import example_batch
+from memfit.training.devices import engine_for
 from memfit.training.optimizers import Groups, default_impl, mark_embeddings
-from memfit.training.step import PROMPT_INPUTS, TrainingStep, forward_context, model_inputs
+from memfit.training.step import TrainingStep, forward_context, model_inputs
 
 MakeModel = Callable[[ModelSource, Job, Recipe], tuple[Any, Job]]
 
@@ -54,7 +47,11 @@ class Workload:
     recipe: Recipe
     drops_layers: bool
     card: Device
-    strategy: Strategy = dataclasses.field(default_factory=Strategy)
+    wrapper: Wrapper = dataclasses.field(default_factory=Wrapper)
+
+    @property
+    def strategy(self) -> Wrapper:  # TEMP
+        return self.wrapper  # TEMP
 
     @classmethod
     def build(
@@ -79,7 +76,7 @@ class Workload:
         check_tokens(job, recipe)
         if edit:
             edit(base_model)
-        if recipe.parallel in ("fsdp", "pipeline") and _dropping_layers(base_model):
+        if strategy_of(recipe).splits_model and _dropping_layers(base_model):
             names = " ".join(
                 f"--set {name}=0" for name, rate in vars(base_model.config).items() if "layerdrop" in name and rate
             )
@@ -101,41 +98,26 @@ class Workload:
         model, job = (base_model, job) if job.lora is None or job.quantize else add_lora(base_model, job)
         return cls(model, base_model, job, recipe, drops_layers, device)
 
-    def loaded(self, device: torch.device, move: Move | None = None, channel: Channel | None = None) -> "Workload":
-        """Put the model on the device. The simulator gives its own `move`, in place of `Module.to`.
-
-        A pipeline needs the `post`. Without it the model stays whole.
-        """
+    def loaded(
+        self, device: torch.device, move: Move | None = None, ranks: Ranks = ALONE, channel: Any = None
+    ) -> "Workload":
+        """Put this rank's share of the model on the device. The simulator gives `move`, in place of `Module.to`."""
+        ranks = channel or ranks or ALONE  # TEMP, as is `channel`
         if device.type == state.DEVICE_TYPE:
             self._prepare_simulator()
-        if self.recipe.parallel == "fsdp":
-            return self._sharded(device, move)
-        move = move or engine_for(device).place
-        model, job, strategy = self.model, self.job, self.strategy
+        model, job, strategy = self.model, self.job, strategy_of(_in_effect(self.recipe, self.card))
+        place = move or engine_for(device).place
         if job.quantize:
             gc.collect()  # A saver's proof leaves cycles that would keep the 16-bit weights, once they are on the card.
-            model, job = load_quantized(self.base_model, job, self.card, device, move)
-        elif channel:
-            strategy = Pipelined(model, self.recipe, device, channel, move)
-        else:
-            move(model)
-        self._tile_adapters(model)
+            model, job = load_quantized(self.base_model, job, self.card, device, place)
+        elif not strategy.splits_model:
+            place(model)
+        if job.lora and self.recipe.tiling:  # The adapters came after the other savers.
+            apply_savers(Job(job.model), Recipe(tiling=True, tile_tokens=self.recipe.tile_tokens), model=model)
+        wrapper = strategy.wrap(model, job, device, ranks, move)
         if job.optimizer == "adamw-8bit":
             mark_embeddings(model)
-        strategy = Replicated(model, self.recipe) if self.recipe.parallel == "ddp" else strategy
-        return dataclasses.replace(self, model=model, job=job, strategy=strategy)
-
-    def _sharded(self, device: torch.device, move: Move | None) -> "Workload":
-        from memfit.parallel.fsdp import Sharded  # It takes a second to import.
-
-        self._tile_adapters(self.model)
-        gc.collect()  # As above, or the whole weights would outlive their sharding.
-        strategy = Sharded(self.model, self.job, _in_effect(self.recipe, self.card), device, move)
-        return dataclasses.replace(self, strategy=strategy)
-
-    def _tile_adapters(self, model: Any) -> None:
-        if self.job.lora and self.recipe.tiling:
-            apply_savers(Job(self.job.model), Recipe(tiling=True, tile_tokens=self.recipe.tile_tokens), model=model)
+        return dataclasses.replace(self, model=model, job=job, wrapper=wrapper)
 
     def _prepare_simulator(self) -> None:
         simulation, job = state.current(), self.job
@@ -153,10 +135,8 @@ class Workload:
         return ModelSummary(type(self.base_model).__name__, sum(map(parameter_count, parameters)), trainable)
 
     def training_step(self, device: torch.device, groups: Groups | None = None) -> TrainingStep:
-        step_class = engine_for(device).step_class
-        if isinstance(self.strategy, Pipelined):
-            step_class = AsyncStep if self.recipe.staleness else PipelineStep
-        return step_class(self.model, self.job, _in_effect(self.recipe, self.card), device, groups, self.strategy)
+        step_class = strategy_of(self.recipe).step_class() or engine_for(device).step_class
+        return step_class(self.model, self.job, _in_effect(self.recipe, self.card), device, groups, self.wrapper)
 
     def load_batches(self, device: torch.device) -> list[Batch]:
         """Trainer moves all of a step's micro-batches to the device before it runs the first."""
@@ -165,12 +145,12 @@ class Workload:
 
     def run_step(self, step: TrainingStep, batches: list[Batch], on_phase: Callable[[Phase], None]) -> None:
         with self._naming_failure("the training step"):
-            step(batches if isinstance(step, PipelineStep) else batches[:MAX_MICRO_STEPS], on_phase)
+            step(batches if self.recipe.partition else batches[:MAX_MICRO_STEPS], on_phase)
 
     def evaluate(self, device: torch.device) -> list[torch.Tensor]:
         """Returns the shapes of what evaluation keeps for its metrics, as meta tensors."""
         with self._naming_failure("evaluation"):
-            pile = rehearse_evaluation(self.model, self.job, self.recipe, device, self.strategy)
+            pile = rehearse_evaluation(self.model, self.job, self.recipe, device, self.wrapper)
         return [torch.empty_like(kept, device="meta") for kept in pile]
 
     @contextmanager
@@ -208,7 +188,7 @@ def _keep_every_layer(model: torch.nn.Module) -> bool:
 
 @torch.no_grad()
 def rehearse_evaluation(
-    model: Any, job: Job, recipe: Recipe, device: torch.device, strategy: Strategy
+    model: Any, job: Job, recipe: Recipe, device: torch.device, wrapper: Wrapper
 ) -> list[torch.Tensor]:
     """Allocate what evaluating `job.eval_examples` would, and return what is kept for the metrics.
 
@@ -223,7 +203,7 @@ def rehearse_evaluation(
     try:
         for index in range(count):
             if index < (1 if job.eval_generate else 2) or index == count - 1:
-                outputs = strategy.evaluate(lambda: _predict(model, to_device(batch, device), job, recipe, strategy))
+                outputs = wrapper.evaluate(lambda: _predict(model, to_device(batch, device), job, recipe, wrapper))
             if job.eval_examples:  # Each batch makes a new pile, while the old one is still held.
                 pile = pile_up(pile, outputs) if pile else outputs
     finally:
@@ -235,10 +215,10 @@ def pile_up(pile: list[torch.Tensor], outputs: list[torch.Tensor]) -> list[torch
     return list(map(torch.cat, zip(pile, outputs, strict=True)))
 
 
-def _predict(model: Any, batch: Batch, job: Job, recipe: Recipe, strategy: Strategy) -> list[torch.Tensor]:
+def _predict(model: Any, batch: Batch, job: Job, recipe: Recipe, wrapper: Wrapper) -> list[torch.Tensor]:
     generated = _generate(model, batch, job, recipe) if job.eval_generate else None
     with forward_context(job, recipe, next(iter(batch.values())).device):
-        output = strategy.predict(lambda: model(**model_inputs(batch, job, recipe))) or {}
+        output = wrapper.predict(lambda: model(**model_inputs(batch, job, recipe))) or {}
     ignored = {"loss", *getattr(model.config, "keys_to_ignore_at_inference", ())}
     tensors = [value for name, value in output.items() if name not in ignored and isinstance(value, torch.Tensor)]
     if job.eval_examples:  # As Trainer does, which makes the chunked loss's lazy logits real.
