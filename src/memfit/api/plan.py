@@ -24,7 +24,6 @@ from memfit.api.request import (
     Size,
     check_names,
     given,
-    option_names,
     read_devices,
 )
 from memfit.core.calibration import Calibration
@@ -33,7 +32,7 @@ from memfit.core.device import Device
 from memfit.core.errors import DoesNotFitError, InputError, PlanWarning
 from memfit.core.forecast import Forecast
 from memfit.core.job import Recipe
-from memfit.core.options import flag_name
+from memfit.core.options import flag_name, option_names
 from memfit.core.plan import Advice, File, FoundJob, Goal, Plan, load_plan
 from memfit.core.trainer_options import arguments_for, trainer_options
 from memfit.measurement.trials import worker_environment

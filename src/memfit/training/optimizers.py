@@ -8,22 +8,18 @@ from typing import Any
 import torch
 
 from memfit.core.errors import InputError, suggest, summarise
-from memfit.core.job import Job, OptimizerImpl
+from memfit.core.job import LOOP_ONLY_OPTIMIZERS, Job, OptimizerImpl, default_optimizer_impl
 from memfit.core.run import Schedule
 
 Groups = list[dict[str, Any]]
 
 IMPL_ARGUMENTS = {"foreach": {"foreach": True}, "fused": {"fused": True}, "single": {"foreach": False}}
 _NOT_FOR_USERS = {"params", "foreach", "fused", "args", "optim_bits"}
-_LOOP_ONLY = ("adafactor", "adamw-8bit")
 _IS_EMBEDDING = "memfit_is_embedding"
 
 
-def default_impl(job: Job, on_cpu: bool) -> OptimizerImpl:
-    """Trainer fuses AdamW. For the others, PyTorch picks foreach on a GPU and a loop on the CPU."""
-    if job.optimizer == "adamw":
-        return "fused"
-    return "single" if on_cpu or job.optimizer in _LOOP_ONLY else "foreach"
+def default_impl(job: Job, on_cpu: bool) -> OptimizerImpl:  # TEMP
+    return default_optimizer_impl(job.optimizer, on_cpu)
 
 
 def mark_embeddings(model: torch.nn.Module) -> None:
@@ -78,7 +74,7 @@ def _keep_embeddings_in_32_bits(optimizer: Any, parameters: list[torch.nn.Parame
 
 def _class_and_defaults(job: Job, impl: OptimizerImpl) -> tuple[Any, dict[str, Any]]:
     defaults = {"lr": Schedule.lr, "weight_decay": Schedule.weight_decay}
-    if job.optimizer not in _LOOP_ONLY:
+    if job.optimizer not in LOOP_ONLY_OPTIMIZERS:
         classes = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
         return classes[job.optimizer], defaults | IMPL_ARGUMENTS[impl]
     if impl != "single":

@@ -7,17 +7,15 @@ from typing import Any
 
 import torch
 
-from memfit.core.job import Job, Recipe, reconcile
+from memfit.core.job import Job, Recipe
 from memfit.core.trace import Phase
 from memfit.models.config import AUTOCAST_DTYPES
 from memfit.parallel.strategy import Wrapper
 from memfit.savers.attention_kernel import pinned_kernel
 from memfit.savers.order import apply_savers
 from memfit.tasks.base.batches import Batch
+from memfit.tasks.base.task import task_of
 from memfit.training.optimizers import Groups, make_optimizer
-
-PROMPT_INPUTS = "input_ids", "attention_mask", "global_attention_mask"
-"""Of a batch, what `generate` is given."""
 
 
 @contextmanager
@@ -28,10 +26,14 @@ def forward_context(job: Job, recipe: Recipe, device: torch.device) -> Iterator[
 
 
 def model_inputs(batch: Batch, job: Job, recipe: Recipe) -> Batch:
-    if recipe.attention == "flash" and job.task == "causal-lm":
+    if recipe.attention == "flash" and task_of(job).is_causal:
         # Flash takes no mask, and needs none: no token attends to the padding that follows it.
         return {name: tensor for name, tensor in batch.items() if name != "attention_mask"}
     return batch
+
+
+def model_output(model: Any, batch: Batch, job: Job, recipe: Recipe) -> Any:
+    return task_of(job).forward(model, **model_inputs(batch, job, recipe))
 
 
 class TrainingStep:
@@ -46,7 +48,6 @@ class TrainingStep:
         groups: Groups | None = None,
         wrapper: Wrapper | None = None,
     ) -> None:
-        job, recipe = reconcile(job, recipe)
         assert recipe.optimizer_impl is not None
         self.model = model
         self.job = job
@@ -97,7 +98,7 @@ class TrainingStep:
 
     def _forward(self, batch: Batch) -> torch.Tensor:
         with forward_context(self.job, self.recipe, self.device):
-            output = self.model(**model_inputs(batch, self.job, self.recipe))
+            output = model_output(self.model, batch, self.job, self.recipe)
         if self.job.keep_outputs:
             self._kept_output = output
         if self.widens_logits and torch.is_tensor(logits := getattr(output, "logits", None)):
