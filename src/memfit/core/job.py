@@ -1,82 +1,32 @@
 """What is trained (Job) and how (Recipe). Flags, Python arguments and help all derive from these fields."""
 
-import math
-import re
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+# ruff: noqa: RUF009 (`flag` returns a dataclass field)
+
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from memfit.core import options as _options  # TEMP
 from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.errors import InputError
 from memfit.core.options import (
     AMOUNT,
     ASSIGNMENTS,
+    BLOCKS,
     COUNT,
     COUNT_OR_PERCENT,
     COUNTS,
     NAMES,
     SWITCH,
     Reader,
+    flag,
     flag_name,
     one_of,
-    option,
     read_options,
     some_of,
-    split_list,
 )
-from memfit.core.partition import Partition, PipelineSchedule, Staleness
+from memfit.core.partition import Mesh, Partition, PipelineSchedule, Staleness
+from memfit.core.registry import Registry
 
-# JOINED: A choice among a model's blocks, as people write it: `0-3,8`, a list of numbers, or `50%` for the first half.
-
-_SPAN = re.compile(r"([0-9]{1,6})(?:-([0-9]{1,6}))?")
-_PERCENT = re.compile(r"([0-9]{1,3}(?:\.[0-9]+)?)%")
-
-
-def chosen_blocks(choice: str, count: int) -> set[int]:
-    if percent := _PERCENT.fullmatch(choice):
-        # The earliest blocks hold their activations the longest.
-        return set(range(math.ceil(round(float(percent[1]) * count / 100, 6))))
-    spans = [_span(part) for part in choice.split(",")]
-    if (last := max(span[-1] for span in spans)) >= count:
-        raise InputError(f"there is no block {last}. The model has {count}, so choose from 0-{count - 1}.")
-    return {block for span in spans for block in span}
-
-
-def _span(text: str) -> range:
-    match = _SPAN.fullmatch(text)
-    if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
-        raise InputError(f"{text!r} names no blocks. Write them like 0-3,8, or 50% for the first half.")
-    return span
-
-
-def _read(value: Any) -> str:
-    choice = ",".join(map(str, split_list(value)))
-    if percent := _PERCENT.fullmatch(choice):
-        if not 0 < float(percent[1]) <= 100:
-            raise InputError(f"a share of the blocks is above 0% and at most 100%, not {choice}.")
-        return choice
-    for part in choice.split(","):
-        _span(part)
-    return choice
-
-
-BLOCKS = Reader(_read, "A-B,C|P%")
-
-
-def task_names() -> list[str]:
-    """One for each file in `tasks/`. They are listed and not imported, since they load torch."""
-    files = (Path(__file__).parents[1] / "tasks").glob("[a-z]*.py")
-    files = (file for file in files if file.stem not in ("task", "batches", "metrics", "answers"))  # type: ignore[assignment] # TEMP
-    return sorted(file.stem.replace("_", "-") for file in files)
-
-
-DEFAULT_LENGTHS = {"seq": 512, "target_seq": 128}
-"""Or the model's number of positions, if that is less."""
-LOOP_ONLY_OPTIMIZERS = "adafactor", "adamw-8bit"
-"""They have no foreach or fused implementation."""
-Task = str  # TEMP
-TOKEN_TASKS = "causal-lm", "masked-lm", "seq2seq"  # TEMP
-"""Those that predict tokens, and so have logits as wide as the vocabulary."""
 Padding = Literal["padded", "none"]
 Precision = Literal["fp32", "amp-fp16", "amp-bf16", "bf16", "fp16"]
 Optimizer = Literal["adamw", "adam", "sgd", "adafactor", "adamw-8bit"]
@@ -86,14 +36,24 @@ Attention = Literal["eager", "sdpa", "flash", "efficient", "windowed", "dense"]
 Loss = Literal["plain", "chunked"]
 CheckpointMode = Literal["full", "selective"]
 Offload = Literal["activations", "optimizer"]
-Parallel = Literal["ddp", "fsdp", "pipeline"]
 Partitioner = Literal["contiguous", "mixed", "memory"]
 
-_PARALLEL_OF_OPTION = {"shard_group": "fsdp", "keep_gathered": "fsdp", "sync_each_batch": "fsdp", "bucket_view": "ddp"}
-_PARALLEL_OF_OPTION |= dict.fromkeys(("schedule", "staleness", "partitioner", "replicas"), "pipeline")
+TASKS: Registry[Any] = Registry("tasks", "TASK")
+STRATEGIES: Registry[Any] = Registry("parallel.strategies", "STRATEGY", pipeline="pipeline.strategy")
+"""The subclasses of `parallel.strategy.Strategy`. Each is made from a Recipe."""
+STRATEGY_OF_OPTION = {"shard_group": "fsdp", "keep_gathered": "fsdp", "sync_each_batch": "fsdp", "bucket_view": "ddp"}
+STRATEGY_OF_OPTION |= dict.fromkeys(("schedule", "staleness", "partitioner", "replicas"), "pipeline")
+LAYOUT_OPTIONS = ("devices", "parallel", *STRATEGY_OF_OPTION)
 SWEPT_OPTIONS = "attention", "seq", "batch"
 """Those that `estimate` and `measure` take lists of. The last varies fastest."""
-LAYOUT_OPTIONS = ("devices", "parallel", *_PARALLEL_OF_OPTION)
+DEFAULT_LENGTHS = {"seq": 512, "target_seq": 128}
+"""Or the model's number of positions, if that is less."""
+LOOP_ONLY_OPTIMIZERS = "adafactor", "adamw-8bit"
+"""They have no foreach or fused implementation."""
+_ALLOCATOR_SETTINGS = Reader(lambda text: str(AllocatorSettings.parse(str(text))), "SETTINGS")
+Task = str  # TEMP
+TOKEN_TASKS = "causal-lm", "masked-lm", "seq2seq"  # TEMP
+chosen_blocks = _options.chosen_blocks  # TEMP
 
 
 @dataclass(frozen=True)
@@ -101,101 +61,61 @@ class Job:
     """What the user fixes. Defaults are the transformers Trainer's; None is filled in from the model."""
 
     model: str
-    task: str | None = field(
-        default=None, metadata=option(one_of(task_names()), "Inferred from the model when absent.")
+    task: str | None = flag(None, one_of(TASKS), "Inferred from the model when absent.")
+    seq: int | None = flag(None, COUNT, "Sequence length in tokens, as 2048 or 2k. 512 when absent.")
+    target_seq: int | None = flag(None, COUNT, "The target's sequence length, for seq2seq. 128 when absent.")
+    image_size: int | None = flag(None, COUNT, "Pixels along each side. The model's own when absent.")
+    global_tokens: int | str | None = flag(
+        None,
+        COUNT_OR_PERCENT,
+        "Longformer and LED: tokens that attend everywhere. When absent, what the model does with no global mask.",
     )
-    seq: int | None = field(default=None, metadata=option(COUNT, "Tokens per example, as 2048 or 2k. 512 when absent."))
-    target_seq: int | None = field(
-        default=None, metadata=option(COUNT, "Tokens per target, for seq2seq. 128 when absent.")
-    )
-    image_size: int | None = field(
-        default=None, metadata=option(COUNT, "Pixels along each side. The model's own when absent.")
-    )
-    global_tokens: int | str | None = field(
-        default=None,
-        metadata=option(
-            COUNT_OR_PERCENT,
-            "Longformer and LED: tokens that attend everywhere. When absent, what the model does with no global mask.",
-        ),
-    )
-    window: int | None = field(
-        default=None, metadata=option(COUNT, "Longformer and LED: the attention window, both sides together.")
-    )
-    dilation: tuple[int, ...] = field(
-        default=(),
-        metadata=option(COUNTS, "Longformer and LED: the step between a window's keys, for all layers or for each."),
+    window: int | None = flag(None, COUNT, "Longformer and LED: the attention window, both sides together.")
+    dilation: tuple[int, ...] = flag(
+        (), COUNTS, "Longformer and LED: the step between a window's keys, for all layers or for each."
     )
     dense_attention: bool = False
     """Set by `--attention dense`. It changes the result, so it stays with the job whatever the recipe."""
-    extend_positions: bool = field(default=False, metadata=option(SWITCH, "Allow lengths past the model's positions."))
-    padding: Padding = field(
-        default="padded",
-        metadata=option(
-            one_of(Padding),
-            "Whether batches hold padding, whose mask changes the attention kernel. When absent, the worse of the two.",
-        ),
+    extend_positions: bool = flag(False, SWITCH, "Allow sequences longer than the model has positions for.")
+    padding: Padding = flag(
+        "padded",
+        one_of(Padding),
+        "Whether batches hold padding, whose mask changes the attention kernel. When absent, the worse of the two.",
     )
-    precision: Precision = field(
-        default="fp32",
-        metadata=option(one_of(Precision), "amp-* keeps fp32 weights and autocasts; bf16 and fp16 cast the weights."),
+    precision: Precision = flag(
+        "fp32", one_of(Precision), "amp-* keeps fp32 weights and autocasts; bf16 and fp16 cast the weights."
     )
-    optimizer: Optimizer = field(
-        default="adamw", metadata=option(one_of(Optimizer), "Adafactor is transformers'; 8-bit is bitsandbytes'.")
+    optimizer: Optimizer = flag("adamw", one_of(Optimizer), "Adafactor is transformers'; 8-bit is bitsandbytes'.")
+    optimizer_arg: dict[str, Any] = flag({}, ASSIGNMENTS, "For the optimizer, such as momentum=0.9. Repeatable.")
+    max_grad_norm: float = flag(1.0, AMOUNT, "Gradient clipping; 0 switches it off.")
+    lora: int | None = flag(None, COUNT, "Train LoRA adapters of this rank.")
+    lora_targets: tuple[str, ...] = flag((), NAMES, "Modules to adapt, or all-linear. peft's choice when absent.")
+    lora_dropout: float | None = flag(
+        None, AMOUNT, "Dropout before each adapter, which then keeps a copy of its input."
     )
-    optimizer_arg: dict[str, Any] = field(
-        default_factory=dict, metadata=option(ASSIGNMENTS, "For the optimizer, such as momentum=0.9. Repeatable.")
+    quantize: Quantization | None = flag(
+        None, one_of(Quantization), "QLoRA: hold frozen weights in 4 bits. Needs --lora."
     )
-    max_grad_norm: float = field(default=1.0, metadata=option(AMOUNT, "Gradient clipping; 0 switches it off."))
-    lora: int | None = field(default=None, metadata=option(COUNT, "Train LoRA adapters of this rank."))
-    lora_targets: tuple[str, ...] = field(
-        default=(), metadata=option(NAMES, "Modules to adapt, or all-linear. peft's choice when absent.")
+    no_upcast: bool = flag(False, SWITCH, "With --quantize, skip peft's cast of the other weights to fp32.")
+    keep_outputs: bool = flag(False, SWITCH, "Hold the model's output until the step ends, as hand-written loops do.")
+    keep_previous_output: bool = flag(
+        False, SWITCH, "Hold it through the next forward pass too, as `out = model(...)` in a loop does."
     )
-    lora_dropout: float | None = field(
-        default=None, metadata=option(AMOUNT, "Dropout before each adapter, which then keeps a copy of its input.")
+    eval_batch: int | None = flag(None, COUNT, "Also evaluate, at this batch. 8 when another --eval flag is given.")
+    eval_examples: int | None = flag(
+        None, COUNT, "Keep this many examples' outputs on the card, as Trainer does for compute_metrics."
     )
-    quantize: Quantization | None = field(
-        default=None, metadata=option(one_of(Quantization), "QLoRA: hold frozen weights in 4 bits. Needs --lora.")
+    eval_generate: int | None = flag(None, COUNT, "Generate this many tokens to evaluate.")
+    eval_beams: int | None = flag(None, COUNT, "Beams for --eval-generate. The model's own when absent.")
+    resume: bool = flag(False, SWITCH, "Start from the last checkpoint, with the optimizer's state.")
+    set: dict[str, Any] = flag({}, ASSIGNMENTS, "Override a field of the model's config. Repeatable.")
+    trust_remote_code: bool = flag(False, SWITCH, "Run the code that comes with the model.")
+    lora_alpha: float | None = flag(None, AMOUNT, "Adapters are scaled by alpha / rank. peft's 8 when absent.")
+    lora_extra_modules: tuple[str, ...] = flag(
+        (), NAMES, "Modules to train whole beside the adapters, such as lm_head."
     )
-    no_upcast: bool = field(
-        default=False, metadata=option(SWITCH, "With --quantize, skip peft's cast of the other weights to fp32.")
-    )
-    keep_outputs: bool = field(
-        default=False,
-        metadata=option(SWITCH, "Hold the model's output until the step ends, as hand-written loops do."),
-    )
-    keep_previous_output: bool = field(
-        default=False,
-        metadata=option(SWITCH, "Hold it through the next forward pass too, as `out = model(...)` in a loop does."),
-    )
-    eval_batch: int | None = field(
-        default=None, metadata=option(COUNT, "Also evaluate, at this batch. 8 when another --eval flag is given.")
-    )
-    eval_examples: int | None = field(
-        default=None,
-        metadata=option(COUNT, "Keep this many examples' outputs on the card, as Trainer does for compute_metrics."),
-    )
-    eval_generate: int | None = field(default=None, metadata=option(COUNT, "Generate this many tokens to evaluate."))
-    eval_beams: int | None = field(
-        default=None, metadata=option(COUNT, "Beams for --eval-generate. The model's own when absent.")
-    )
-    resume: bool = field(
-        default=False, metadata=option(SWITCH, "Start from the last checkpoint, with the optimizer's state.")
-    )
-    set: dict[str, Any] = field(
-        default_factory=dict, metadata=option(ASSIGNMENTS, "Override a field of the model's config. Repeatable.")
-    )
-    trust_remote_code: bool = field(default=False, metadata=option(SWITCH, "Run the code that comes with the model."))
-    lora_alpha: float | None = field(
-        default=None, metadata=option(AMOUNT, "Adapters are scaled by alpha / rank. peft's 8 when absent.")
-    )
-    lora_extra_modules: tuple[str, ...] = field(
-        default=(), metadata=option(NAMES, "Modules to train whole beside the adapters, such as lm_head.")
-    )
-    revision: str | None = field(
-        default=None,
-        metadata=option(
-            Reader(str, "NAME"), "A hub model's branch, tag or commit. Plans and checkpoints keep the commit."
-        ),
+    revision: str | None = flag(
+        None, Reader(str, "NAME"), "A hub model's branch, tag or commit. Plans and checkpoints keep the commit."
     )
 
     def __post_init__(self) -> None:
@@ -224,102 +144,71 @@ class Job:
 class Recipe:
     """What may vary without changing the result."""
 
-    batch: int = field(default=8, metadata=option(COUNT, "Micro-batch per device."))
-    grad_accum: int = field(default=1, metadata=option(COUNT, "Micro-batches per optimizer step."))
-    attention: Attention | None = field(
-        default=None,
-        metadata=option(
-            one_of(Attention),
-            "flash and efficient pin sdpa to that kernel. When absent, sdpa if the model has it. Longformer and LED "
-            "take windowed, and dense: full attention, which changes the result.",
-        ),
+    batch: int = flag(8, COUNT, "Micro-batch per device.")
+    grad_accum: int = flag(1, COUNT, "Gradient accumulation: micro-batches per optimizer step.")
+    attention: Attention | None = flag(
+        None,
+        one_of(Attention),
+        "flash and efficient pin sdpa to that kernel. When absent, sdpa if the model has it. Longformer and LED "
+        "take windowed, and dense: full attention, which changes the result.",
     )
-    optimizer_impl: OptimizerImpl | None = field(
-        default=None, metadata=option(one_of(OptimizerImpl), "When absent, fused for AdamW, else PyTorch's default.")
+    optimizer_impl: OptimizerImpl | None = flag(
+        None, one_of(OptimizerImpl), "When absent, fused for AdamW, else PyTorch's default."
     )
-    checkpointing: bool = field(default=False, metadata=option(SWITCH, "Recompute each block during backward."))
-    checkpoint_blocks: str | None = field(
-        default=None, metadata=option(BLOCKS, "Checkpoint only these blocks, counted from 0, or the first P% of them.")
+    checkpointing: bool = flag(False, SWITCH, "Gradient checkpointing: recompute each block during backward.")
+    checkpoint_blocks: str | None = flag(
+        None, BLOCKS, "Checkpoint only these blocks, counted from 0, or the first P% of them."
     )
-    checkpoint_mode: CheckpointMode | None = field(
-        default=None,
-        metadata=option(one_of(CheckpointMode), "selective keeps matrix products and attention outputs."),
+    checkpoint_mode: CheckpointMode | None = flag(
+        None, one_of(CheckpointMode), "selective keeps the outputs of matmuls and attention."
     )
-    loss: Loss | None = field(default=None, metadata=option(one_of(Loss), "chunked never holds the full logits."))
-    chunk_tokens: int | None = field(default=None, metadata=option(COUNT, "Tokens in each chunk of the loss."))
-    tiling: bool = field(
-        default=False, metadata=option(SWITCH, "Run feed-forward blocks and norms on a tile of tokens at a time.")
+    loss: Loss | None = flag(None, one_of(Loss), "chunked never holds the full logits.")
+    chunk_tokens: int | None = flag(None, COUNT, "Tokens in each chunk of the loss.")
+    tiling: bool = flag(False, SWITCH, "Run feed-forward blocks and norms on a tile of tokens at a time.")
+    tile_tokens: int | None = flag(None, COUNT, "Tokens in each tile. When absent, an eighth of the batch's, or 512.")
+    offload: tuple[Offload, ...] = flag(
+        (), some_of(Offload), "Keep checkpointed activations, optimizer state or both in the host's RAM."
     )
-    tile_tokens: int | None = field(
-        default=None, metadata=option(COUNT, "Tokens in each tile. When absent, an eighth of the batch's, or 512.")
+    step_in_backward: bool = flag(False, SWITCH, "Update weights as their gradients appear. Needs --max-grad-norm 0.")
+    lean_dropout: bool = flag(False, SWITCH, "On the CPU, make dropout faster and its masks smaller, as a GPU's are.")
+    no_cudnn_attention: bool = flag(
+        False, SWITCH, "Keep sdpa off cuDNN's kernel, which Hopper and Blackwell prefer. train always does."
     )
-    offload: tuple[Offload, ...] = field(
-        default=(),
-        metadata=option(some_of(Offload), "Keep checkpointed activations, optimizer state or both in the host's RAM."),
+    alloc_conf: str = flag(
+        "", _ALLOCATOR_SETTINGS, "The allocator's settings, as in PYTORCH_ALLOC_CONF: expandable_segments:True."
     )
-    step_in_backward: bool = field(
-        default=False, metadata=option(SWITCH, "Update weights as their gradients appear. Needs --max-grad-norm 0.")
+    devices: int = flag(1, COUNT, "Devices that share each step, with a process for each.")
+    parallel: str | None = flag(
+        None,
+        one_of(STRATEGIES),
+        "ddp, the default, copies the model, fsdp shards it, and pipeline splits it in stages.",
     )
-    lean_dropout: bool = field(
-        default=False,
-        metadata=option(SWITCH, "On the CPU, draw dropout's masks faster and keep less. A GPU's kernels do already."),
+    shard_group: int | None = flag(None, COUNT, "fsdp: shard within groups of this many devices, and copy across them.")
+    keep_gathered: bool = flag(False, SWITCH, "fsdp: keep each block whole from forward to backward.")
+    sync_each_batch: bool = flag(False, SWITCH, "fsdp: shard the gradients after every micro-batch, not only the last.")
+    bucket_view: bool = flag(False, SWITCH, "ddp: keep the gradients in the buckets that are sent, without a copy.")
+    schedule: PipelineSchedule | None = flag(
+        None, one_of(PipelineSchedule), "pipeline: the order of the work, 1f1b when absent. async changes the result."
     )
-    no_cudnn_attention: bool = field(
-        default=False,
-        metadata=option(SWITCH, "Keep sdpa off cuDNN's kernel, which Hopper and Blackwell prefer. train always does."),
+    staleness: Staleness | None = flag(
+        None, one_of(Staleness), "async: use stale weights as they are, stash each micro-batch's, or predict them."
     )
-    alloc_conf: str = field(
-        default="",
-        metadata=option(
-            Reader(lambda text: str(AllocatorSettings.parse(str(text))), "SETTINGS"),
-            "The allocator's settings, as in PYTORCH_ALLOC_CONF: expandable_segments:True.",
-        ),
+    partitioner: Partitioner | None = flag(
+        None, one_of(Partitioner), "pipeline: how to split the model. When absent, whichever is fastest."
     )
-    devices: int = field(default=1, metadata=option(COUNT, "Devices that share each step, with a process for each."))
-    parallel: Parallel | None = field(
-        default=None,
-        metadata=option(one_of(Parallel), "ddp, the default, copies the model, fsdp shards it, and pipeline cuts it."),
-    )
-    shard_group: int | None = field(
-        default=None, metadata=option(COUNT, "fsdp: shard within groups of this many devices, and copy across them.")
-    )
-    keep_gathered: bool = field(
-        default=False, metadata=option(SWITCH, "fsdp: keep each block whole from forward to backward.")
-    )
-    sync_each_batch: bool = field(
-        default=False,
-        metadata=option(
-            SWITCH, "fsdp: shard the gradients after each micro-batch. They are otherwise whole till the last."
-        ),
-    )
-    bucket_view: bool = field(
-        default=False, metadata=option(SWITCH, "ddp: keep the gradients in the buckets that are sent, without a copy.")
-    )
-    schedule: PipelineSchedule | None = field(
-        default=None,
-        metadata=option(
-            one_of(PipelineSchedule), "pipeline: the order of the work, 1f1b when absent. async changes the result."
-        ),
-    )
-    staleness: Staleness | None = field(
-        default=None,
-        metadata=option(
-            one_of(Staleness), "async: bear with weights that change under way, stash them, or predict them."
-        ),
-    )
-    partitioner: Partitioner | None = field(
-        default=None, metadata=option(one_of(Partitioner), "pipeline: how to cut. When absent, whichever is fastest.")
-    )
-    replicas: int | None = field(
-        default=None, metadata=option(COUNT, "pipeline: run this many side by side, each on its share of the devices.")
-    )
+    replicas: int | None = flag(None, COUNT, "pipeline: run this many side by side, each on its share of the devices.")
     partition: Partition | None = None
     """A forecast fills it in, and a plan keeps it."""
 
     @property
+    def mesh(self) -> Mesh:
+        """The number of devices along each axis of parallelism."""
+        return STRATEGIES[self.parallel](self).mesh() if self.parallel else Mesh()
+
+    @property
     def copies(self) -> int:
         """How many micro-batches start side by side."""
-        return (self.replicas or 1) if self.parallel == "pipeline" else self.devices
+        return self.mesh.data * self.mesh.shard
 
     @property
     def global_batch(self) -> int:
@@ -327,12 +216,12 @@ class Recipe:
 
     @property
     def shards(self) -> int:
-        """The pieces that each weight is cut into."""
-        return (self.shard_group or self.devices) if self.parallel == "fsdp" else 1
+        """The pieces that each weight is split into."""
+        return self.mesh.shard
 
     def __post_init__(self) -> None:
         read_options(self)
-        self._settle_layout()
+        self._choose_strategy()
         if self.checkpoint_blocks or self.checkpoint_mode or "activations" in self.offload:
             object.__setattr__(self, "checkpointing", True)
         if self.tile_tokens:
@@ -341,56 +230,28 @@ class Recipe:
             raise InputError("--chunk-tokens is for the chunked loss. Give --loss chunked, or leave it out.")
         if self.chunk_tokens:
             object.__setattr__(self, "loss", "chunked")
+        if self.schedule == "async":
+            object.__setattr__(self, "staleness", self.staleness or "stale")
+        if self.step_in_backward and self.parallel:
+            raise InputError(
+                "--step-in-backward would use each gradient before the other devices' are averaged in. "
+                "Leave it out. --parallel fsdp holds only a share of the gradients."
+            )
         if self.step_in_backward and self.grad_accum > 1:
             raise InputError(
                 "--step-in-backward drops each gradient as soon as it has been used, so gradients cannot accumulate. "
                 "Leave out either it or --grad-accum."
             )
 
-    def _settle_layout(self) -> None:
-        for name, parallel in _PARALLEL_OF_OPTION.items():
+    def _choose_strategy(self) -> None:
+        for name, parallel in STRATEGY_OF_OPTION.items():
             if getattr(self, name) and self.parallel is None:
                 object.__setattr__(self, "parallel", parallel)
             elif getattr(self, name) and self.parallel != parallel:
                 raise InputError(f"{flag_name(name)} is for --parallel {parallel}, not {self.parallel}. Leave it out.")
         if self.devices > 1 and self.parallel is None:
             object.__setattr__(self, "parallel", "ddp")
-        if self.shard_group and self.devices % self.shard_group:
-            raise InputError(f"--shard-group {self.shard_group} does not divide --devices {self.devices}.")
-        if self.parallel == "pipeline":
-            self._check_pipeline()
-        if self.step_in_backward and self.parallel:
-            raise InputError(
-                "--step-in-backward would use each gradient before the other devices' are averaged in. "
-                "Leave it out. --parallel fsdp holds only a share of the gradients."
-            )
-
-    def _check_pipeline(self) -> None:
-        length, left_over = divmod(self.devices, self.copies)
-        if left_over:
-            raise InputError(f"--replicas {self.replicas} does not divide --devices {self.devices}.")
-        if length < 2:
-            raise InputError(f"A pipeline needs two devices or more. Give --devices {2 * self.copies}.")
-        if self.partition and self.partition.ranks != length:
-            last = self.partition.ranks - 1
-            raise InputError(f"The stages' last rank is {last}, and a pipeline of {length} devices has {length - 1}.")
-        if self.staleness and self.schedule not in ("async", "sequential"):
-            raise InputError("--staleness is for --schedule async. The other schedules have no stale weights.")
-        if self.schedule == "async":
-            object.__setattr__(self, "staleness", self.staleness or "stale")
-        if self.schedule == "interleaved" and self.partitioner:
-            raise InputError("--schedule interleaved deals two stages to each device. Leave --partitioner out.")
-
-
-def without_overruled(planned: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    """A plan's options, less those that belong to a layout or a schedule that the flags replace."""
-    parallel = None if str(flags.get("devices")) == "1" else flags.get("parallel", planned.get("parallel"))
-    dropped = {name for name, owner in _PARALLEL_OF_OPTION.items() if owner != parallel}
-    dropped |= {"parallel"} if parallel is None else set()
-    if schedule := flags.get("schedule"):
-        dropped |= {"staleness"} if schedule != "async" else set()
-        dropped |= {"partitioner"} if schedule == "interleaved" else set()
-    return {name: value for name, value in planned.items() if name not in dropped}
+        _ = self.mesh  # The strategy refuses flags that make none.
 
 
 def reconcile(job: Job, recipe: Recipe) -> tuple[Job, Recipe]:
@@ -415,13 +276,7 @@ def reconcile(job: Job, recipe: Recipe) -> tuple[Job, Recipe]:
             "--step-in-backward updates weights before all the gradients exist, and amp-fp16 must skip the whole "
             "update if any of them overflows. Use --precision amp-bf16, or leave it out."
         )
-    if recipe.parallel == "fsdp" and (obstacle := sharding_obstacle(job)):
-        raise InputError(f"--parallel fsdp cannot take {obstacle} Leave that out, or use --parallel ddp.")
-    if recipe.parallel == "pipeline":
-        for name in (name for name in ("quantize", "eval_examples") if getattr(job, name)):
-            raise InputError(f"--parallel pipeline cannot take {flag_name(name)}. Leave it out, or use --parallel ddp.")
-        job = replace(job, eval_generate=None, eval_beams=None)
-    return job, recipe
+    return (STRATEGIES[recipe.parallel](recipe).reconcile(job) if recipe.parallel else job), recipe
 
 
 def default_optimizer_impl(optimizer: str, on_cpu: bool) -> OptimizerImpl:
@@ -429,11 +284,3 @@ def default_optimizer_impl(optimizer: str, on_cpu: bool) -> OptimizerImpl:
     if optimizer == "adamw":
         return "fused"
     return "single" if on_cpu or optimizer in LOOP_ONLY_OPTIMIZERS else "foreach"
-
-
-def sharding_obstacle(job: Job) -> str | None:
-    if job.quantize:
-        return "--quantize: 4-bit weights are packed with their scales, and cannot be cut by rows."
-    if job.optimizer in ("adafactor", "adamw-8bit"):
-        return f"--optimizer {job.optimizer}: its state spans the rows of a weight, which lie on different devices."
-    return None

@@ -1,4 +1,5 @@
-"""The largest jobs that memfit takes. Past them a simulation would take minutes or gigabytes."""
+"""The largest jobs that memfit takes, past which a simulation would need minutes or gigabytes, and the limits that
+`ulimit -v` and `ulimit -d` put on its own memory, as shared clusters do."""
 
 import errno
 import re
@@ -23,7 +24,7 @@ MAX_PIPELINE_DEVICES, MAX_PIPELINE_MICRO_BATCHES = 64, 256
 MAX_SIZES = 64
 MAX_EVAL_BATCHES = 2**14
 MAX_GENERATED_TOKENS = 2**10
-# Micro-batches that are rehearsed. The first makes the gradients, the second adds to them, and the third follows one
+# Micro-batches that are simulated. The first makes the gradients, the second adds to them, and the third follows one
 # that did. The rest repeat it.
 MAX_MICRO_STEPS = 3
 
@@ -59,21 +60,19 @@ def check_config(fields: Mapping[str, Any]) -> None:
 def check_tokens(job: Job, recipe: Recipe) -> None:
     check_at_most("--grad-accum", recipe.grad_accum, MAX_GRAD_ACCUM)
     check_at_most("--devices", recipe.devices, MAX_DEVICES)
-    if recipe.parallel == "pipeline":
-        check_at_most("The length of the pipeline", recipe.devices // recipe.copies, MAX_PIPELINE_DEVICES)
+    if recipe.mesh.pipeline > 1:
+        check_at_most("The length of the pipeline", recipe.mesh.pipeline, MAX_PIPELINE_DEVICES)
         check_at_most("A pipeline's --grad-accum", recipe.grad_accum, MAX_PIPELINE_MICRO_BATCHES)
     check_at_most("--image-size", job.image_size or 0, MAX_IMAGE_SIZE)
     length = max(job.seq or 1, job.target_seq or 1)
-    check_at_most("Batch times length", recipe.batch * length, MAX_TOKENS)
+    check_at_most("Batch size times sequence length", recipe.batch * length, MAX_TOKENS)
     if job.eval_batch is not None:
         check_at_most(
-            "--eval-batch times beams and length", job.eval_batch * (job.eval_beams or 1) * length, MAX_TOKENS
+            "--eval-batch times beams and sequence length", job.eval_batch * (job.eval_beams or 1) * length, MAX_TOKENS
         )
         check_at_most("The number of evaluation batches", (job.eval_examples or 0) // job.eval_batch, MAX_EVAL_BATCHES)
         check_at_most("--eval-generate", job.eval_generate or 0, MAX_GENERATED_TOKENS)
 
-
-# JOINED: The limits that `ulimit -v` and `ulimit -d` put on a process's memory, as shared clusters do.
 
 # c10/core/impl/alloc_cpu.cpp, strerror, C++, the dynamic loader, and a thread's stack.
 _REFUSED = re.compile(

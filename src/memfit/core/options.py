@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, get_args
@@ -24,6 +25,13 @@ def option(reader: Reader, help: str) -> dict[str, Any]:
     return {"reader": reader, "help": help}
 
 
+def flag(default: Any, reader: Reader, help: str) -> Any:
+    """A field that is also a command-line flag."""
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=option(reader, help))
+    return dataclasses.field(default=default, metadata=option(reader, help))
+
+
 def flag_name(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
 
@@ -37,21 +45,28 @@ def naming_flag(field_name: str) -> Iterator[None]:
         raise InputError(f"{flag_name(field_name)}: {error}") from None
 
 
+def option_names(schema: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(schema) if field.metadata]
+
+
+def read_values(schema: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are options of the dataclass, each in its field's type."""
+    read = {}
+    for field in dataclasses.fields(schema):
+        if field.metadata and field.name in values and not (values[field.name] is None and field.default is None):
+            with naming_flag(field.name):
+                read[field.name] = field.metadata["reader"].read(values[field.name])
+    return read
+
+
 def read_options(instance: Any) -> None:
     """Normalise, in place, every option of a frozen dataclass that is being built."""
-    for field in dataclasses.fields(instance):
-        if "reader" not in field.metadata:
-            continue
-        value = getattr(instance, field.name)
-        if value is None and field.default is None:
-            continue
-        with naming_flag(field.name):
-            object.__setattr__(instance, field.name, field.metadata["reader"].read(value))
+    vars(instance).update(read_values(type(instance), vars(instance)))
 
 
 def one_of(choices: Any) -> Reader:
-    """`choices` is a Literal, or a list of names."""
-    names = get_args(choices) or choices
+    """`choices` is a Literal, or a Registry."""
+    names = get_args(choices) or tuple(choices)
 
     def read(value: Any) -> str:
         name = str(value).strip().lower().replace("_", "-")
@@ -134,6 +149,33 @@ def _read_literal(text: str) -> Any:
     return text
 
 
+def chosen_blocks(choice: str, count: int) -> set[int]:
+    """Of a model's `count` blocks, those that a BLOCKS option names: `0-3,8`, or `50%` for the first half."""
+    if choice.endswith("%"):  # The earliest blocks hold their activations the longest.
+        return set(range(math.ceil(round(float(choice[:-1]) * count / 100, 6))))
+    spans = [_span(part) for part in choice.split(",")]
+    if (last := max(span[-1] for span in spans)) >= count:
+        raise InputError(f"there is no block {last}. The model has {count}, so choose from 0-{count - 1}.")
+    return {block for span in spans for block in span}
+
+
+def _read_blocks(value: Any) -> str:
+    choice = ",".join(map(str, split_list(value)))
+    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]+)?%", choice):
+        for part in choice.split(","):
+            _span(part)
+    elif not 0 < float(choice[:-1]) <= 100:
+        raise InputError(f"a share of the blocks is above 0% and at most 100%, not {choice}.")
+    return choice
+
+
+def _span(text: str) -> range:
+    match = re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", text)
+    if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        raise InputError(f"{text!r} names no blocks. Write them like 0-3,8, or 50% for the first half.")
+    return span
+
+
 SWITCH = Reader(_read_switch, "")
 COUNT = Reader(parse_count, "N")
 COUNTS = Reader(lambda value: tuple(map(parse_count, split_list(value))), "N[,...]")
@@ -142,3 +184,4 @@ SHARE = Reader(_read_share, "X|P%")
 COUNT_OR_PERCENT = Reader(_read_count_or_percent, "N|P%")
 NAMES = Reader(lambda value: tuple(map(str, split_list(value))), "NAME[,...]")
 ASSIGNMENTS = Reader(_read_assignments, "KEY=VALUE")
+BLOCKS = Reader(_read_blocks, "A-B,C|P%")

@@ -18,7 +18,7 @@ from memfit.core.patches import is_at_least
 from memfit.core.units import GIB
 from memfit.models.config import compute_dtype, loading_precision
 from memfit.models.lora import add_adapters, temp_lora, trained_head
-from memfit.simulator.device import label, off_the_record
+from memfit.simulator.device import label, unrecorded
 from memfit.simulator.state import DEVICE_TYPE, current
 
 Move = Callable[[torch.nn.Module], object]
@@ -86,7 +86,7 @@ def load_in_4bit(base_model: Any, job: Job, lora: Any, card: Device, device: tor
     is_simulated = device.type == DEVICE_TYPE
     model = _add_simulated_adapters(base_model, job, lora) if is_simulated else add_adapters(base_model, lora)
     move(model)
-    for name, tensor in quantization_state(base_model):
+    for name, tensor in quantization_state(base_model):  # TEMP
         label(tensor, "weights", name)
     return model
 
@@ -96,7 +96,7 @@ def _add_simulated_adapters(base_model: Any, job: Job, lora: Any) -> Any:
 
     peft/tuners/tuners_utils.py, 0.22: each is moved in its layer's compute dtype, and then all are widened.
     """
-    with off_the_record(), no_init_weights():
+    with unrecorded(), no_init_weights():
         model = add_adapters(base_model, lora)
     adapters = [weight for name, weight in model.named_parameters() if ".lora_" in name]
     for dtype in (compute_dtype(job.precision), torch.float32):

@@ -14,3 +14,6 @@ class CausalLM(Task):
     is_causal = True
     generates = True
     peft_task_type = "CAUSAL_LM"
+
+
+TASK = CausalLM()

@@ -29,3 +29,6 @@ class ImageClassification(Task):
 
     def scorer(self, evaluation: Evaluation) -> Scorer:
         return label_scorer(evaluation.config)
+
+
+TASK = ImageClassification()

@@ -11,3 +11,6 @@ class MaskedLM(Task):
     priority = 20  # Encoders have a causal head too.
     data_format = "masked-text"
     predicts_tokens = True
+
+
+TASK = MaskedLM()

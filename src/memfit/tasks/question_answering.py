@@ -43,6 +43,9 @@ class QuestionAnswering(Task):
         return SpanScorer(evaluation.examples)
 
 
+TASK = QuestionAnswering()
+
+
 def question_tokens(seq: int) -> int:
     """The longest question. Longformer gives each of its tokens global attention."""
     return max(1, min(MAX_QUESTION_TOKENS, seq // 4))

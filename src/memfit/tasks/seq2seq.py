@@ -36,6 +36,9 @@ class Seq2Seq(Task):
         return GenerationScorer(evaluation) if evaluation.for_generation else None
 
 
+TASK = Seq2Seq()
+
+
 class GenerationScorer(Scorer):
     runs_model = True
 

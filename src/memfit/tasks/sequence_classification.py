@@ -42,6 +42,9 @@ class SequenceClassification(Task):
         return label_scorer(evaluation.config)
 
 
+TASK = SequenceClassification()
+
+
 def class_label(config: Any) -> torch.Tensor:
     if config.problem_type == "multi_label_classification":
         return torch.zeros(config.num_labels)

@@ -1,12 +1,10 @@
-"""The `Task` type, and how a job's task is found. To add a task, subclass it in a new file of `tasks/`."""
+"""The `Task` type, and how a job's task is found. A new task is a file in `tasks/` whose `TASK` is an instance."""
 
-import functools
-import importlib
 from collections.abc import Mapping
 from typing import Any
 
-from memfit.core.errors import InputError, MemfitError
-from memfit.core.job import Job, task_names
+from memfit.core.errors import InputError
+from memfit.core.job import TASKS, Job
 from memfit.models.config import has_remote_code
 from memfit.models.positions import default_length
 from memfit.tasks.base.batches import IGNORED_LABEL, Batch, text_example
@@ -36,8 +34,8 @@ class Task:
     """Pretrained models lack its last layer, so LoRA trains that layer whole."""
     peft_task_type: str | None = None
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self) -> None:
+        self.name = type(self).__module__.rpartition(".")[2].replace("_", "-")
         self.priority = vars(type(self)).get("priority")
 
     def class_names(self, config: Any) -> tuple[str, ...]:
@@ -85,14 +83,8 @@ class Task:
         return None
 
 
-@functools.cache
 def find_task(name: str) -> Task:
-    module = importlib.import_module(f"memfit.tasks.{name.replace('-', '_')}")
-    classes = [each for each in vars(module).values() if isinstance(each, type) and issubclass(each, Task)]
-    own = [each for each in classes if each.__module__ == module.__name__]
-    if len(own) != 1:
-        raise MemfitError(f"{module.__file__} must define one subclass of Task, and it defines {len(own)}.")
-    return own[0](name)
+    return TASKS[name]
 
 
 def task_of(job: Job) -> Task:
@@ -102,7 +94,7 @@ def task_of(job: Job) -> Task:
 
 def inferable_tasks() -> list[Task]:
     """Those that may be chosen without --task, in the order of their priority."""
-    tasks = [task for task in map(find_task, task_names()) if task.priority is not None]
+    tasks = [task for task in TASKS.values() if task.priority is not None]
     return sorted(tasks, key=lambda task: task.priority or 0)
 
 
@@ -113,11 +105,11 @@ def choose_task(config: Any, asked: str | None) -> Task:
     tasks = [task for task in inferable_tasks() if task.suits(config)]
     if not tasks:
         raise InputError(
-            f"{config.model_type} models have none of the tasks {', '.join(task_names())}. "
+            f"{config.model_type} models have none of the tasks {', '.join(TASKS)}. "
             "Size your own script instead: memfit estimate --device D -- python train.py"
         )
     if asked is not None:
-        names = ", ".join(name for name in task_names() if find_task(name).suits(config))
+        names = ", ".join(name for name, task in TASKS.items() if task.suits(config))
         raise InputError(f"--task: {config.model_type} models have no {asked} head. Choose from: {names}.")
     saved_for = [task for task in tasks if set(task.class_names(config)) & set(config.architectures or ())]
     if not saved_for and all(task.is_causal for task in tasks) and getattr(config, "is_encoder_decoder", False):
