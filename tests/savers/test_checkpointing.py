@@ -3,15 +3,15 @@ from collections import Counter
 
 import pytest
 import torch
+from peak_memory import peak_bytes
 from savers_equivalence import TOLERANCE, small_model, train, worst_difference
-from savers_ratio import peak_bytes
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import memfit
-from memfit.core.job import chosen_blocks
+from memfit.core.options import chosen_blocks
+from memfit.models.parts import find_blocks
 from memfit.savers import checkpointing
-from memfit.savers.checkpointing import find_blocks
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "bert", "t5", "longformer", "mixtral"])

@@ -13,7 +13,7 @@ from simulating import SIM, on
 
 from memfit import InputError
 from memfit.savers import chunked_loss
-from memfit.simulator.device import move_to_device, off_the_record
+from memfit.simulator.device import move_to_device, unrecorded
 
 pytestmark = pytest.mark.simulates
 
@@ -185,7 +185,7 @@ def test_a_model_without_weights_can_be_checked():
 def test_on_the_simulated_device_nothing_is_guessed(model_type, task, dtype):
     def assumptions(is_saved):
         with on("a100-80gb") as simulation:
-            with off_the_record():
+            with unrecorded():
                 model = small_model(model_type, task)
             move_to_device(model)
             if is_saved:

@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from architectures import small_case
+from small_configs import small_case
 
 import memfit
 from memfit.cli.main import main

@@ -9,8 +9,8 @@ from bitsandbytes.optim import AdamW8bit
 from savers_equivalence import small_model, train, worst_difference
 
 import memfit
+from memfit.models.parts import find_blocks
 from memfit.savers import devices
-from memfit.savers.checkpointing import find_blocks
 
 OPTIMIZERS = {
     "fused": functools.partial(torch.optim.AdamW, fused=True),

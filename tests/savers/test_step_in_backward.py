@@ -3,8 +3,8 @@ import gc
 
 import pytest
 import torch
+from peak_memory import peak_bytes
 from savers_equivalence import small_model, train, worst_difference
-from savers_ratio import peak_bytes
 
 import memfit
 

@@ -2,8 +2,8 @@ import copy
 
 import pytest
 import torch
+from peak_memory import peak_bytes
 from savers_equivalence import TOLERANCE, small_model, train, worst_difference
-from savers_ratio import peak_bytes
 from torch import nn
 
 import memfit

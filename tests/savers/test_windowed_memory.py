@@ -6,9 +6,9 @@ from itertools import accumulate
 
 import pytest
 import torch
-from architectures import small_case
-from savers_ratio import peak_bytes
+from peak_memory import peak_bytes
 from simulating import SIM, on, real_changes, simulated_changes
+from small_configs import small_case
 from transformers.models.led import modeling_led
 from windowed_models import batch, led, longformer
 

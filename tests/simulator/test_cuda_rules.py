@@ -9,11 +9,9 @@ from simulating import SIM, on, simulated_changes, unknown
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from memfit import InputError
-from memfit.core.catalogue import find_device
 from memfit.core.units import MIB
 from memfit.simulator import internals
-from memfit.simulator.rules import attention
-from memfit.simulator.rules.platforms import platform_of
+from memfit.simulator.rules import attention, cpu, cuda
 
 pytestmark = pytest.mark.simulates
 
@@ -172,10 +170,9 @@ def test_embedding_backward_sorts_past_3072_tokens(tokens, sorts):
     assert ((tokens + tokens // 10) * 64 * 4 in changes) == sorts
 
 
-@pytest.mark.parametrize("card", ["cpu", "t4"])
-def test_every_rule_names_a_real_op(card):
-    platform = platform_of(find_device(card))
-    for name in [*platform.rules, *platform.composites, *platform.own_kernels]:
+@pytest.mark.parametrize("platform", [cpu, cuda])
+def test_every_rule_names_a_real_op(platform):
+    for name in [*platform.RULES, *platform.COMPOSITES, *platform.OWN_KERNELS]:
         assert name.startswith("(") or internals.find_op(name) is not None
 
 
@@ -191,5 +188,5 @@ def test_no_decomposition_stands_in_for_a_cuda_kernel_unnoticed():
         keys = {key.strip() for keys in function.get("dispatch", {}) for key in keys.split(",")}
         if any(key.startswith("Composite") for key in keys) and ("CUDA" in keys or "structured_delegate" in function):
             with_both.add(function["func"].partition("(")[0])
-    unhandled = with_both - set(platform_of(find_device("t4")).own_kernels) - set(harmless.split())
+    unhandled = with_both - set(cuda.OWN_KERNELS) - set(harmless.split())
     assert {name for name in unhandled if not name.startswith("_foreach_")} == set()  # Those allocate alike.

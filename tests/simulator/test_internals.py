@@ -1,5 +1,7 @@
 """Each test fails if a release of PyTorch moves a private name, or changes what the simulator relies on it for."""
 
+import copy
+
 import pytest
 import torch
 from simulating import SIM, on, real_changes, simulated_changes, unknown
@@ -76,7 +78,15 @@ def test_moving_a_module_keeps_its_weights_tied():
         assert model[0].weight.device.type == SIM
 
 
-def test_complex_products_are_differentiated():
+def test_a_deep_copy_is_allocated_and_keeps_known_values():
+    with on("t4") as simulation:
+        tensors = [torch.arange(4, device=SIM), torch.nn.Parameter(unknown(16))]
+        with simulated_changes(simulation) as changes:
+            known, weight = copy.deepcopy(tensors)
+        assert (changes, known.tolist(), type(weight)) == ([32, 64], [0, 1, 2, 3], torch.nn.Parameter)
+
+
+def test_complex_multiplication_is_differentiated():
     with on("t4"):
         pairs = unknown(4, 2, requires_grad=True)
         rotated = torch.view_as_complex(pairs) * torch.polar(unknown(4), unknown(4))

@@ -18,10 +18,10 @@ from transformers import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from memfit.core.errors import InputError
-from memfit.core.job import chosen_blocks
-from memfit.core.options import naming_flag
+from memfit.core.options import chosen_blocks, naming_flag
+from memfit.models.parts import bare_model
 from memfit.savers import devices, internals
-from memfit.savers.forwards import as_set_now, bare_model
+from memfit.savers.forwards import as_set_now
 from memfit.savers.selective import selective_contexts
 
 # JOINED: Keep each checkpointed block's input in the host's RAM.

@@ -21,11 +21,12 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from memfit.core.errors import InputError, summarise
+from memfit.models.parts import bare_model
 from memfit.savers.chunked import rules as rules  # Importing it registers the rules.
 from memfit.savers.chunked.deferred import DeferredLogits, Record, Watch, defer, meta_tensor
 from memfit.savers.chunked.formula import Formula, Product, Slot
 from memfit.savers.devices import autocast_dtype
-from memfit.savers.forwards import bare_model, replace_forward, replacement_of, restore_forwards
+from memfit.savers.forwards import replace_forward, replacement_of, restore_forwards
 
 _NAME = "chunked_loss"
 

@@ -16,9 +16,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from memfit.core.errors import InputError
-from memfit.savers.checkpointing import find_blocks, foreign_function
+from memfit.models.parts import bare_model, find_blocks
+from memfit.savers.checkpointing import foreign_function
 from memfit.savers.devices import autocast_dtype, is_cpu, is_drawable, kept_elements, rescale_kept
-from memfit.savers.forwards import as_set_now, bare_model, mode_in_force, replace_forward, restore_forwards, under_mode
+from memfit.savers.forwards import as_set_now, mode_in_force, replace_forward, restore_forwards, under_mode
 from memfit.savers.internals import CHECKPOINT_FUNCTION
 from memfit.savers.windowed.tiles import attend_in_tiles, full_tiling
 

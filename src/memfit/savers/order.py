@@ -10,9 +10,9 @@ import torch
 
 from memfit.core.errors import InputError
 from memfit.core.job import Job, Recipe
+from memfit.models.parts import bare_model
 from memfit.savers import step_in_backward, trailing_padding
 from memfit.savers.attention_kernel import ungroup_heads
-from memfit.savers.forwards import bare_model
 from memfit.savers.optimizer_pieces import bare_optimizer
 
 Options = dict[str, Any]

@@ -18,9 +18,10 @@ import torch
 
 from memfit.core.errors import InputError
 from memfit.core.units import ceil_div
+from memfit.models.parts import bare_model
 from memfit.savers import internals
 from memfit.savers.devices import RandomState, autocast_dtype
-from memfit.savers.forwards import Switches, bare_model, has_foreign_forward, replace_forward, restore_forwards
+from memfit.savers.forwards import Switches, has_foreign_forward, replace_forward, restore_forwards
 from memfit.savers.rowwise import NotRowwise, is_product, outline, prove
 
 # JOINED: Feed-forward blocks that are no module of their own, but a few lines of their layer, as in BERT, BART and OPT.

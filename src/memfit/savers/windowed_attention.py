@@ -19,6 +19,7 @@ from transformers.models.led import modeling_led as led
 from transformers.models.longformer import modeling_longformer as longformer
 
 from memfit.core.errors import InputError
+from memfit.models.parts import bare_model
 from memfit.savers import forwards
 from memfit.savers.devices import autocast_dtype
 from memfit.savers.forwards import as_set_now
@@ -44,7 +45,7 @@ def check(model: Any, dilation: tuple[int, ...] = (), dense: bool = False) -> No
     if not layers:
         raise InputError(
             f"{'Dense' if dense else 'Windowed'} attention replaces that of Longformer and LED, and "
-            f"{type(forwards.bare_model(model)).__name__} has neither. {_OWN_ATTENTION}"
+            f"{type(bare_model(model)).__name__} has neither. {_OWN_ATTENTION}"
         )
     _check_dilation(dilation, layers, dense)
     for path, module in model.named_modules():

@@ -15,31 +15,6 @@ from memfit.simulator.values import tensors_in
 Policy = Callable[..., Any]
 
 
-def lower_precision(op: Op, *args: Any, **kwargs: Any) -> Any:
-    return _run_in(_autocast_dtype(), op, args, kwargs)
-
-
-def fp32(op: Op, *args: Any, **kwargs: Any) -> Any:
-    return _run_in(torch.float32, op, args, kwargs)
-
-
-def widest(op: Op, *args: Any, **kwargs: Any) -> Any:
-    any_fp32 = any(_is_eligible(tensor) and tensor.dtype == torch.float32 for tensor in tensors_in(args))
-    return _run_in(torch.float32 if any_fp32 else _autocast_dtype(), op, args, kwargs)
-
-
-def fp32_result(op: Op, *args: Any, **kwargs: Any) -> Any:
-    """Ask for an fp32 result unless the caller chose a dtype. The kernel may then need no fp32 copy of its input."""
-    position = [argument.name for argument in internals.schema(op).arguments].index("dtype")
-    if _is_eligible(args[0]) and len(args) <= position and kwargs.get("dtype") is None:
-        kwargs["dtype"] = torch.float32
-    return op(*args, **kwargs)
-
-
-def fp32_norm(op: Op, tensor: torch.Tensor, p: Any = 2, dim: Any = (), keepdim: bool = False) -> Any:
-    return torch.ops.aten.norm(tensor, p, dim, keepdim, dtype=torch.float32 if _is_eligible(tensor) else tensor.dtype)
-
-
 @contextmanager
 def installed(policies: Mapping[str, Policy], library: torch.library.Library) -> Iterator[None]:
     for name, policy in policies.items():
@@ -57,6 +32,31 @@ def installed(policies: Mapping[str, Policy], library: torch.library.Library) ->
 def _apply(policy: Policy, op: Op, *args: Any, **kwargs: Any) -> Any:
     with internals.without_autocast():
         return policy(op, *args, **kwargs)
+
+
+def _lower_precision(op: Op, *args: Any, **kwargs: Any) -> Any:
+    return _run_in(_autocast_dtype(), op, args, kwargs)
+
+
+def _fp32(op: Op, *args: Any, **kwargs: Any) -> Any:
+    return _run_in(torch.float32, op, args, kwargs)
+
+
+def _widest(op: Op, *args: Any, **kwargs: Any) -> Any:
+    any_fp32 = any(_is_eligible(tensor) and tensor.dtype == torch.float32 for tensor in tensors_in(args))
+    return _run_in(torch.float32 if any_fp32 else _autocast_dtype(), op, args, kwargs)
+
+
+def _fp32_result(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Ask for an fp32 result unless the caller chose a dtype. The kernel may then need no fp32 copy of its input."""
+    position = [argument.name for argument in internals.schema(op).arguments].index("dtype")
+    if _is_eligible(args[0]) and len(args) <= position and kwargs.get("dtype") is None:
+        kwargs["dtype"] = torch.float32
+    return op(*args, **kwargs)
+
+
+def _fp32_norm(op: Op, tensor: torch.Tensor, p: Any = 2, dim: Any = (), keepdim: bool = False) -> Any:
+    return torch.ops.aten.norm(tensor, p, dim, keepdim, dtype=torch.float32 if _is_eligible(tensor) else tensor.dtype)
 
 
 def _run_in(dtype: torch.dtype, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -94,11 +94,8 @@ def _autocast_dtype() -> torch.dtype:
     return torch.get_autocast_dtype(internals.backend_name())
 
 
-# JOINED: Which ops autocast casts, and how. A test holds both lists to PyTorch's dispatcher.
-
-
 def _by_name(key: str, names_by_policy: dict[Policy, str]) -> dict[str, Policy]:
-    """Only the ops that the installed release casts."""
+    """Only the ops that the installed release casts. A test compares both lists below with PyTorch's dispatcher."""
     policies = {name: policy for policy, names in names_by_policy.items() for name in names.split()}
     return {name: policy for name, policy in policies.items() if has_kernel(name, key)}
 
@@ -117,12 +114,12 @@ _FP32_ON_BOTH = """
 CUDA = _by_name(
     "AutocastCUDA",
     {
-        lower_precision: f"""{_LOWER_ON_BOTH}
+        _lower_precision: f"""{_LOWER_ON_BOTH}
             _convolution _scaled_dot_product_flash_attention _thnn_fused_gru_cell _thnn_fused_lstm_cell addmv addr
             chain_matmul convolution cudnn_convolution cudnn_convolution_transpose einsum gru_cell linalg_multi_dot
             lstm_cell mv rnn_relu_cell rnn_tanh_cell
         """,
-        fp32: f"""{_FP32_ON_BOTH}
+        _fp32: f"""{_FP32_ON_BOTH}
             _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d _upsample_nearest_exact2d
             _upsample_nearest_exact3d acos asin cosh cosine_similarity dist erfinv exp expm1 frobenius_norm.dim
             group_norm layer_norm log log10 log1p log2 logsumexp native_layer_norm nuclear_norm nuclear_norm.dim
@@ -130,12 +127,12 @@ CUDA = _by_name(
             upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
             upsample_nearest3d upsample_trilinear3d
         """,
-        fp32_result: """
+        _fp32_result: """
             cumprod cumsum linalg_matrix_norm linalg_matrix_norm.str_ord linalg_vector_norm log_softmax.int prod
             prod.dim_int softmax.int sum sum.dim_IntList
         """,
-        fp32_norm: "norm.Scalar norm.ScalarOpt_dim",
-        widest: "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot",
+        _fp32_norm: "norm.Scalar norm.ScalarOpt_dim",
+        _widest: "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot",
     },
 )
 
@@ -143,11 +140,11 @@ CUDA = _by_name(
 CPU = _by_name(
     "AutocastCPU",
     {
-        lower_precision: f"""{_LOWER_ON_BOTH}
+        _lower_precision: f"""{_LOWER_ON_BOTH}
             _addmm_activation _native_multi_head_attention conv1d.padding conv2d.padding conv3d.padding
             mkldnn_rnn_layer
         """,
-        fp32: f"""{_FP32_ON_BOTH}
+        _fp32: f"""{_FP32_ON_BOTH}
             _grid_sampler_2d_cpu_fallback _lu_with_info adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d
             binary_cross_entropy cholesky cholesky_inverse cholesky_solve cross_entropy_loss ctc_loss.IntList
             ctc_loss.Tensor fake_quantize_per_tensor_affine fft_fft fft_fft2 fft_fftn fft_hfft fft_ifft fft_ifft2
@@ -162,6 +159,6 @@ CPU = _by_name(
             replication_pad1d replication_pad2d replication_pad3d stft stft.center svd trace triangular_solve
             view_as_complex
         """,
-        widest: "cat index_copy stack",
+        _widest: "cat index_copy stack",
     },
 )

@@ -16,14 +16,24 @@ from memfit.core.forecast import Finding
 from memfit.simulator import internals, state, storage
 from memfit.simulator.internals import Op, tree_map_only
 from memfit.simulator.layout import Layout
-from memfit.simulator.values import Computation, Literal, Target, Unknown, Written, tensors_in
+from memfit.simulator.values import Computation, Target, Unknown, Written, copy_of, tensors_in
 from memfit.simulator.work import is_intercepted, kernel_of
 
 ANY_ELEMENTWISE = "(elementwise)"
 """In place of an op's name: the rule for elementwise ops that have none of their own."""
 
 _PENDING: Any = object()
-_KEEP_THE_MOST = {"max", "min", "amax.out", "amin.out", "max.dim_max", "min.dim_min", "any.out", "any.all_out"}
+_KEEP_UPPER_BOUND = {"max", "min", "amax.out", "amin.out", "max.dim_max", "min.dim_min", "any.out", "any.all_out"}
+_META = torch.device("meta")
+# Schemas mark an argument as written, but not whether it is read first.
+_OVERWRITING = {"copy_", "fill_", "zero_"}
+_UNTAGGED_ELEMENTWISE = _OVERWRITING | {"masked_fill_", "where"}
+# What scripts make batches and masks from. A draw on the host is as good as one on the card.
+_DRAWS = {"random_", "uniform_", "bernoulli_", "randperm"}
+# A mask may be among the indices, but by then PyTorch has counted it and sized `out`.
+_SIZED_BY_CALLER = {"index.Tensor_out"}
+_SIZED_BY_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_META_RESULTS: dict[Any, Any] = {}
 
 
 def run_op(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -39,6 +49,52 @@ def run_op(op: Op, *args: Any, **kwargs: Any) -> Any:
         call.release_scratch()
 
 
+@dataclass(frozen=True, slots=True)
+class Signature:
+    """What an op's schema and tags say about it."""
+
+    name: str
+    names: tuple[str, ...]
+    """Of its arguments."""
+    written: tuple[int | str, ...]
+    """Positions, or keywords, of the arguments that the op writes to."""
+    overwritten: frozenset[int | str]
+    """Those among them that it does not read first."""
+    returned: tuple[int | str, ...] | None
+    """The arguments that it returns, or None if it returns anything new."""
+    has_out: bool
+    """It has `out` arguments, which its caller may have left for it to size."""
+    elementwise: bool
+    random: bool
+    draws_data: bool
+    sized_by_values: bool
+
+
+@functools.cache
+def _signature_of(op: Op) -> Signature:
+    schema = internals.schema(op)
+    packet = schema.name.removeprefix("aten::")
+    name = f"{packet}.{schema.overload_name}".rstrip(".")
+    places = {arg.name: arg.name if arg.kwarg_only else index for index, arg in enumerate(schema.arguments)}
+    written = [arg for arg in schema.arguments if arg.alias_info and arg.alias_info.is_write]
+    place_of_alias = {frozenset(arg.alias_info.before_set): places[arg.name] for arg in written}
+    aliases = [frozenset(result.alias_info.before_set) if result.alias_info else None for result in schema.returns]
+    returned = tuple(place_of_alias[alias] for alias in aliases if alias in place_of_alias)
+    returns_only_arguments = bool(written) and len(returned) == len(aliases)
+    return Signature(
+        name=name,
+        names=tuple(places),
+        written=tuple(places[arg.name] for arg in written),
+        overwritten=frozenset(places[arg.name] for arg in written if arg.is_out or packet in _OVERWRITING | _DRAWS),
+        returned=returned if returns_only_arguments else None,
+        has_out=any(arg.is_out for arg in written) and name not in _SIZED_BY_CALLER,
+        elementwise=torch.Tag.pointwise in op.tags or packet in _UNTAGGED_ELEMENTWISE,
+        random=torch.Tag.nondeterministic_seeded in op.tags,
+        draws_data=packet in _DRAWS,
+        sized_by_values=name not in _SIZED_BY_CALLER and not _SIZED_BY_VALUES.isdisjoint(op.tags),
+    )
+
+
 class Call:
     __slots__ = ("_results", "_scratch", "args", "kwargs", "op", "signature", "simulation")
 
@@ -46,7 +102,7 @@ class Call:
         self.op = op
         self.args = args
         self.kwargs = kwargs
-        self.signature = signature_of(op)
+        self.signature = _signature_of(op)
         self.simulation = state.current()
         self._results = _PENDING
         self._scratch: list[int] = []
@@ -86,25 +142,22 @@ class Call:
         return SimulationError(f"memfit cannot size {self.op}, called at {self.simulation.where()}: {reason}")
 
     def guessed_size(self) -> None:
-        self.simulation.find(
-            Finding(
-                "guessed-size",
-                f"A number read at {self.simulation.where()} depends on the weights and sizes what follows, so the job "
-                "may need more. Put the largest that it can be in its place, and estimate again.",
-                "no-verdict",
-            )
+        text = (
+            f"A number read at {self.simulation.where()} depends on the weights and sets the size of later tensors, "
+            "so the job may need more. Replace it with the largest value that it can take, and estimate again."
         )
+        self.simulation.find(Finding("guessed-size", text, "no-verdict"))
 
     def _make_results(self) -> Any:
         signature = self.signature
-        written = tensors_in([self._argument(place) for place in signature.written])
+        written = self._written()
         if signature.sized_by_values:
             return self._compute_now(written)
         if signature.has_out and not all(tensor.numel() for tensor in written):  # The caller left sizing to us.
             for tensor, meta in zip(written, tensors_in([self._meta_results()]), strict=False):
                 storage.restride(tensor, meta.shape, meta.stride())
         computation = self._computation()
-        most = self._most(written) if computation is None and self.simulation.runs_script else None
+        bound = self._upper_bound(written) if computation is None and self.simulation.runs_script else None
         if signature.returned is None:
             results = _map_results(self._meta_results(), _allocate_like)
             written += tensors_in([results])
@@ -113,20 +166,24 @@ class Call:
             results = returned[0] if len(returned) == 1 else returned or None
         for slot, tensor in enumerate(written):
             _write(tensor, computation, slot)
-        if most is not None and Layout.of(written[0]).covers((first := storage.storage_of(written[0])).size_bytes):
-            first.most = most
+        if bound is not None and Layout.of(written[0]).covers((first := storage.storage_of(written[0])).size_bytes):
+            first.upper_bound = bound
         return results
 
-    def _most(self, written: list[torch.Tensor]) -> float | None:
+    def _upper_bound(self, written: list[torch.Tensor]) -> float | None:
         """Follow the count of an unknown mask through the ops that keep its order."""
         name = self.signature.name
         if name == "copy_":
-            return storage.most(self.args[1]) if self.args[0].dtype != torch.bool else None
-        if name in _KEEP_THE_MOST:
-            return storage.most(self.args[0])
-        if name == "sum.IntList_out" and (most := storage.most(self.args[0])) is not None:
+            return storage.upper_bound(self.args[1]) if self.args[0].dtype != torch.bool else None
+        if name in _KEEP_UPPER_BOUND:
+            return storage.upper_bound(self.args[0])
+        if name == "sum.IntList_out" and (most := storage.upper_bound(self.args[0])) is not None:
             return most * (self.args[0].numel() // max(written[0].numel(), 1))
-        if name == "add.out" and isinstance(self.args[1], int) and (most := storage.most(self.args[0])) is not None:
+        if (
+            name == "add.out"
+            and isinstance(self.args[1], int)
+            and (most := storage.upper_bound(self.args[0])) is not None
+        ):
             return most + self.args[1] * self.kwargs.get("alpha", 1)
         return None
 
@@ -138,6 +195,9 @@ class Call:
     def _named_arguments(self) -> dict[str, Any]:
         return dict(zip(self.signature.names, self.args, strict=False)) | self.kwargs
 
+    def _written(self) -> list[torch.Tensor]:
+        return tensors_in([self._argument(place) for place in self.signature.written])
+
     def _read(self) -> list[torch.Tensor]:
         arguments = [*enumerate(self.args), *self.kwargs.items()]
         return tensors_in([value for place, value in arguments if place not in self.signature.overwritten])
@@ -145,7 +205,7 @@ class Call:
     def _meta_results(self) -> Any:
         is_custom = self.op.namespace != "aten"
         try:
-            results = meta_results(self.op, self.args, self.kwargs)
+            results = _run_on_meta(self.op, self.args, self.kwargs)
         except RuntimeError as error:
             if not (isinstance(error, NotImplementedError) or "no fake impl" in str(error)):
                 raise
@@ -165,7 +225,7 @@ class Call:
         is_script = self.simulation.runs_script
         if (signature.random and not (is_script and signature.draws_data)) or not all(map(storage.is_known, read)):
             return None
-        if is_script and any(map(_is_weight, (*read, *tensors_in([self._argument(p) for p in signature.written])))):
+        if is_script and any(map(_is_weight, (*read, *self._written()))):
             return None
         targets: list[Target] = []
 
@@ -218,10 +278,10 @@ class Call:
         taken_as = "zeros"
         if "unique" in name and tensor.numel():  # Their largest result.
             taken_as, distinct = "all different", torch.arange(tensor.numel(), device="cpu").view(tensor.shape)
-            most = storage.most(tensor)
+            most = storage.upper_bound(tensor)
             stand_ins = ((distinct if most is None else distinct.clamp(max=most)).to(tensor.dtype), *stand_ins[1:])
         elif name.startswith("repeat_interleave"):
-            if (most := storage.most(tensor)) is None:
+            if (most := storage.upper_bound(tensor)) is None:
                 self.guessed_size()
             taken_as, stand_ins = f"{most or 1}", (stand_ins[0].fill_(most or 1), *stand_ins[1:])
         self.simulation.guess(f"The values that size {name} at {where} are unknown, and are taken as {taken_as}.")
@@ -252,90 +312,29 @@ def _fill(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     target = storage.storage_of(tensor)
     laid_out = torch.empty(target.size_bytes // tensor.element_size(), dtype=tensor.dtype, device="cpu")
     Layout.of(tensor).view_of(laid_out).copy_(value)
-    target.content, target.blank = Literal(laid_out), False
+    target.content, target.is_unwritten = copy_of(laid_out), False
     return tensor
 
 
 def _write(tensor: torch.Tensor, computation: Computation | None, slot: int) -> None:
     target = storage.storage_of(tensor)
-    beneath, was_blank = target.content, target.blank
-    target.content, target.most, target.blank = None, None, False
+    beneath, was_unwritten = target.content, target.is_unwritten
+    target.content, target.upper_bound, target.is_unwritten = None, None, False
     if computation is None:
         return
     layout = Layout.of(tensor)
-    if layout.covers(target.size_bytes):
-        target.content = Written(computation, slot, layout, target.size_bytes, None)
-    elif beneath or was_blank:
-        target.content = Written(computation, slot, layout, target.size_bytes, beneath)
+    is_whole = layout.covers(target.size_bytes)
+    if is_whole or beneath or was_unwritten:
+        target.content = Written(computation, slot, layout, target.size_bytes, None if is_whole else beneath).read
 
 
-# JOINED: What an op's schema and tags say about it, and the shapes that it returns.
-
-_META = torch.device("meta")
-# Schemas mark an argument as written, but not whether it is read first.
-_OVERWRITING = {"copy_", "fill_", "zero_"}
-_UNTAGGED_ELEMENTWISE = _OVERWRITING | {"masked_fill_", "where"}
-# What scripts make batches and masks from. A draw on the host is as good as one on the card.
-_DRAWS = {"random_", "uniform_", "bernoulli_", "randperm"}
-# A mask may be among the indices, but by then PyTorch has counted it and sized `out`.
-_SIZED_BY_CALLER = {"index.Tensor_out"}
-_SIZED_BY_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-
-
-@dataclass(frozen=True, slots=True)
-class Signature:
-    name: str
-    names: tuple[str, ...]
-    """Of its arguments."""
-    written: tuple[int | str, ...]
-    """Positions, or keywords, of the arguments that the op writes to."""
-    overwritten: frozenset[int | str]
-    """Those among them that it does not read first."""
-    returned: tuple[int | str, ...] | None
-    """The arguments that it returns, or None if it returns anything new."""
-    has_out: bool
-    """It has `out` arguments, which its caller may have left for it to size."""
-    elementwise: bool
-    random: bool
-    draws_data: bool
-    sized_by_values: bool
-
-
-@functools.cache
-def signature_of(op: Op) -> Signature:
-    schema = internals.schema(op)
-    packet = schema.name.removeprefix("aten::")
-    name = f"{packet}.{schema.overload_name}".rstrip(".")
-    places = {arg.name: arg.name if arg.kwarg_only else index for index, arg in enumerate(schema.arguments)}
-    written = [arg for arg in schema.arguments if arg.alias_info and arg.alias_info.is_write]
-    place_of_alias = {frozenset(arg.alias_info.before_set): places[arg.name] for arg in written}
-    aliases = [frozenset(result.alias_info.before_set) if result.alias_info else None for result in schema.returns]
-    returned = tuple(place_of_alias[alias] for alias in aliases if alias in place_of_alias)
-    returns_only_arguments = bool(written) and len(returned) == len(aliases)
-    return Signature(
-        name=name,
-        names=tuple(places),
-        written=tuple(places[arg.name] for arg in written),
-        overwritten=frozenset(places[arg.name] for arg in written if arg.is_out or packet in _OVERWRITING | _DRAWS),
-        returned=returned if returns_only_arguments else None,
-        has_out=any(arg.is_out for arg in written) and name not in _SIZED_BY_CALLER,
-        elementwise=torch.Tag.pointwise in op.tags or packet in _UNTAGGED_ELEMENTWISE,
-        random=torch.Tag.nondeterministic_seeded in op.tags,
-        draws_data=packet in _DRAWS,
-        sized_by_values=name not in _SIZED_BY_CALLER and not _SIZED_BY_VALUES.isdisjoint(op.tags),
-    )
-
-
-_meta_results: dict[Any, Any] = {}
-
-
-def meta_results(op: Op, args: Any, kwargs: Any) -> Any:
+def _run_on_meta(op: Op, args: Any, kwargs: Any) -> Any:
     """The op's results on the meta device. Layers repeat, so nearly every call is answered from the cache."""
     key = op, _describe(args), _describe(tuple(kwargs.items())), torch.get_default_dtype()
-    if key not in _meta_results:
+    if key not in _META_RESULTS:
         args, kwargs = tree_map_only((torch.Tensor, torch.device), _on_meta, (args, kwargs))
-        _meta_results[key] = op(*internals.numbers_as_tensors(op, args), **kwargs)
-    return _meta_results[key]
+        _META_RESULTS[key] = op(*internals.numbers_as_tensors(op, args), **kwargs)
+    return _META_RESULTS[key]
 
 
 def _describe(value: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Start the simulation that a script runs in."""
+"""The CUDA shim: it makes the simulated device look like a CUDA card to a user's script.
+
+Only the lowest functions of `torch.cuda` and `torch.accelerator` are replaced, and PyTorch derives the rest.
+"""
 
 import functools
 import os
@@ -20,7 +23,23 @@ from memfit.simulator.card import LiveCard
 from memfit.simulator.device import simulate
 from memfit.simulator.internals import has_storage
 from memfit.simulator.state import Rule, Simulation
-from memfit.simulator.values import Filled, tensors_in
+from memfit.simulator.values import filled, tensors_in
+
+_TOOLKIT_VERSIONS = {"cuda": ("cuda", "12.8"), "rocm": ("hip", "7.0.0")}
+_CUDNN_VERSION = 91002
+_NO_GRAPHS = "memfit cannot simulate CUDA graphs, which keep memory pools of their own. Run without them."
+_HostGenerator: Any = torch.Generator
+_SENSORS = "utilization", "memory_usage", "temperature", "power_draw", "clock_rate"
+_CHECKED = "mm.out addmm.out bmm.out cat.out index_select convolution native_layer_norm nll_loss_forward.output"
+_GATES = {"LSTM": 4, "GRU": 3}
+_FAST_PATH = (
+    "torch.nn's attention is simulated without its inference fast path. With a mask, that path can also hold two "
+    "copies of one layer's scores, for which the margin has room."
+)
+_RECURRENT = (
+    "Recurrent layers are sized step by step, and no measured run has checked that against cuDNN. The margin has room "
+    "for a workspace of every gate and state of the sequence, and for a second copy of the weights."
+)
 
 
 @contextmanager
@@ -29,24 +48,14 @@ def simulate_cuda(device: Device, cards: int = 1) -> Iterator[Simulation]:
     with simulate(device, "cuda") as simulation:
         card = simulation.recorder.card = LiveCard(device)
         simulation.runs_script = simulation.recorder.sites.finds_script_lines = True
-        simulation.rules = checking_devices(simulation.rules)
-        install(simulation, card, cards)
-        cuda_tensors.install(simulation)
-        cuda_tensors.install_weights(simulation.host)
+        simulation.rules = _checking_devices(simulation.rules)
+        _replace_cuda(simulation, card, cards)
+        cuda_tensors.install(simulation.host)
         compiling.install(simulation)
-        install_finite(simulation)
-        install_layers(simulation)
+        _assume_finite(simulation)
+        _watch_unmodelled_layers(simulation)
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Whatever the script starts must not reach a real card.
         yield simulation
-
-
-# JOINED: `torch.cuda` and `torch.accelerator`. Only their lowest functions are replaced, and PyTorch derives the rest.
-
-_TOOLKIT_VERSIONS = {"cuda": ("cuda", "12.8"), "rocm": ("hip", "7.0.0")}
-_CUDNN_VERSION = 91002
-_NO_GRAPHS = "memfit cannot simulate CUDA graphs, which keep memory pools of their own. Run without them."
-_HostGenerator: Any = torch.Generator
-_SENSORS = "utilization", "memory_usage", "temperature", "power_draw", "clock_rate"
 
 
 class _GeneratorType(type(torch.Generator)):  # type: ignore[misc]
@@ -67,9 +76,11 @@ class Generator(torch.Generator, metaclass=_GeneratorType):
         return torch.device("cuda", 0)
 
 
-def install(simulation: Simulation, card: LiveCard, cards: int) -> None:
-    answers = _device_answers(simulation, cards) | _memory_answers(simulation, card) | _stream_answers()
-    replace(torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams, **answers)
+def _replace_cuda(simulation: Simulation, card: LiveCard, cards: int) -> None:
+    answers = _device_answers(simulation, cards) | _memory_answers(simulation, card) | streams.FUNCTIONS
+    replace(
+        torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams, StreamContext=streams.stream, **answers
+    )
     replace(torch.accelerator, torch.accelerator.memory, **_accelerator_answers(answers))
     # Autocast asks this of a backend written in Python. The real module has no such name.
     add(torch.cuda, get_amp_supported_dtype=answering([torch.float16, torch.bfloat16]))
@@ -82,7 +93,8 @@ def install(simulation: Simulation, card: LiveCard, cards: int) -> None:
     toolkit, version = _TOOLKIT_VERSIONS.get(simulation.device.backend, _TOOLKIT_VERSIONS["cuda"])
     replace(torch.version, **{toolkit: getattr(torch.version, toolkit) or version})  # torchvision checks a real one.
     replace(torch.backends.cuda, is_built=answering(True))
-    internals.answer_for_cudnn(_CUDNN_VERSION)
+    replace(torch.backends.cudnn, version=answering(_CUDNN_VERSION), is_available=answering(True))
+    replace(torch.backends.cudnn, is_acceptable=answering(False))  # Or recurrent layers ask it to pack their weights.
 
     @around(torch.autograd.profiler.profile, "__init__")
     def profile_the_host(original: Any, *args: Any, **kwargs: Any) -> None:
@@ -159,9 +171,10 @@ def _memory_answers(simulation: Simulation, card: LiveCard) -> dict[str, Any]:
         card.set_memory_fraction(fraction)
 
     def no_snapshot(*_: Any, **__: Any) -> list[Any]:
-        simulation.assume("The script asks for a snapshot of the allocator, and gets none.")
+        simulation.assume("The script asks for a snapshot of the allocator, and gets an empty one.")
         return []
 
+    internals.replace_allocator_calls(card.configure, no_snapshot)
     return {
         "memory_stats_as_nested_dict": lambda device=None: card.allocator.statistics(),
         "reset_peak_memory_stats": lambda device=None: card.allocator.reset_peaks(),
@@ -173,14 +186,7 @@ def _memory_answers(simulation: Simulation, card: LiveCard) -> dict[str, Any]:
         "get_per_process_memory_fraction": lambda device=None: card.allocator.settings.per_process_memory_fraction,
         "get_allocator_backend": answering("native"),
         "host_memory_stats_as_nested_dict": answering({}),
-        **dict.fromkeys(("memory_snapshot", *internals.SNAPSHOT_FUNCTIONS), no_snapshot),
-        **internals.settings_answers(card.configure),
     }
-
-
-def _stream_answers() -> dict[str, Any]:
-    names = "Stream", "Event", "current_stream", "default_stream", "set_stream", "stream", "synchronize"
-    return {name: getattr(streams, name) for name in names} | {"StreamContext": streams.stream}
 
 
 def _accelerator_answers(cuda: dict[str, Any]) -> dict[str, Any]:
@@ -193,12 +199,8 @@ def _accelerator_answers(cuda: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-# JOINED: A real card refuses an op that mixes its tensors with the host's. Left alone, the simulator would run it.
-
-_CHECKED = "mm.out addmm.out bmm.out cat.out index_select convolution native_layer_norm nll_loss_forward.output"
-
-
-def checking_devices(rules: Mapping[str, Rule]) -> dict[str, Rule]:
+def _checking_devices(rules: Mapping[str, Rule]) -> dict[str, Rule]:
+    """A real card refuses an op that mixes its tensors with the host's. Left alone, the simulator would run it."""
     checked = {name: functools.partial(_check, rules.get(name)) for name in (ANY_ELEMENTWISE, *_CHECKED.split())}
     return {**rules, **checked}
 
@@ -211,11 +213,8 @@ def _check(rule: Rule | None, call: Call, *args: Any, **kwargs: Any) -> Any:
     return rule and rule(call, *args, **kwargs)
 
 
-# JOINED: Unknown values are taken to be finite. Otherwise `if not torch.isfinite(loss): continue` would skip every
-# step.
-
-
-def install_finite(simulation: Simulation) -> None:
+def _assume_finite(simulation: Simulation) -> None:
+    """Otherwise `if not torch.isfinite(loss): continue` would skip every step."""
     torch.distributions.Distribution.set_default_validate_args(False)
 
     @around(torch, "isfinite", "isnan", "isinf")
@@ -225,25 +224,12 @@ def install_finite(simulation: Simulation) -> None:
         if has_storage(result) and storage.is_simulated(result) and not storage.is_known(result):
             assumption = f"The values tested at {simulation.where()} depend on the weights, and are taken as finite."
             is_finite = original.__name__ == "isfinite"
-            storage.storage_of(result).content = Filled(is_finite, lambda: simulation.assume(assumption))
+            storage.storage_of(result).content = filled(is_finite, lambda: simulation.assume(assumption))
         return result
 
 
-# JOINED: Layers of `torch.nn` that a real card runs on kernels which the simulator does not model. Each widens the
-# margin.
-
-_GATES = {"LSTM": 4, "GRU": 3}
-_FAST_PATH = (
-    "torch.nn's attention evaluates as it trains. With a mask, its fast path on a card can also hold two copies of "
-    "one layer's scores, for which the margin has room."
-)
-_RECURRENT = (
-    "Recurrent layers are sized step by step, and no measured run has checked that against cuDNN. The margin has room "
-    "for a workspace of every gate and state of the sequence, and for a second copy of the weights."
-)
-
-
-def install_layers(simulation: Simulation) -> None:
+def _watch_unmodelled_layers(simulation: Simulation) -> None:
+    """A real card runs these layers on kernels that the simulator does not model, so each widens the margin."""
     replace(torch.backends.mha, get_fastpath_enabled=answering(False))
 
     @around(torch.nn.MultiheadAttention, "forward")

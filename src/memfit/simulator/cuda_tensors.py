@@ -1,6 +1,9 @@
-"""What a tensor says and does about CUDA and pinned memory."""
+"""The CUDA shim's tensor methods: CUDA, pinned memory, and weights on the host.
 
-import copy
+Those weights are unmaterialised: making, initialising, casting and copying them takes neither RAM nor time. This
+replaces methods and uses no dispatch mode, because any such mode changes what autograd does in place.
+"""
+
 import functools
 import sys
 from typing import Any
@@ -9,12 +12,10 @@ import torch
 
 from memfit.core.patches import around, replace
 from memfit.simulator import internals, storage
-from memfit.simulator.call import Call
 from memfit.simulator.device import forget_values
-from memfit.simulator.guesses import read, read_or_guess
+from memfit.simulator.guesses import host_copy, read
 from memfit.simulator.host import MIN_UNMATERIALISED_BYTES, HostMemory
-from memfit.simulator.internals import has_storage, local
-from memfit.simulator.state import Simulation
+from memfit.simulator.internals import has_storage
 
 _FACTORIES = "empty zeros ones full tensor rand randn randint randperm arange empty_strided"
 _FACTORIES += " empty_like zeros_like ones_like full_like rand_like randn_like"
@@ -28,47 +29,39 @@ _LEGACY_TYPES = {
     "Byte": torch.uint8,
     "Bool": torch.bool,
 }
+_WRITES = """
+    normal_ uniform_ bernoulli_ exponential_ fill_ zero_ erfinv_ clamp_ add_ sub_ mul_ div_
+    __iadd__ __isub__ __imul__ __itruediv__
+"""
+_INITIALISERS = "trunc_normal_", "orthogonal_", "sparse_", "eye_", "dirac_"  # The rest only call the writes.
+_SCALINGS = "__mul__", "__rmul__", "__truediv__"
+_CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32, "double": torch.float64}
 
 
-def on_card(tensor: torch.Tensor) -> bool:
-    return tensor.device.type == "cuda"
-
-
-def install(simulation: Simulation) -> None:
-    replace(torch.Tensor, is_cuda=property(on_card), cuda=_cuda)
-    _answer_for_pinned_memory(simulation)
+def install(host: HostMemory) -> None:
+    replace(torch.Tensor, is_cuda=property(_on_card), cuda=_cuda)
+    internals.print_through(lambda each: host_copy(each) if has_storage(each) and storage.is_simulated(each) else each)
+    _answer_for_pinned_memory(host)
     _answer_for_legacy_types()
     _answer_for_default_autocast()
-
-    @around(torch.Tensor, "__deepcopy__")
-    def deep_copy(original: Any, tensor: torch.Tensor, memo: dict[int, Any]) -> Any:
-        lacks_data = local(tensor) is tensor and (on_card(tensor) or simulation.host.is_unmaterialised(tensor))
-        if not (lacks_data and tensor.is_leaf):
-            return original(tensor, memo)
-        twin = tensor.detach().clone().as_subclass(type(tensor)).requires_grad_(tensor.requires_grad)
-        twin.grad = copy.deepcopy(tensor.grad, memo)
-        vars(twin).update(copy.deepcopy(vars(tensor), memo))
-        return twin
+    _create_unmaterialised(host)
+    _skip_writes(host)
+    _keep_unmaterialised(host)
 
     @around(torch.Tensor, "__reduce_ex__")
     def reduce(original: Any, tensor: torch.Tensor, protocol: int) -> Any:
-        return (_cuda, (tensor.detach().cpu(),)) if on_card(tensor) else original(tensor, protocol)
+        return (_cuda, (tensor.detach().cpu(),)) if _on_card(tensor) else original(tensor, protocol)
 
-    def host_copy(tensor: torch.Tensor) -> torch.Tensor:
-        if not (has_storage(tensor) and storage.is_simulated(tensor)):
-            return tensor
-        return read_or_guess(Call(torch.ops.aten.copy_.default, (), {}), tensor)
 
-    internals.print_through(host_copy)
+def _on_card(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "cuda"
 
 
 def _cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> torch.Tensor:
     return tensor.to("cuda" if device is None else device, **options)
 
 
-def _answer_for_pinned_memory(simulation: Simulation) -> None:
-    host = simulation.host
-
+def _answer_for_pinned_memory(host: HostMemory) -> None:
     def pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
         if not tensor.is_cpu:
             raise RuntimeError(f"cannot pin '{tensor.type()}' only dense CPU tensors can be pinned")
@@ -108,7 +101,7 @@ class _LegacyType(type):
         return cls.host_type(*args).to("cuda")
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, torch.Tensor) and on_card(instance) and instance.dtype == cls.dtype
+        return isinstance(instance, torch.Tensor) and _on_card(instance) and instance.dtype == cls.dtype
 
 
 def _answer_for_default_autocast() -> None:
@@ -126,25 +119,6 @@ def _answer_for_default_autocast() -> None:
     replace(torch, set_autocast_gpu_dtype=functools.partial(torch.set_autocast_dtype, "cuda"))
 
 
-# JOINED: Weights on the host are hollow: making, initialising, casting and copying them takes neither RAM nor time.
-#
-# This replaces methods and uses no dispatch mode, because any such mode changes what autograd does in place.
-
-_WRITES = """
-    normal_ uniform_ bernoulli_ exponential_ fill_ zero_ erfinv_ clamp_ add_ sub_ mul_ div_
-    __iadd__ __isub__ __imul__ __itruediv__
-"""
-_INITIALISERS = "trunc_normal_", "orthogonal_", "sparse_", "eye_", "dirac_"  # The rest only call the writes.
-_SCALINGS = "__mul__", "__rmul__", "__truediv__"
-_CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32, "double": torch.float64}
-
-
-def install_weights(host: HostMemory) -> None:
-    _make_hollow(host)
-    _skip_writes(host)
-    _keep_hollow(host)
-
-
 def _is_bulk(tensor: Any) -> bool:
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
@@ -158,12 +132,12 @@ def _needs_gradient(*values: Any) -> bool:
     return torch.is_grad_enabled() and any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
 
 
-def _make_hollow(host: HostMemory) -> None:
+def _create_unmaterialised(host: HostMemory) -> None:
     @around(torch.nn.Parameter, "__new__")
     def make_parameter(original: Any, cls: type, data: Any = None, requires_grad: bool = True) -> Any:
         if _is_bulk(data) and data.is_cpu and not host.is_unmaterialised(data):
             data = host.unmaterialised_like(data)
-        elif type(data) is torch.Tensor and on_card(data):
+        elif type(data) is torch.Tensor and _on_card(data):
             forget_values(data)
         return original(cls, data, requires_grad)
 
@@ -189,7 +163,7 @@ def _skip_writes(host: HostMemory) -> None:
         is_initialiser = original.__name__ in _INITIALISERS
         if host.is_unmaterialised(tensor) and (is_initialiser or not _needs_gradient(tensor, *args)):
             return tensor
-        if is_initialiser and on_card(tensor):  # Some loop until their random numbers pass a test.
+        if is_initialiser and _on_card(tensor):  # Some loop until their random numbers pass a test.
             forget_values(tensor)
             return tensor
         return original(tensor, *args, **kwargs)
@@ -206,9 +180,7 @@ def _skip_writes(host: HostMemory) -> None:
         return original(target, source, *args, **kwargs)
 
 
-def _keep_hollow(host: HostMemory) -> None:
-    tensor_class: Any = torch.Tensor
-
+def _keep_unmaterialised(host: HostMemory) -> None:
     def on_meta(tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
@@ -218,21 +190,21 @@ def _keep_hollow(host: HostMemory) -> None:
     @around(torch.Tensor, "to")
     def to(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         kwargs.pop("non_blocking", None)  # It would ask for pinned memory.
-        if not (on_card(tensor) or is_plain_unmaterialised(tensor)):
+        if not (_on_card(tensor) or is_plain_unmaterialised(tensor)):
             return original(tensor, *args, **kwargs)
         device, dtype, memory_format = internals.parse_to(*args, **kwargs)
         if (device or tensor.device).type != "cpu":
             return original(tensor, *args, **kwargs)
-        if on_card(tensor) and not (_is_bulk(tensor) and storage.is_simulated(tensor) and read(tensor) is None):
+        if _on_card(tensor) and not (_is_bulk(tensor) and storage.is_simulated(tensor) and read(tensor) is None):
             return original(tensor, device, dtype, memory_format=memory_format)
         before = on_meta(tensor)
-        copies = on_card(tensor) or kwargs.get("copy", False)
+        copies = _on_card(tensor) or kwargs.get("copy", False)
         after = original(before, dtype or tensor.dtype, copy=copies, memory_format=memory_format)
         return tensor if after is before else host.unmaterialised_like(after).copy_(tensor)
 
     @around(torch.Tensor, "cpu")
     def cpu(original: Any, tensor: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-        return tensor_class.to(tensor, "cpu", **kwargs) if on_card(tensor) else original(tensor, **kwargs)
+        return torch.Tensor.to(tensor, "cpu", **kwargs) if _on_card(tensor) else original(tensor, **kwargs)
 
     @around(torch.Tensor, "clone", "contiguous", *_CASTS)
     def remake(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

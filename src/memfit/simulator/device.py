@@ -1,24 +1,31 @@
-"""Run code on the simulated device, as a given real one would run it."""
+"""Run code on the simulated device, a `PrivateUse1` backend written in Python, as a given real one would run it."""
 
-import contextlib
+import copy
 import functools
 import sys
+import types
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from memfit.core.device import Device, Kernel
-from memfit.core.patches import replacing
+from memfit.core.patches import answering, replacing
 from memfit.core.trace import Kind
 from memfit.simulator import autocast, internals, state, storage, streams
-from memfit.simulator.call import ANY_ELEMENTWISE, Call, run_op
-from memfit.simulator.guesses import read, read_or_guess
+from memfit.simulator.call import ANY_ELEMENTWISE, run_op
+from memfit.simulator.guesses import host_copy, read
 from memfit.simulator.host import MIN_UNMATERIALISED_BYTES
 from memfit.simulator.internals import Op
-from memfit.simulator.rules.platforms import platform_of
+from memfit.simulator.rules import cpu, cuda
 from memfit.simulator.state import Simulation
+
+_METADATA_OPS = (
+    "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to "
+    "set_.source_Storage set_.source_Storage_storage_offset set_.source_Tensor"
+)
+_pytorchs_deep_copy = torch.Tensor.__deepcopy__
 
 
 @contextmanager
@@ -30,30 +37,32 @@ def simulate(device: Device, name: str = state.DEVICE_TYPE) -> Iterator[Simulati
     """
     register(name)
     sys.setrecursionlimit(max(sys.getrecursionlimit(), 100_000))  # Reading a value recurses through its history.
-    platform = platform_of(device)
-    for op_name in platform.rules.keys() - {ANY_ELEMENTWISE}:  # The rule of a renamed op would never run.
+    platform = cpu if device.backend == "cpu" else cuda
+    for op_name in platform.RULES.keys() - {ANY_ELEMENTWISE}:  # The rule of a renamed op would never run.
         internals.find_op(op_name)
-    state.running.append(Simulation(device, platform.rules))
+    state.running.append(Simulation(device, platform.RULES))
     try:
         with (
             internals.temporary_kernels() as library,
-            autocast.installed(platform.autocast, library),
-            platform.context(),
-            replacing(torch.Tensor, record_stream=streams.record_stream),
+            autocast.installed(platform.AUTOCAST, library),
+            cpu.counting_rng_states() if platform is cpu else nullcontext(),
+            replacing(torch.Tensor, record_stream=streams.record_stream, __deepcopy__=_deep_copy),
             torch.autograd.set_multithreading_enabled(False),  # One thread makes the order of events repeatable.
         ):
-            for name in platform.own_kernels:
-                library.impl(name, functools.partial(run_op, internals.find_op(name)), "PrivateUse1")
-            for name, function in platform.composites.items():
-                library.impl(name, function, "PrivateUse1")
-                library.impl(name, function, "AutogradPrivateUse1")
+            # The real device has a kernel for these, where PyTorch would give ours a decomposition.
+            for op_name in platform.OWN_KERNELS:
+                library.impl(op_name, functools.partial(run_op, internals.find_op(op_name)), "PrivateUse1")
+            # These lie above autograd, and their C++ asks which device it is on, so it would take the wrong branch.
+            for op_name, function in platform.COMPOSITES.items():
+                library.impl(op_name, function, "PrivateUse1")
+                library.impl(op_name, function, "AutogradPrivateUse1")
             yield state.current()
     finally:
         state.running.pop()
 
 
 @contextmanager
-def off_the_record() -> Iterator[None]:
+def unrecorded() -> Iterator[None]:
     """Make new tensors on the simulated device without counting them, as if they were still on the host."""
     simulation = state.current()
     simulation.recording = False
@@ -65,7 +74,7 @@ def off_the_record() -> Iterator[None]:
 
 
 def move_to_device(module: torch.nn.Module) -> None:
-    """Count a module that was built off the record, in the order in which `Module.to` would move it."""
+    """Count a module that was built under `unrecorded`, in the order in which `Module.to` would move it."""
     for child in module.children():
         move_to_device(child)
     for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
@@ -82,11 +91,11 @@ def forget_values(tensor: torch.Tensor) -> None:
     """One on the host is ignored."""
     if storage.is_simulated(tensor):
         weights = storage.storage_of(tensor)
-        weights.content, weights.blank = None, False
+        weights.content, weights.is_unwritten = None, False
 
 
-def put_on_the_record(tensor: torch.Tensor) -> None:
-    """Count a tensor that was made off the record. One on the host is ignored."""
+def record_tensor(tensor: torch.Tensor) -> None:
+    """Count a tensor that was made under `unrecorded`. One on the host is ignored."""
     if storage.is_simulated(tensor := internals.local(tensor)):
         storage.record(tensor)
 
@@ -98,58 +107,29 @@ def label(tensor: torch.Tensor, kind: Kind, module: str | None = None) -> None:
         state.current().recorder.label(index, kind, module)
 
 
-# JOINED: Register the simulated device with PyTorch, as a `PrivateUse1` backend written in Python.
-
-_METADATA_OPS = (
-    "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to "
-    "set_.source_Storage set_.source_Storage_storage_offset set_.source_Tensor"
-)
-
-
-class DeviceModule:
-    """`torch.sim`: what autocast, checkpointing, seeding and offload ask of a device type."""
-
-    Stream, Event = streams.Stream, streams.Event
-    current_stream, default_stream = staticmethod(streams.current_stream), staticmethod(streams.default_stream)
-    stream, set_stream = staticmethod(streams.stream), staticmethod(streams.set_stream)
-    synchronize = staticmethod(streams.synchronize)
-
-    def is_available(self) -> bool:
-        return True
-
-    is_initialized = is_available
-
-    def device_count(self) -> int:
-        return 1
-
-    def current_device(self) -> int:
-        return 0
-
-    def set_device(self, _: Any) -> None:
-        """There is only one."""
-
-    def device(self, _: Any) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
-
-    def get_amp_supported_dtype(self) -> list[torch.dtype]:
-        return [torch.float16, torch.bfloat16]
-
-    def get_rng_state(self, _: Any = None) -> torch.Tensor:
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-
-    def set_rng_state(self, *_: Any) -> None:
-        """Random values are never known, so there is no generator."""
-
-    manual_seed_all = set_rng_state
-
-    def _is_in_bad_fork(self) -> bool:
-        return False
+def _device_module() -> Any:
+    """`torch.sim`: what autocast, gradient checkpointing, seeding and offload ask of a device type."""
+    return types.SimpleNamespace(
+        **streams.FUNCTIONS,
+        is_available=answering(True),
+        is_initialized=answering(True),
+        device_count=answering(1),
+        current_device=answering(0),
+        set_device=answering(None),
+        device=answering(nullcontext()),
+        get_amp_supported_dtype=answering([torch.float16, torch.bfloat16]),
+        # Random values are never known, so there is no generator.
+        get_rng_state=lambda _=None: torch.empty(0, dtype=torch.uint8, device="cpu"),
+        set_rng_state=answering(None),
+        manual_seed_all=answering(None),
+        _is_in_bad_fork=answering(False),
+    )
 
 
 @functools.cache
 def register(name: str) -> list[torch.library.Library]:
     """The cache both makes this happen once and keeps the kernels, which last as long as their libraries."""
-    internals.register_backend(name, DeviceModule())
+    internals.register_backend(name, _device_module())
     everything = torch.library.Library("_", "IMPL")
     everything.fallback(run_op, "PrivateUse1")
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
@@ -166,6 +146,18 @@ def register(name: str) -> list[torch.library.Library]:
     for key in ("PrivateUse1", "AutogradPrivateUse1"):  # Without it, `Module.to` unties weights.
         aten.impl("_has_compatible_shallow_copy_type", lambda *_: True, key)
     return [everything, aten]
+
+
+def _deep_copy(tensor: torch.Tensor, memo: dict[int, Any]) -> Any:
+    """PyTorch's own copies the storage's bytes, and here there are none."""
+    simulation = state.current()
+    lacks_data = tensor.device.type == simulation.torch_device.type or simulation.host.is_unmaterialised(tensor)
+    if not (lacks_data and internals.local(tensor) is tensor and tensor.is_leaf):
+        return _pytorchs_deep_copy(tensor, memo)
+    twin = tensor.detach().clone().as_subclass(type(tensor)).requires_grad_(tensor.requires_grad)
+    twin.grad = copy.deepcopy(tensor.grad, memo)
+    vars(twin).update(copy.deepcopy(vars(tensor), memo))
+    return twin
 
 
 def _change_metadata(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -196,7 +188,10 @@ def _copy_to_host(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         return simulation.host.mark_pinned(target)
     is_bulk = source.nbytes >= MIN_UNMATERIALISED_BYTES and source.is_floating_point()
     if not (simulation.host.is_unmaterialised(target) or (is_bulk and read(source) is None)):
-        return target.copy_(read_or_guess(Call(torch.ops.aten.copy_.default, (target, source), {}), source))
-    if simulation.runs_script:  # memfit's own offload never reads what it parks.
+        return target.copy_(host_copy(source))
+    if simulation.runs_script:  # memfit's own offload never reads what it has moved.
         simulation.guess(f"The values copied to the host at {simulation.where()} are unknown, and mean nothing there.")
     return simulation.host.mark_unmaterialised(target)
+
+
+off_the_record, put_on_the_record = unrecorded, record_tensor  # TEMP

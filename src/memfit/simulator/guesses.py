@@ -1,4 +1,7 @@
-"""What happens when code reads a value that the simulator does not have. No guess is silent."""
+"""What happens when code reads a value that the simulator does not have. No guess is silent.
+
+A plain number cannot be traced once it has been read, so what a script does with it is told from the script's source.
+"""
 
 import ast
 import functools
@@ -14,10 +17,14 @@ from memfit.simulator.flow import Flow, called
 from memfit.simulator.layout import Layout
 from memfit.simulator.recorder import is_users_own, reading_frame
 from memfit.simulator.state import RuleRegistry
-from memfit.simulator.values import Assumed, Filled, Unknown
+from memfit.simulator.values import Unknown, assumed, filled
 
 RULES = RuleRegistry()
 _SMALLEST_VOCABULARY = 1024
+# Functions of which every argument is a size, and those of which the first is.
+_SIZED_BY_ALL = "arange empty expand narrow new_empty new_ones new_zeros ones rand randn range repeat reshape"
+_SIZED_BY_ALL += " split topk view zeros"
+_SIZED_BY_FIRST = "full new_full"
 
 
 def read(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -28,7 +35,7 @@ def read(tensor: torch.Tensor) -> torch.Tensor | None:
         return None
 
 
-def read_or_guess(call: Call, tensor: torch.Tensor) -> torch.Tensor:
+def _read_or_guess(call: Call, tensor: torch.Tensor) -> torch.Tensor:
     """Unknown flags are false (they are mostly checks for NaN) and unknown floats are one.
 
     An unknown integer is an error, since it is likely to size something. But in a script it is more often
@@ -38,17 +45,19 @@ def read_or_guess(call: Call, tensor: torch.Tensor) -> torch.Tensor:
     if value is not None:
         return value
     simulation = call.simulation
-    counted = storage.storage_of(tensor).most if storage.is_simulated(tensor) else None
+    counted = storage.storage_of(tensor).upper_bound if storage.is_simulated(tensor) else None
     is_item = call.signature.name != "copy_"
     guess: float
     if tensor.dtype == torch.bool:
         is_mask = tensor.dim() > 0 and not is_item
-        guess = simulation.runs_script and flag_to_go_on(otherwise=is_mask or counted is not None)
+        guess = simulation.runs_script and _flag_to_continue(otherwise=is_mask or counted is not None)
     elif counted is not None:
         guess = counted
     elif simulation.runs_script:
         guess = 1.0 if tensor.is_floating_point() else 0 if tensor.dim() else 1
-        if (is_item or not tensor.is_floating_point()) and sizes_something(is_item and isinstance(guess, int)):
+        if (is_item or not tensor.is_floating_point()) and _sizes_something(
+            *_reading_line(), is_item and isinstance(guess, int)
+        ):
             call.guessed_size()
     elif tensor.is_floating_point():
         guess = 1.0
@@ -58,10 +67,14 @@ def read_or_guess(call: Call, tensor: torch.Tensor) -> torch.Tensor:
     return torch.full((), guess, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
 
+def host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return _read_or_guess(Call(torch.ops.aten.copy_.default, (), {}), tensor)
+
+
 @RULES.add("_local_scalar_dense")
 def item(call: Call, tensor: torch.Tensor) -> Any:
     call.simulation.recorder.synchronize()
-    return read_or_guess(call, tensor).item()
+    return _read_or_guess(call, tensor).item()
 
 
 @RULES.add("_amp_foreach_non_finite_check_and_unscale_")
@@ -80,7 +93,7 @@ def top_k(call: Call, scores: torch.Tensor, k: int, dim: int = -1, *_: Any, indi
 
 @RULES.add("argmax.out")
 def argmax(call: Call, scores: torch.Tensor, dim: int | None = None, *_: Any, out: torch.Tensor) -> None:
-    if dim is not None or (scores.dim() == 1 and storage.most(scores) is not None):
+    if dim is not None or (scores.dim() == 1 and storage.upper_bound(scores) is not None):
         _spread_evenly(call, scores, dim or 0, 1, out)
 
 
@@ -94,7 +107,7 @@ def sample(call: Call, weights: torch.Tensor, count: int, *_: Any, **__: Any) ->
     simulation, picks = call.simulation, call.results()
     if simulation.runs_script and count == 1 and (token := _ordinary_token(weights.shape[-1])):
         assumption = f"The tokens sampled at {simulation.where()} are taken as {token}, so that none ends its row."
-        storage.storage_of(picks).content = Filled(token, lambda: simulation.assume(assumption))
+        storage.storage_of(picks).content = filled(token, lambda: simulation.assume(assumption))
 
 
 def _ordinary_token(choices: int) -> int:
@@ -112,38 +125,29 @@ def _spread_evenly(call: Call, scores: torch.Tensor, dim: int, k: int, indices: 
     picks_shape = (*scores.movedim(dim, -1).shape[:-1], k)
     # The first true place of a mask, such as a row's end token, is a length.
     is_single = simulation.runs_script and call.signature.name != "topk.values"
-    is_length = is_single and storage.most(scores) is not None
+    is_length = is_single and storage.upper_bound(scores) is not None
     first = _ordinary_token(choices) if is_single else 0
 
     def make() -> torch.Tensor:
         if is_length:
-            simulation.assume(f"The place found at {where} depends on the weights, and is taken as the last.")
+            simulation.assume(f"The index found at {where} depends on the weights, and is taken as the last.")
             return torch.full((layout.size_bytes // 8,), choices - 1, device="cpu")
         simulation.assume(f"The choices made at {where} depend on the weights, and are taken to be spread evenly.")
         picks = torch.arange(first, first + layout.size_bytes // 8, device="cpu").remainder(choices).view(picks_shape)
         laid_out = torch.empty_strided(layout.shape, layout.stride, dtype=torch.int64, device="cpu")
         return laid_out.copy_(picks.movedim(-1, dim).reshape(layout.shape))
 
-    target.content = Assumed(make)
+    target.content = assumed(make)
 
 
-# JOINED: What a script does with an unknown value that it reads, told from its source. A plain number cannot be traced.
-
-_SIZED_BY_ALL = "arange empty expand narrow new_empty new_ones new_zeros ones rand randn range repeat reshape"
-_SIZED_BY_ALL += " split topk view zeros"
-_SIZED_BY_FIRST = "full new_full"
-
-
-def sizes_something(may_be_index: bool) -> bool:
-    """The value, or a number computed from it in the same file, bounds a slice or gives a size."""
+def _reading_line() -> tuple[str, int]:
     frame = reading_frame()
-    return _sizes_something(frame.f_code.co_filename, frame.f_lineno, may_be_index)
+    return frame.f_code.co_filename, frame.f_lineno
 
 
-def flag_to_go_on(otherwise: bool) -> bool:
+def _flag_to_continue(otherwise: bool) -> bool:
     """The answer with which an `assert` or an `if` neither fails nor skips the step, nor a loop ends early or never."""
-    frame = reading_frame()
-    *outer, statement = _enclosing(frame.f_code.co_filename, frame.f_lineno)
+    *outer, statement = _enclosing(*_reading_line())
     if isinstance(statement, ast.Assert):
         return not any(isinstance(node, ast.Not) for node in ast.walk(statement.test))
     if not isinstance(statement, ast.If):
@@ -161,6 +165,7 @@ def _has(statements: list[ast.stmt], *kinds: type) -> bool:
 
 @functools.cache
 def _sizes_something(file: str, line: int, may_be_index: bool) -> bool:
+    """The value, or a number computed from it in the same file, bounds a slice or gives a size."""
     nodes = _enclosing(file, line)
     statement = nodes[-1]
     if not isinstance(statement, (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return, ast.For)):
@@ -199,11 +204,8 @@ def _reads_a_tensor(tree: ast.AST) -> bool:
 @functools.cache
 def _enclosing(file: str, line: int) -> list[ast.AST]:
     """From the module to the innermost statement that holds the line."""
-    nodes = ast.walk(tree := _parsed(file))
-    return [
-        tree,
-        *(each for each in nodes if isinstance(each, ast.stmt) and each.lineno <= line <= (each.end_lineno or 0)),
-    ]
+    statements = (each for each in ast.walk(_parsed(file)) if isinstance(each, ast.stmt))
+    return [_parsed(file), *(each for each in statements if each.lineno <= line <= (each.end_lineno or 0))]
 
 
 @functools.cache

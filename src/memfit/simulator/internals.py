@@ -1,9 +1,9 @@
-"""Every private PyTorch name that the simulator uses. `tests/simulator/test_internals.py` exercises each."""
+"""Every private PyTorch name that the simulator uses. `tests/simulator` exercises each."""
 
 import ctypes
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils import backend_registration
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 from memfit.core.errors import SimulationError
-from memfit.core.patches import add, answering, around, replace, replacing, stop_at_moved
+from memfit.core.patches import add, around, replace, replacing, stop_at_moved
 
 _C: Any = torch._C
 Op = torch._ops.OpOverload
@@ -141,8 +141,8 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 
 def sdpa_backend_enabled(name: str) -> bool:
-    """Whether `sdpa_kernel` allows `flash`, `mem_efficient`, `cudnn` or `math`."""
-    return getattr(_C, f"_get_{name}_sdp_enabled")()
+    """Whether `sdpa_kernel` allows `flash`, `efficient`, `cudnn` or `math`."""
+    return getattr(_C, f"_get_{'mem_efficient' if name == 'efficient' else name}_sdp_enabled")()
 
 
 def sdpa_priority() -> list[int]:
@@ -157,10 +157,8 @@ def memory_changes(profiler: Any) -> list[tuple[int, int]]:
     return sorted(changes, key=lambda change: change[0])
 
 
-@contextmanager
-def temporary_kernels() -> Iterator[torch.library.Library]:
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        yield library
+def temporary_kernels() -> AbstractContextManager[torch.library.Library]:
+    return torch.library._scoped_library("aten", "IMPL")
 
 
 def finished_work(result: list[torch.Tensor]) -> Any:
@@ -205,11 +203,6 @@ def never_pinning() -> Iterator[None]:
         yield
 
 
-# JOINED: Every private PyTorch name that the CUDA face uses. `tests/scripts/test_face.py` exercises each.
-
-SNAPSHOT_FUNCTIONS = "_record_memory_history", "_snapshot", "_dump_snapshot"
-
-
 def mark_cuda_initialized(assume: Callable[[str], None]) -> None:
     def exchange_device(index: int) -> int:
         if index > 0:
@@ -221,14 +214,10 @@ def mark_cuda_initialized(assume: Callable[[str], None]) -> None:
     add(_C, _scatter=lambda tensor, devices, *_: [tensor.to(f"cuda:{index}") for index in devices])
 
 
-def settings_answers(configure: Callable[[str], None]) -> dict[str, Any]:
+def replace_allocator_calls(configure: Callable[[str], None], snapshot: Callable[..., Any]) -> None:
     replace(_C, _accelerator_setAllocatorSettings=configure)
-    return {"_set_allocator_settings": configure}
-
-
-def answer_for_cudnn(version: int) -> None:
-    replace(torch.backends.cudnn, version=answering(version), is_available=answering(True))
-    replace(torch.backends.cudnn, is_acceptable=answering(False))  # Or recurrent layers ask it to pack their weights.
+    snapshots = dict.fromkeys(("memory_snapshot", "_record_memory_history", "_snapshot", "_dump_snapshot"), snapshot)
+    replace(torch.cuda, torch.cuda.memory, _set_allocator_settings=configure, **snapshots)
 
 
 def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, Any]:

@@ -1,4 +1,4 @@
-"""The simulation that is running. Kernels are process-wide, so this is how they find it."""
+"""The simulation that is running, and its table of rules. Kernels are process-wide, so this is how they find it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +18,18 @@ DEVICE_TYPE = "sim"
 
 Rule = Callable[..., Any]
 """Takes a `Call` and the op's arguments. See `memfit.simulator.call`."""
+_Function = TypeVar("_Function", bound=Rule)
+
+
+class RuleRegistry(dict[str, Rule]):
+    def add(self, *op_names: str) -> Callable[[_Function], _Function]:
+        """Names are `mm.out`, or `dropout` for a default overload."""
+
+        def register(function: _Function) -> _Function:
+            self.update(dict.fromkeys(op_names, function))
+            return function
+
+        return register
 
 
 @dataclass
@@ -66,19 +78,3 @@ def current() -> Simulation:
     if not running:
         raise SimulationError("A simulated tensor was used after its simulation had ended.")
     return running[-1]
-
-
-# JOINED: A table of functions by op name.
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-class RuleRegistry(dict[str, Callable[..., Any]]):
-    def add(self, *op_names: str) -> Callable[[_Function], _Function]:
-        """Names are `mm.out`, or `dropout` for a default overload."""
-
-        def register(function: _Function) -> _Function:
-            self.update(dict.fromkeys(op_names, function))
-            return function
-
-        return register

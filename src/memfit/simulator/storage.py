@@ -11,7 +11,7 @@ from memfit.core.errors import SimulationError
 from memfit.simulator import internals, state
 from memfit.simulator.layout import Layout, contiguous_stride, dtype_name, span
 from memfit.simulator.recorder import Recorder
-from memfit.simulator.values import MAX_COMPUTED_BYTES, Content, Literal, Operand
+from memfit.simulator.values import MAX_COMPUTED_BYTES, Content, Operand, copy_of
 
 # Never dereferenced. They differ because libraries tell tied weights apart by address.
 _addresses = itertools.count(2**32, 512)
@@ -20,19 +20,18 @@ _addresses = itertools.count(2**32, 512)
 class Storage(weakref.ref[torch.UntypedStorage]):
     """What is known of one storage, for as long as it lives."""
 
-    __slots__ = ("blank", "content", "index", "key", "most", "recorder", "size_bytes")
+    __slots__ = ("content", "index", "is_unwritten", "key", "recorder", "size_bytes", "upper_bound")
 
     key: int
     size_bytes: int
     recorder: Recorder
     index: int | None
-    """Its place in the trace, unless it is empty or was made off the record."""
+    """Its place in the trace, unless it is empty or is not recorded."""
     content: Content | None
     """None when the values are unknown."""
-    most: float | None
+    upper_bound: float | None
     """Unknown values that count a mask's elements are at most this."""
-    blank: bool
-    """Nothing has been written to it yet."""
+    is_unwritten: bool
 
 
 _storages: dict[int, Storage] = {}
@@ -60,29 +59,29 @@ def is_known(tensor: torch.Tensor) -> bool:
     return storage.content is not None or not tensor.numel()
 
 
-def most(tensor: torch.Tensor) -> float | None:
+def upper_bound(tensor: torch.Tensor) -> float | None:
     """What an unknown tensor holds if it is a mask, or counts one, and that mask is all true."""
-    return 1 if tensor.dtype == torch.bool else storage_of(tensor).most if is_simulated(tensor) else None
+    return 1 if tensor.dtype == torch.bool else storage_of(tensor).upper_bound if is_simulated(tensor) else None
 
 
 def operand(tensor: torch.Tensor) -> Operand:
     """What a known tensor holds now, whatever is written to it later."""
     if is_simulated(tensor):
-        return Operand(storage_of(tensor).content or Literal(torch.empty(0, device="cpu")), Layout.of(tensor))
+        return Operand(storage_of(tensor).content or copy_of(torch.empty(0, device="cpu")), Layout.of(tensor))
     if tensor.nbytes < tensor.untyped_storage().nbytes():  # A batch is often a slice of a whole data set.
         tensor = tensor.detach().clone()
-    return Operand(Literal(tensor), Layout.of(tensor))
+    return Operand(copy_of(tensor), Layout.of(tensor))
 
 
 def record(tensor: torch.Tensor) -> None:
-    """Put a storage on the record, unless it is there already."""
+    """Count a storage as allocated, unless it is already."""
     storage = storage_of(tensor)
     if storage.index is None and storage.size_bytes:
         storage.index = storage.recorder.allocate(storage.size_bytes, tuple(tensor.shape), dtype_name(tensor.dtype))
 
 
 def release_data(tensor: torch.Tensor) -> None:
-    """Take a storage off the record while it lives on, as resizing it to nothing would. `record` brings it back."""
+    """Count a storage as released while it lives on, as resizing it to nothing would. `record` brings it back."""
     storage = storage_of(tensor)
     if storage.index is not None:
         storage.recorder.release(storage.index)
@@ -103,7 +102,7 @@ def empty_strided(
     tensor, keeper = internals.tensor_without_data(next(_addresses), size_bytes, device, dtype, shape, stride)
     storage = Storage(keeper, _released)
     storage.key, storage.size_bytes, storage.recorder = internals.storage_key(tensor), size_bytes, simulation.recorder
-    storage.index, storage.content, storage.most, storage.blank = None, None, None, True
+    storage.index, storage.content, storage.upper_bound, storage.is_unwritten = None, None, None, True
     _storages[storage.key] = storage
     if size_bytes and simulation.recording:
         storage.index = simulation.recorder.allocate(size_bytes, tuple(shape), dtype_name(dtype))

@@ -112,3 +112,9 @@ def record_stream(tensor: Any, stream: Any) -> None:
         super(torch.Tensor, tensor).record_stream(stream)
     elif (index := storage.storage_of(tensor).index) is not None:
         state.current().recorder.record_stream(index, stream.stream_id)
+
+
+# What `torch.cuda` has of them, and the module of any other device with streams.
+FUNCTIONS: dict[str, Any] = {
+    each.__name__: each for each in (Stream, Event, current_stream, default_stream, set_stream, stream, synchronize)
+}

@@ -1,12 +1,12 @@
-"""What tensors hold, kept by provenance and computed only when read.
+"""The values that tensors hold, computed only when they are read.
 
 Models branch on their masks and ids, so whatever derives from the batch and from constants must be
 known. But a mask can be length by length, and only one row of it may ever be read. So a storage
 holds the op that wrote it, not its data, and a read passes through elementwise ops as a slice.
 """
 
+import functools
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +17,7 @@ from memfit.core.units import MIB
 from memfit.simulator.internals import Op, numbers_as_tensors
 from memfit.simulator.layout import Layout, Window, locate
 
-HOST = torch.device("cpu")
+_HOST = torch.device("cpu")
 MAX_COMPUTED_BYTES = 256 * MIB
 
 
@@ -25,12 +25,30 @@ class Unknown(Exception):
     """The value depends on the weights or on random numbers, or is too large to compute."""
 
 
-class Content(ABC):
-    """What a storage holds at one moment. It never changes: a write makes a new one."""
+Content = Callable[[Layout], torch.Tensor]
+"""What a storage holds at one moment. Given a view, it returns a host tensor that the caller must not write to."""
 
-    @abstractmethod
-    def read(self, view: Layout) -> torch.Tensor:
-        """A host tensor with the view's shape and values, which the caller must not write to."""
+
+def copy_of(tensor: torch.Tensor) -> Content:
+    """What a host tensor's storage holds now."""
+    storage = tensor.untyped_storage().clone()
+    return lambda view: _empty((0,), view.dtype).set_(storage, view.offset, view.shape, view.stride)
+
+
+def assumed(make: Callable[[], torch.Tensor]) -> Content:
+    """A stand-in for an unknown value. `make` records the assumption, so one that is never read is never listed."""
+    content = functools.cache(lambda: copy_of(make()))
+    return lambda view: content()(view)
+
+
+def filled(value: float, on_read: Callable[[], None]) -> Content:
+    """One assumed value everywhere, at any size. `on_read` records the assumption."""
+
+    def read(view: Layout) -> torch.Tensor:
+        on_read()
+        return torch.full((), value, dtype=view.dtype, device=_HOST).expand(view.shape)
+
+    return read
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,47 +57,14 @@ class Operand:
     layout: Layout
 
     def read(self) -> torch.Tensor:
-        return self.content.read(self.layout)
+        return self.content(self.layout)
 
     def read_window(self, window: Window, outer_shape: tuple[int, ...]) -> torch.Tensor:
         if not self.layout.shape:  # Left as it is, because scalars promote types by other rules.
             return self.read()
         view = window.onto(self.layout.broadcast_to(outer_shape))
         distinct = tuple(size if step else min(size, 1) for size, step in zip(view.shape, view.stride, strict=True))
-        return self.content.read(view._replace(shape=distinct)).expand(view.shape)
-
-
-class Literal(Content):
-    """A copy of a host tensor's storage."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._storage = tensor.untyped_storage().clone()
-
-    def read(self, view: Layout) -> torch.Tensor:
-        return _empty((0,), view.dtype).set_(self._storage, view.offset, view.shape, view.stride)
-
-
-class Assumed(Content):
-    """A stand-in for an unknown value. `make` records the assumption, so one that is never read is never listed."""
-
-    def __init__(self, make: Callable[[], torch.Tensor]) -> None:
-        self._make = make
-        self._literal: Literal | None = None
-
-    def read(self, view: Layout) -> torch.Tensor:
-        self._literal = self._literal or Literal(self._make())
-        return self._literal.read(view)
-
-
-class Filled(Content):
-    """One assumed value everywhere, at any size. `on_read` records the assumption."""
-
-    def __init__(self, value: float, on_read: Callable[[], None]) -> None:
-        self._value, self._on_read = value, on_read
-
-    def read(self, view: Layout) -> torch.Tensor:
-        self._on_read()
-        return torch.full((), self._value, dtype=view.dtype, device=HOST).expand(view.shape)
+        return self.content(view._replace(shape=distinct)).expand(view.shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,24 +113,26 @@ class Computation:
             if isinstance(value, Target):
                 written[value.slot] = _empty(value.layout.shape if shape is None else shape, value.layout.dtype)
                 return written[value.slot].copy_(read(value.initial)) if value.initial else written[value.slot]
-            return HOST if isinstance(value, torch.device) else value
+            return _HOST if isinstance(value, torch.device) else value
 
         args, kwargs = on_host(self.args), {name: on_host(value) for name, value in self.kwargs.items()}
         return self.op(*numbers_as_tensors(self.op, args), **kwargs), [written[slot] for slot in sorted(written)]
 
 
-class Written(Content):
-    """A storage after a computation has written to one view of it. `beneath` is what the rest still holds."""
+@dataclass(slots=True, eq=False)
+class Written:
+    """A storage after a computation has written to one view of it.
 
-    def __init__(
-        self, computation: Computation, slot: int, layout: Layout, storage_bytes: int, beneath: Content | None
-    ) -> None:
-        self._computation = computation
-        self._slot = slot
-        self._layout = layout
-        self._storage_bytes = storage_bytes
-        self._beneath = beneath
-        self._reads: dict[Layout, torch.Tensor] = {}
+    Its content is `read`. A `__call__` would put each level of a long history on the C stack.
+    """
+
+    computation: Computation
+    slot: int
+    layout: Layout
+    storage_bytes: int
+    beneath: Content | None
+    """What the rest still holds."""
+    _reads: dict[Layout, torch.Tensor] = field(default_factory=dict)
 
     def read(self, view: Layout) -> torch.Tensor:
         if view not in self._reads:
@@ -155,25 +142,25 @@ class Written(Content):
     def _compute(self, view: Layout) -> torch.Tensor:
         if not view.size_bytes:
             return _empty(view.shape, view.dtype)
-        window = locate(view, self._layout)
+        window = locate(view, self.layout)
         if window is None:
             return view.view_of(self._whole_storage().view(view.dtype))
-        if self._computation.elementwise:
+        if self.computation.elementwise:
             _check_size(view.size_bytes)
-            return self._computation.results_in(window, self._layout.shape)[self._slot]
-        _check_size(self._layout.size_bytes)
-        result = self._computation.results()[self._slot]
+            return self.computation.results_in(window, self.layout.shape)[self.slot]
+        _check_size(self.layout.size_bytes)
+        result = self.computation.results()[self.slot]
         return window.onto(Layout.of(result)).view_of(result)
 
     def _whole_storage(self) -> torch.Tensor:
-        dtype = self._layout.dtype
-        whole = Layout((self._storage_bytes // dtype.itemsize,), (1,), 0, dtype)
+        dtype = self.layout.dtype
+        whole = Layout((self.storage_bytes // dtype.itemsize,), (1,), 0, dtype)
         storage = _empty(whole.shape, dtype)
-        storage = storage.copy_(self._beneath.read(whole)) if self._beneath else storage.zero_()
-        if self._layout.size_bytes:
-            if locate(self._layout, self._layout) is None:  # A view that overlaps itself.
+        storage = storage.copy_(self.beneath(whole)) if self.beneath else storage.zero_()
+        if self.layout.size_bytes:
+            if locate(self.layout, self.layout) is None:  # A view that overlaps itself.
                 raise Unknown
-            self._layout.view_of(storage).copy_(self.read(self._layout))
+            self.layout.view_of(storage).copy_(self.read(self.layout))
         return storage
 
 
@@ -190,7 +177,7 @@ def tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     _check_size(math.prod(shape) * dtype.itemsize)
-    return torch.empty(shape, dtype=dtype, device=HOST)
+    return torch.empty(shape, dtype=dtype, device=_HOST)
 
 
 def _check_size(size_bytes: int) -> None:

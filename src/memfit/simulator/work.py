@@ -47,7 +47,7 @@ def kernel_of(name: str, arguments: Callable[[], dict[str, Any]], inputs: list[T
         return None
     size_bytes, dtype = sum(map(_touched_bytes, tensors)), dtype_name(tensors[0].dtype)
     if family == "product":
-        return Kernel(family, dtype, size_bytes, _product_flops(op, inputs, outputs))
+        return Kernel(family, dtype, size_bytes, _matmul_flops(op, inputs, outputs))
     if family in ("attention", "attention-backward"):
         return Kernel(family, dtype, size_bytes, _attention_flops(op, arguments()))
     if op.startswith(("_foreach", "_fused_", "_amp_foreach")) and family != "norm":
@@ -86,7 +86,7 @@ def _is_strided(tensor: Tensor) -> bool:
     return tensor.dim() > 1 and tensor.stride(-1) > 1 and tensor.shape[-1] > 1
 
 
-def _product_flops(op: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
+def _matmul_flops(op: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     if op == "convolution":
         return 2 * outputs[0].numel() * math.prod(inputs[1].shape[1:])
     if op == "convolution_backward":
@@ -96,7 +96,7 @@ def _product_flops(op: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
 
 
 def _attention_flops(op: str, arguments: dict[str, Any]) -> int:
-    """Two products forward. Backward makes the scores again, and then four more."""
+    """Two matmuls forward. Backward makes the scores again, and then four more."""
     query, keys = arguments["query"], arguments["key"].shape[-2]
     if arguments.get("is_causal"):
         keys = min(keys, (keys + (_CPU_KEY_BLOCK if "cpu" in op else _GPU_KEY_BLOCK)) // 2)

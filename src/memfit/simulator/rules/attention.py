@@ -1,11 +1,16 @@
-"""`scaled_dot_product_attention` around its kernels (aten/src/ATen/native/transformers/attention.cpp)."""
+"""`scaled_dot_product_attention`: which kernel it picks, and what it does around that kernel.
+
+From attention.cpp, sdp_utils_cpp.{h,cpp} and cuda/sdp_utils.cpp in aten/src/ATen/native/transformers/, 2.11 to 2.14,
+each with the cuDNN that its wheel on PyPI asks for. Each `_why_not_*` gives the first reason that rules its kernel
+out, or None.
+"""
 
 import math
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
@@ -18,23 +23,54 @@ from memfit.simulator.state import RuleRegistry
 
 COMPOSITES = RuleRegistry()
 _ALIGNMENT = 8
+_RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+_DEFAULT_ORDER = {  # aten/src/ATen/Context.h, `sdp_priority_order`
+    SDPBackend.FLASH_ATTENTION.value: "flash",
+    SDPBackend.EFFICIENT_ATTENTION.value: "efficient",
+    SDPBackend.MATH.value: "math",
+    SDPBackend.CUDNN_ATTENTION.value: "cudnn",
+}
+_CUDNN_MAX_ROWS = 65535
+
+
+@dataclass(frozen=True)
+class _Problem:
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    dropout: float
+    causal: bool
+    enable_gqa: bool
+
+    @property
+    def head_dims(self) -> tuple[int, int]:
+        return self.query.shape[-1], self.value.shape[-1]
+
+    @property
+    def grouped(self) -> bool:
+        return self.query.shape[1] != self.key.shape[1]
+
+    @property
+    def needs_gradient(self) -> bool:
+        return torch.is_grad_enabled() and any(t.requires_grad for t in (self.query, self.key, self.value))
 
 
 @COMPOSITES.add("scaled_dot_product_attention")
 def attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor | None = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
     dropout: float = 0.0,
     causal: bool = False,
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> torch.Tensor:
+) -> Tensor:
     simulation = state.current()
-    problem = Problem(query, key, value, mask, dropout, causal, enable_gqa)
-    kernel = choose_kernel(problem, simulation.device)
+    problem = _Problem(query, key, value, mask, dropout, causal, enable_gqa)
+    kernel = _choose_kernel(problem, simulation.device)
     if query.shape[-2] > 1:  # Which kernel decodes a single token is of no consequence.
         simulation.attention_kernels[kernel] = None
     if mask is not None and mask.dtype == torch.bool:  # Each call converts the mask, and backward keeps each copy.
@@ -58,80 +94,38 @@ def attention(
     return run(query, key, value, mask, problem.needs_gradient, dropout, causal, scale=scale)[0]
 
 
-def _aligned(mask: torch.Tensor) -> torch.Tensor:
+def _aligned(mask: Tensor) -> Tensor:
     if all(step % _ALIGNMENT == 0 for step in mask.stride()[:-1]):
         return mask
     keys = mask.shape[-1]
     return pad(mask, (0, _ALIGNMENT - keys % _ALIGNMENT))[..., :keys]
 
 
-# JOINED: Which kernel `scaled_dot_product_attention` runs.
-#
-# From aten/src/ATen/native/transformers/cuda/sdp_utils.cpp and ../sdp_utils_cpp.{h,cpp}, 2.11 to 2.14, each with the
-# cuDNN that its wheel on PyPI asks for.
-# Each `_why_not_*` gives the first reason that rules its kernel out, or None.
-
-_RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
-_SWITCHES = {"flash": "flash", "efficient": "mem_efficient", "cudnn": "cudnn", "math": "math"}
-_DEFAULT_ORDER = {  # aten/src/ATen/Context.h, `sdp_priority_order`
-    SDPBackend.FLASH_ATTENTION.value: "flash",
-    SDPBackend.EFFICIENT_ATTENTION.value: "efficient",
-    SDPBackend.MATH.value: "math",
-    SDPBackend.CUDNN_ATTENTION.value: "cudnn",
-}
-_CUDNN_MOST_ROWS = 65535
-
-
-@dataclass(frozen=True)
-class Problem:
-    query: torch.Tensor
-    key: torch.Tensor
-    value: torch.Tensor
-    mask: torch.Tensor | None
-    dropout: float
-    causal: bool
-    enable_gqa: bool
-
-    @property
-    def head_dims(self) -> tuple[int, int]:
-        return self.query.shape[-1], self.value.shape[-1]
-
-    @property
-    def grouped(self) -> bool:
-        return self.query.shape[1] != self.key.shape[1]
-
-    @property
-    def needs_gradient(self) -> bool:
-        return torch.is_grad_enabled() and any(t.requires_grad for t in (self.query, self.key, self.value))
-
-
-def choose_kernel(problem: Problem, device: Device) -> str:
+def _choose_kernel(problem: _Problem, device: Device) -> str:
     """`flash`, `efficient`, `cudnn` or `math`."""
+    checks = {"flash": _why_not_flash, "efficient": _why_not_efficient, "cudnn": _why_not_cudnn}
+    if device.backend == "cpu":
+        checks = {"flash": _why_not_cpu_flash}
     refusals = []
-    for name, why_not in _priority(device):
-        if internals.sdpa_backend_enabled(_SWITCHES[name]):
-            reason = None if why_not is None else _why_not_fused(problem) or why_not(problem, device)
-            if reason is None:
-                return name
-            refusals.append(f"the {name} kernel {reason}")
+    for name in filter(internals.sdpa_backend_enabled, _priority(device)):
+        if name == "math" or not (reason := _why_not_fused(problem) or checks[name](problem, device)):
+            return name
+        refusals.append(f"the {name} kernel {reason}")
     raise InputError(
         f"No attention kernel that is allowed can run on {device.name}: {'; '.join(refusals) or 'none is allowed'}. "
         "--attention sdpa lets PyTorch choose one that can."
     )
 
 
-def _priority(device: Device) -> list[tuple[str, Callable[[Problem, Device], str | None] | None]]:
+def _priority(device: Device) -> list[str]:
     if device.backend == "cpu":
-        return [("flash", _why_not_cpu_flash), ("math", None)]
+        return ["flash", "math"]
     order = [_DEFAULT_ORDER[backend] for backend in internals.sdpa_priority() if backend in _DEFAULT_ORDER]
     is_preferred = device.prefers_cudnn_attention and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
-    if is_preferred and order == list(_DEFAULT_ORDER.values()):
-        order = ["cudnn", *order[:-1]]
-    checks = {"flash": _why_not_flash, "efficient": _why_not_efficient, "cudnn": _why_not_cudnn}
-    return [(name, checks.get(name)) for name in order]
+    return ["cudnn", *order[:-1]] if is_preferred and order == list(_DEFAULT_ORDER.values()) else order
 
 
-def _why_not_fused(problem: Problem) -> str | None:
+def _why_not_fused(problem: _Problem) -> str | None:
     query, key, value = tensors = problem.query, problem.key, problem.value
     if any(t.dim() != 4 or t.shape[0] != query.shape[0] or not t.numel() for t in tensors):
         return "needs four dimensions and one batch size"
@@ -142,7 +136,7 @@ def _why_not_fused(problem: Problem) -> str | None:
     return None
 
 
-def _why_not_cpu_flash(problem: Problem, _: Device) -> str | None:
+def _why_not_cpu_flash(problem: _Problem, _: Device) -> str | None:
     if problem.dropout:
         return "has no dropout on the CPU"
     if len(set(problem.head_dims)) > 1:
@@ -152,7 +146,7 @@ def _why_not_cpu_flash(problem: Problem, _: Device) -> str | None:
     return None
 
 
-def _why_not_flash(problem: Problem, device: Device) -> str | None:
+def _why_not_flash(problem: _Problem, device: Device) -> str | None:
     head_dim, value_dim = problem.head_dims
     if device.capability < (8, 0):
         return "needs compute capability 8.0"
@@ -174,7 +168,7 @@ def _why_not_flash(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def _why_not_efficient(problem: Problem, device: Device) -> str | None:
+def _why_not_efficient(problem: _Problem, device: Device) -> str | None:
     dtype = problem.query.dtype
     if dtype == torch.float64 or (dtype == torch.bfloat16 and device.capability < (8, 0)):
         return "has no such dtype on this card (bf16 needs compute capability 8.0)"
@@ -189,7 +183,7 @@ def _why_not_efficient(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def _why_not_cudnn(problem: Problem, device: Device) -> str | None:
+def _why_not_cudnn(problem: _Problem, device: Device) -> str | None:
     mask = problem.mask
     if device.backend != "cuda" or not (8, 0) <= device.capability <= (12, 1):
         return "needs an NVIDIA card of compute capability 8.0"
@@ -204,14 +198,14 @@ def _why_not_cudnn(problem: Problem, device: Device) -> str | None:
     cannot_decode = problem.dropout or (_RELEASE >= (2, 14) and device.capability[0] in (10, 11))
     if problem.key.shape[2] == 1 or (problem.query.shape[2] == 1 and cannot_decode):
         return "needs more than one token"
-    if _RELEASE >= (2, 13) and max(problem.query.shape[:2]) > _CUDNN_MOST_ROWS:
-        return f"takes a batch of at most {_CUDNN_MOST_ROWS:,}"
+    if _RELEASE >= (2, 13) and max(problem.query.shape[:2]) > _CUDNN_MAX_ROWS:
+        return f"takes a batch of at most {_CUDNN_MAX_ROWS:,}"
     if any(size % 8 for size in problem.head_dims) or not _cudnn_takes_heads(problem, device):
         return f"cannot take heads of size {problem.head_dims[0]} on this card"
     return None
 
 
-def _cudnn_takes_heads(problem: Problem, device: Device) -> bool:
+def _cudnn_takes_heads(problem: _Problem, device: Device) -> bool:
     """`check_cudnn_tensor_shapes`, and from 2.14 `check_cudnn_d256_bprop_head_dim`."""
     sizes, is_hopper, is_blackwell = problem.head_dims, device.capability == (9, 0), device.capability[0] == 10
     if max(sizes) <= 128:

@@ -5,7 +5,6 @@ Left alone, the device would get the kernels of default/ops.py, whose temporarie
 """
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ import torch
 from torch import Tensor
 
 from memfit.core.forecast import QUANTIZED_LOADING, Finding
-from memfit.core.patches import is_at_least
 from memfit.core.units import ceil_div
 from memfit.simulator import internals, state
 from memfit.simulator.internals import Op
@@ -44,7 +42,7 @@ def quantize_4bit(weight: Tensor, block: int, _: str, packed_dtype: torch.dtype)
     """cuda/ops.py allocates only its results. The CPU runs default/ops.py, whose peak is its last line."""
     count = weight.numel()
     if not _on_cpu():
-        _doubt_loading(weight)
+        state.current().find(QUANTIZED_LOADING)
     scales = empty((ceil_div(count, block),), torch.float32)
     # The weight in fp32, its scaled copy, their int32 and uint8 codes, and the shifted half of those.
     copies = (4 * count, 4 * count, 4 * count, count, count // 2) if _on_cpu() else ()
@@ -52,19 +50,6 @@ def quantize_4bit(weight: Tensor, block: int, _: str, packed_dtype: torch.dtype)
     packed = empty(((count + 1) // (2 * packed_dtype.itemsize), 1), packed_dtype)
     del scratch
     return packed, scales
-
-
-def _doubt_loading(weight: Tensor) -> None:
-    simulation = state.current()
-    simulation.find(QUANTIZED_LOADING)
-    if not is_at_least("transformers", 5, 4) and not os.environ.get("HF_DEACTIVATE_ASYNC_LOAD"):
-        text = (
-            "Before 5.4, transformers' threads load 16-bit weights faster than they are quantized, and any number may "
-            "pile up on the card. Upgrade it, or set HF_DEACTIVATE_ASYNC_LOAD=1."
-        )
-        earlier = simulation.findings.get("threaded-loading")
-        piled_bytes = weight.nbytes + (earlier.margin_bytes if earlier else 0)
-        simulation.find(Finding("threaded-loading", text, "wider-margin", piled_bytes))
 
 
 @_KERNELS.add("dequantize_4bit")
@@ -98,16 +83,16 @@ def gemm_4bit(
         )
     # Double quantization: the scales are dequantized, then shifted by their mean.
     scratch = [] if quantized_scales is None else [empty(quantized_scales.shape, torch.float32) for _ in range(2)]
-    product = torch.nn.functional.linear(rows, dequantize_4bit(packed, scales, block, kind, shape, rows.dtype), bias)
+    result = torch.nn.functional.linear(rows, dequantize_4bit(packed, scales, block, kind, shape, rows.dtype), bias)
     del scratch
-    return product
+    return result
 
 
 @_KERNELS.add("int8_vectorwise_quant")
 def quantize_rows(rows: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor, Tensor | None]:
     """cuda/ops.py. The columns that hold an outlier are multiplied apart, in 16 bits."""
     if state.current().recorder.sites.phase == "load":
-        _doubt_loading(rows)
+        state.current().find(QUANTIZED_LOADING)
     scales, codes = empty((rows.numel() // rows.shape[-1],), torch.float32), empty(rows.shape, torch.int8)
     if not threshold:
         return codes, scales, None
@@ -118,17 +103,17 @@ def quantize_rows(rows: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor,
 
 
 @_KERNELS.add("int8_linear_matmul")
-def multiply_codes(rows: Tensor, weight: Tensor) -> Tensor:
+def int8_matmul(rows: Tensor, weight: Tensor) -> Tensor:
     """cuda/ops.py."""
     return empty((*rows.shape[:-1], len(weight)), torch.int32)
 
 
 @_KERNELS.add("int8_mm_dequant")
-def dequantize_product(
-    product: Tensor, row_scales: Tensor, column_scales: Tensor, dtype: torch.dtype | None = None, bias: Any = None
+def dequantize_matmul(
+    result: Tensor, row_scales: Tensor, column_scales: Tensor, dtype: torch.dtype | None = None, bias: Any = None
 ) -> Tensor:
     """cuda/ops.py."""
-    return empty(product.shape, torch.float16).to(dtype or torch.float16)
+    return empty(result.shape, torch.float16).to(dtype or torch.float16)
 
 
 @_KERNELS.add("quantize_blockwise")

@@ -1,6 +1,5 @@
-"""What matrix products do on any device."""
+"""What matmuls and advanced indexing do on any device. Paths are under aten/src/ATen/native/, 2.13."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +10,12 @@ from memfit.simulator.call import Call
 from memfit.simulator.guesses import read
 from memfit.simulator.layout import is_dense
 from memfit.simulator.storage import empty
+
+INDEX_BYTES = 8
+Indices = Sequence[Tensor | None]
+OWN_KERNELS = """
+    _grouped_mm addr convolution convolution_backward mish_backward native_group_norm native_layer_norm silu_backward
+"""
 
 
 def blas_can_read(matrix: Tensor) -> bool:
@@ -26,9 +31,9 @@ def blas_can_read(matrix: Tensor) -> bool:
 def grouped_result(
     call: Call, left: Tensor, right: Tensor, offsets: Tensor | None = None, *, alignment_bytes: int
 ) -> Tensor:
-    """aten/src/ATen/native/GroupedMMUtils.h. Its size does not depend on how the rows are split between experts."""
+    """GroupedMMUtils.h. Its size does not depend on how the rows are split between experts."""
     call.simulation.assume(
-        "Routing is unknown without weights. The experts run as grouped products, whose memory does not depend on it."
+        "Routing is unknown without weights. The experts run as grouped matmuls, whose memory does not depend on it."
     )
     groups = (left.shape[0] if offsets is None else offsets.shape[0],) if left.dim() == right.dim() else ()
     columns = right.shape[-1]
@@ -36,14 +41,8 @@ def grouped_result(
     return empty((*groups, left.shape[-2], padded), left.dtype)[..., :columns]
 
 
-# JOINED: What advanced indexing does on any device (aten/src/ATen/native/TensorAdvancedIndexing.cpp, 2.13).
-
-INDEX_BYTES = 8
-Indices = Sequence[Tensor | None]
-
-
 def is_masked_fill(indices: Indices, values: Tensor) -> bool:
-    """One mask and one value: PyTorch fills, and never lists the mask's places."""
+    """TensorAdvancedIndexing.cpp: given one mask and one value, PyTorch fills, and never lists the mask's places."""
     given = [index for index in indices if index is not None]
     is_scalar = not isinstance(values, Tensor) or values.numel() == 1
     return is_scalar and len(given) == 1 and given[0].dtype == torch.bool
@@ -63,12 +62,3 @@ def hold_mask_indices(call: Call, indices: Indices) -> list[tuple[int, ...]]:
         elif index is not None:
             shapes.append(tuple(index.shape))
     return shapes
-
-
-def count_indexed(target: Tensor, indices: Indices, index_shapes: list[tuple[int, ...]]) -> tuple[int, int]:
-    """How many places the indices name, and how many elements those hold."""
-    places = math.prod(torch.broadcast_shapes(*index_shapes))
-    dims_taken = [index.dim() if index is not None and index.dtype == torch.bool else 1 for index in indices]
-    is_indexed = [index is not None for index, dims in zip(indices, dims_taken, strict=True) for _ in range(dims)]
-    kept = [size for dim, size in enumerate(target.shape) if dim >= len(is_indexed) or not is_indexed[dim]]
-    return places, places * math.prod(kept)

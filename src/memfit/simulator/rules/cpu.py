@@ -12,31 +12,40 @@ from torch.profiler import ProfilerActivity, profile
 
 from memfit.core.patches import replacing
 from memfit.core.units import MIB, format_bytes
-from memfit.simulator import internals, state
+from memfit.simulator import autocast, guesses, internals, state
 from memfit.simulator.call import ANY_ELEMENTWISE, Call
 from memfit.simulator.layout import HALF_DTYPES, Layout, span
+from memfit.simulator.rules import attention, common
 from memfit.simulator.rules.common import blas_can_read, grouped_result, hold_mask_indices, is_masked_fill
 from memfit.simulator.state import RuleRegistry
 from memfit.simulator.storage import empty
 from memfit.simulator.values import tensors_in
 
-# JOINED: Scratch space that no rule can give: oneDNN picks it by processor and thread count.
-#
-# `--device cpu` means this machine, so the real kernel is run once for each shape, on zeros, and watched.
+RULES = RuleRegistry(guesses.RULES)
+COMPOSITES = RuleRegistry(attention.COMPOSITES)
+OWN_KERNELS = common.OWN_KERNELS.split()
+AUTOCAST = autocast.CPU
 
-MAX_PROBED_BYTES = 128 * MIB
+_MAX_PROBED_BYTES = 128 * MIB
+_UNPROMOTED = ("copy_", "fill_", "masked_fill", "where", "clone")
 
 
+@RULES.add("convolution", "convolution_backward", "sort.values_stable")
+@RULES.add("native_batch_norm", "native_batch_norm_backward")
 def hold_probed_scratch(call: Call, *_: Any, **__: Any) -> None:
-    """Past the limit, scratch space is taken as a copy of every operand, which is what oneDNN's reordering makes."""
+    """Scratch space that no rule can give: oneDNN picks it by processor and thread count.
+
+    `--device cpu` means this machine, so the real kernel is run once for each shape, on zeros, and measured. Past the
+    limit, scratch space is taken as a copy of every operand, which is what oneDNN's reordering makes.
+    """
     results = call.results()
     tensors = tensors_in([*call.args, *([] if call.signature.has_out else [results])])
     operand_bytes = sum(tensor.nbytes for tensor in [*tensors, *tensors_in(list(call.kwargs.values()))])
-    if operand_bytes <= MAX_PROBED_BYTES:
+    if operand_bytes <= _MAX_PROBED_BYTES:
         call.hold(_scratch_bytes(call.op, _freeze(call.args), _freeze(tuple(call.kwargs.items()))))
     else:
         call.simulation.assume(
-            f"The scratch space of {call.op} on operands past {format_bytes(MAX_PROBED_BYTES)} is taken as their size."
+            f"The scratch space of {call.op} on operands past {format_bytes(_MAX_PROBED_BYTES)} is taken as their size."
         )
         call.hold(operand_bytes)
 
@@ -61,15 +70,6 @@ def _thaw(value: Any) -> Any:
     if isinstance(value, Layout):
         return value.view_of(torch.zeros(span(value.shape, value.stride), dtype=value.dtype, device="cpu"))
     return list(map(_thaw, value)) if isinstance(value, tuple) else value
-
-
-RULES = RuleRegistry()
-COMPOSITES = RuleRegistry()
-_UNPROMOTED = ("copy_", "fill_", "masked_fill", "where", "clone")
-
-RULES.add(
-    "convolution", "convolution_backward", "sort.values_stable", "native_batch_norm", "native_batch_norm_backward"
-)(hold_probed_scratch)
 
 
 @COMPOSITES.add("dropout")
@@ -118,7 +118,7 @@ def mean(call: Call, tensor: Tensor, *_: Any, out: Tensor, **__: Any) -> None:
 
 
 @RULES.add("mm.out", "addmm.out", "bmm.out", "baddbmm.out")
-def product(call: Call, *tensors: Tensor, **_: Any) -> None:
+def matmul(call: Call, *tensors: Tensor, **_: Any) -> None:
     """native/LinearAlgebra.cpp. Half precision goes to oneDNN, and a batch that BLAS cannot read is copied by item."""
     left, right = tensors[-2:]
     if left.dtype in HALF_DTYPES:
@@ -176,8 +176,13 @@ def flash_backward(call: Call, gradient: Tensor, query: Tensor, key: Tensor, val
     return tuple(empty(t.transpose(1, 2).shape, t.dtype).transpose(1, 2) for t in (query, key, value))
 
 
+def _flash_block(query: Tensor, key: Tensor) -> tuple[int, int]:
+    length = query.shape[2]
+    return min(length, 256 if length >= 768 else 64 if length >= 192 else 32), min(key.shape[2], 512)
+
+
 def counting_rng_states() -> AbstractContextManager[Any]:
-    """Checkpointing keeps the host generator's state for each block. On the CPU that is the device's memory too."""
+    """Gradient checkpointing keeps the host generator's state for each block. On the CPU that is device memory too."""
     get_rng_state = torch.get_rng_state
 
     def get_and_count() -> Tensor:
@@ -186,8 +191,3 @@ def counting_rng_states() -> AbstractContextManager[Any]:
         return rng_state
 
     return replacing(torch, get_rng_state=get_and_count)
-
-
-def _flash_block(query: Tensor, key: Tensor) -> tuple[int, int]:
-    length = query.shape[2]
-    return min(length, 256 if length >= 768 else 64 if length >= 192 else 32), min(key.shape[2], 512)

@@ -1,4 +1,8 @@
-"""Softmax, dropout, norms and losses on CUDA. Paths are under aten/src/ATen/native/, 2.13."""
+"""What CUDA's kernels allocate besides their results. Paths are under aten/src/ATen/native/, 2.13, unless given whole.
+
+CUB sizes its own scratch space. A radix sort's is taken as one more copy of its keys and values; that of scans, a few
+KiB, is left out.
+"""
 
 import functools
 import math
@@ -10,17 +14,96 @@ from torch import Tensor
 
 from memfit.core.device import Device
 from memfit.core.forecast import Finding
-from memfit.core.units import KIB, MIB, ceil_div
-from memfit.simulator import internals
+from memfit.core.units import KIB, MIB, ceil_div, round_up
+from memfit.simulator import autocast, guesses, internals
 from memfit.simulator.call import Call
+from memfit.simulator.guesses import read
 from memfit.simulator.internals import find_op
 from memfit.simulator.layout import HALF_DTYPES
-from memfit.simulator.rules.common import blas_can_read, grouped_result
+from memfit.simulator.rules import attention, common, cuda_attention
+from memfit.simulator.rules.common import (
+    INDEX_BYTES,
+    Indices,
+    blas_can_read,
+    grouped_result,
+    hold_mask_indices,
+    is_masked_fill,
+)
 from memfit.simulator.state import RuleRegistry
-from memfit.simulator.storage import empty
+from memfit.simulator.storage import empty, is_known
 
-RULES = RuleRegistry()
-COMPOSITES = RuleRegistry()
+RULES = RuleRegistry(guesses.RULES | cuda_attention.RULES)
+COMPOSITES = RuleRegistry(attention.COMPOSITES)
+OWN_KERNELS = *common.OWN_KERNELS.split(), "_chunk_cat.out", "_foreach_norm.Scalar", "_fused_rms_norm"
+AUTOCAST = autocast.CUDA
+
+_MAX_THREADS, _WARP = 512, 32
+_GRU_WORKSPACE_WIDTHS = 5
+
+
+@RULES.add("mm.out", "bmm.out", "addmm.out", "baddbmm.out", "_addmm_activation.out")
+def matmul(call: Call, *tensors: Tensor, **_: Any) -> None:
+    """cuda/Blas.cpp and cuBlasCommonArgs.h."""
+    call.results()
+    left, right = tensors[-2:]
+    call.hold(*(matrix.nbytes for matrix in (right, left) if not blas_can_read(matrix)))
+    is_outer_product = call.signature.name == "bmm.out" and left.shape[-1] == 1  # torch/_native runs it on Triton.
+    if not is_outer_product:
+        _take_workspace(call)
+
+
+@RULES.add("addmv.out", "dot", "vdot")
+def matvec(call: Call, *_: Any, **__: Any) -> None:
+    call.results()
+    _take_workspace(call)
+
+
+@RULES.add("_grouped_mm")
+def grouped_matmul(call: Call, *args: Any) -> Tensor:
+    result = grouped_result(call, *args[:3], alignment_bytes=16)
+    _take_workspace(call)
+    return result
+
+
+def _workspace_bytes(device: Device) -> tuple[int, ...]:
+    """aten/src/ATen/cuda/CublasHandlePool.cpp. cuBLASLt shares cuBLAS's workspace; hipBLASLt has its own."""
+    if device.backend == "rocm":
+        return (128 if device.capability in ((9, 4), (9, 5)) else 32) * MIB, 76 * MIB
+    return (32 * MIB if device.capability >= (9, 0) else (4096 * 2 + 16 * 8) * KIB,)
+
+
+def _take_workspace(call: Call) -> None:
+    """Each thread keeps one for good, and on a GPU backward has a thread of its own."""
+    simulation = call.simulation
+    thread = "main" if internals.running_node_number() is None else "autograd"
+    if simulation.recording and thread not in simulation.workspaces:
+        simulation.workspaces.add(thread)
+        for size_bytes in _workspace_bytes(simulation.device):
+            simulation.recorder.label(simulation.recorder.allocate(size_bytes), "temporaries", "(cuBLAS workspace)")
+
+
+@RULES.add("convolution")
+def convolution(call: Call, image: Tensor, weight: Tensor, *args: Any) -> None:
+    _hold_for_convolution(call, image, weight, None, groups=args[-1])
+
+
+@RULES.add("convolution_backward")
+def convolution_backward(call: Call, gradient: Tensor, image: Tensor, weight: Tensor, *args: Any) -> None:
+    _hold_for_convolution(call, image, weight, gradient, groups=args[-2])
+
+
+def _hold_for_convolution(call: Call, image: Tensor, weight: Tensor, gradient: Tensor | None, groups: int) -> None:
+    """Convolution.cpp. Depthwise convolutions run on PyTorch's kernel, with no workspace."""
+    if not (image.dim() == 4 and image.is_contiguous(memory_format=torch.channels_last)):
+        call.hold_contiguous(gradient, image)
+    results = call.results()
+    if groups != image.shape[1]:
+        size_bytes = image.nbytes + weight.nbytes + (results if gradient is None else gradient).nbytes
+        text = (
+            "cuDNN picks a convolution's workspace at run time. It is taken as a copy of the input, weight and output."
+        )
+        call.simulation.find(Finding("convolution-workspace", text, "wider-margin", size_bytes))
+        call.hold(size_bytes)
 
 
 def softmax(kernel: str, tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -98,17 +181,8 @@ def chunk_cat(call: Call, tensors: list[Tensor], dim: int, chunks: int, *, out: 
         call.hold(*(t.nbytes // t.shape[dim] * ceil_div(t.shape[dim], chunks) * chunks for t in uneven))
 
 
-# JOINED: Reductions on CUDA (aten/src/ATen/native/cuda/Reduce.cuh, 2.13).
-#
-# A long reduction with few outputs is shared between thread blocks through a staging buffer. For a
-# bias gradient that buffer can exceed 100 MiB.
-
-_MAX_THREADS = 512
-_WARP = 32
-
-
 @RULES.add("sum.IntList_out", "mean.out")
-def total(call: Call, tensor: Tensor, dims: Sequence[int] | None = None, *_: Any, out: Tensor, **__: Any) -> None:
+def reduce(call: Call, tensor: Tensor, dims: Sequence[int] | None = None, *_: Any, out: Tensor, **__: Any) -> None:
     call.results()
     if tensor.dtype != out.dtype and not (tensor.dtype in HALF_DTYPES and out.dtype == torch.float32):
         call.hold(tensor.numel() * out.element_size())  # ReduceOpsUtils.h, `make_reduction`
@@ -116,20 +190,23 @@ def total(call: Call, tensor: Tensor, dims: Sequence[int] | None = None, *_: Any
     # Past 32-bit indices it runs in parts, which add up in fp32.
     if out.dtype in HALF_DTYPES and tensor.nbytes >= 2**31:
         call.hold(out.numel() * accumulator_bytes)
-    call.hold(*staging_bytes(tensor, dims, accumulator_bytes, call.simulation.device))
+    call.hold(*_staging_bytes(tensor, dims, accumulator_bytes, call.simulation.device))
 
 
 @RULES.add("linalg_vector_norm.out")
-def norm_cuda_reduce(
+def vector_norm(
     call: Call, tensor: Tensor, order: float = 2, dims: Sequence[int] | None = None, *_: Any, **out: Any
 ) -> None:
-    total(call, tensor, dims, **out)
+    reduce(call, tensor, dims, **out)
 
 
-def staging_bytes(
+def _staging_bytes(
     tensor: Tensor, dims: Sequence[int] | None, accumulator_bytes: int, device: Device
 ) -> tuple[int, ...]:
-    """The staging buffer and its semaphores, following `setReduceConfig`."""
+    """A long reduction with few outputs is shared between thread blocks through a staging buffer, with semaphores.
+
+    For a bias gradient that buffer can exceed 100 MiB. From cuda/Reduce.cuh, `setReduceConfig`.
+    """
     if tensor.numel() <= 1:
         return ()
     reduced_dims = {dim % tensor.dim() for dim in dims} if dims else set(range(tensor.dim()))
@@ -180,29 +257,110 @@ def _threads_per_multiprocessor(device: Device) -> int:
     return 1536 if smaller else 2048
 
 
-# JOINED: Kernels over sequences for which PyTorch has no shape function. Paths are under aten/src/ATen/native/cuda/,
-# 2.13.
+@RULES.add("embedding_dense_backward")
+def embedding_backward(
+    call: Call, gradient: Tensor, indices: Tensor, rows: int, padding_index: int, scale_by_frequency: bool
+) -> None:
+    """cuda/Embedding.cu and cuda/EmbeddingBackwardKernel.cu: past 3,072 tokens it sorts, and sums in fp32 parts."""
+    call.hold_contiguous(indices, gradient)
+    if indices.numel() <= 3072 and not scale_by_frequency:
+        return
+    list_bytes, index_bytes, width = indices.nbytes, indices.element_size(), gradient.shape[-1]
+    call.hold(list_bytes, list_bytes)
+    call.hold_briefly(list_bytes, 2 * list_bytes)
+    call.results()
+    call.hold(list_bytes, INDEX_BYTES)
+    call.hold_briefly(list_bytes)
+    segments = min(indices.numel(), rows)
+    parts = indices.numel() // 10 + segments
+    call.hold(segments * index_bytes, segments * index_bytes, INDEX_BYTES, parts * index_bytes)
+    lanes = round_up(width, 32)
+    grid = ceil_div(segments * lanes, min(lanes, 1024))
+    if grid < 4 * call.simulation.device.multiprocessors and parts > 4 * grid:  # A tiny table is summed atomically.
+        call.hold(parts * index_bytes, 0 if gradient.dtype == torch.float32 else rows * width * 4)
+    else:
+        call.hold(parts * width * 4)
 
-_GRU_WORKSPACE_WIDTHS = 5
+
+@RULES.add("_index_put_impl_")
+def index_put(call: Call, target: Tensor, indices: Any, values: Tensor, accumulate: bool = False, *_: Any) -> None:
+    """TensorAdvancedIndexing.cpp; with `accumulate`, cuda/Indexing.cu, `index_put_with_sort_kernel`."""
+    if not accumulate and is_masked_fill(indices, values):
+        return
+    call.hold_contiguous(target if accumulate else None)
+    places, elements = _count_indexed(target, indices, hold_mask_indices(call, indices))
+    if accumulate:
+        list_bytes = places * INDEX_BYTES
+        already_whole = values.numel() == elements and values.is_contiguous()
+        call.hold(list_bytes, 0 if already_whole else elements * values.element_size())
+        call.hold(list_bytes, list_bytes, list_bytes, 2 * list_bytes)
+
+
+def _count_indexed(target: Tensor, indices: Indices, index_shapes: list[tuple[int, ...]]) -> tuple[int, int]:
+    """How many places the indices name, and how many elements those hold."""
+    places = math.prod(torch.broadcast_shapes(*index_shapes))
+    dims_taken = [index.dim() if index is not None and index.dtype == torch.bool else 1 for index in indices]
+    is_indexed = [index is not None for index, dims in zip(indices, dims_taken, strict=True) for _ in range(dims)]
+    kept = [size for dim, size in enumerate(target.shape) if dim >= len(is_indexed) or not is_indexed[dim]]
+    return places, places * math.prod(kept)
+
+
+@RULES.add("masked_scatter_")
+def masked_scatter(call: Call, target: Tensor, mask: Tensor, source: Tensor) -> None:
+    """cuda/IndexKernel.cpp and .cu: a running count over the whole mask."""
+    call.hold(target.numel() * INDEX_BYTES)
+    call.hold_contiguous(mask.expand_as(target), source)
+
+
+@RULES.add("masked_select")
+def masked_select(call: Call, source: Tensor, mask: Tensor) -> Tensor | None:
+    """cuda/IndexKernel.cpp indexes by the mask, so that alone sizes the result. It is `masked_scatter`'s backward."""
+    compact = mask[tuple(slice(None) if step else slice(1) for step in mask.stride())]  # Whole, it may be too large.
+    if is_known(source) or not compact.numel() or (values := read(compact)) is None:
+        return None
+    shape = torch.broadcast_shapes(source.shape, mask.shape)
+    places = int(values.count_nonzero()) * (shape.numel() // compact.numel())
+    call.hold(places * len(shape) * INDEX_BYTES)
+    return empty((places,), source.dtype)
+
+
+@RULES.add("sort.values_stable")
+def sort(call: Call, tensor: Tensor, dim: int = -1, **_: Any) -> None:
+    """cuda/Sort.cpp and cuda/SortStable.cu. Slices of up to 4,096 are sorted in place."""
+    call.results()
+    length = tensor.shape[dim] if tensor.dim() else 1
+    if length <= 4096:
+        call.hold(length * INDEX_BYTES)
+    else:
+        index_bytes = tensor.numel() * INDEX_BYTES
+        call.hold(index_bytes, index_bytes + tensor.nbytes)
+
+
+@RULES.add("cumsum.out")
+def cumulative_sum(call: Call, tensor: Tensor, *_: Any, out: Tensor, **__: Any) -> None:
+    """ReduceOps.cpp casts the input to the result's dtype, and cuda/ScanUtils.cuh wants it contiguous."""
+    call.results()
+    if tensor.dtype != out.dtype or not tensor.is_contiguous():
+        call.hold(out.nbytes)
 
 
 @RULES.add("_thnn_fused_gru_cell")
 def gru_cell(call: Call, input_gates: Tensor, hidden_gates: Tensor, hidden: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    """RNN.cu."""
+    """cuda/RNN.cu. PyTorch has no shape function for it, nor for the backward rules below."""
     workspace = empty((len(hidden), _GRU_WORKSPACE_WIDTHS * hidden.shape[1]), hidden.dtype)
     return empty(hidden.shape, hidden.dtype), workspace
 
 
 @RULES.add("_thnn_fused_lstm_cell")
 def lstm_cell(call: Call, input_gates: Tensor, hidden_gates: Tensor, cell: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    """RNN.cu. PyTorch's shape function fails on a layer with no bias."""
+    """cuda/RNN.cu. PyTorch's shape function fails on a layer with no bias."""
     workspace = empty(input_gates.shape, input_gates.dtype)
     return empty(cell.shape, cell.dtype), empty(cell.shape, cell.dtype), workspace
 
 
 @RULES.add("_thnn_fused_gru_cell_backward")
 def gru_cell_backward(call: Call, gradient: Tensor, workspace: Tensor, has_bias: bool) -> tuple[Tensor | None, ...]:
-    """RNN.cu."""
+    """cuda/RNN.cu."""
     rows, width = gradient.shape
     gates = [empty((rows, 3 * width), gradient.dtype) for _ in range(2)]
     hidden = empty(gradient.shape, gradient.dtype)
@@ -211,77 +369,9 @@ def gru_cell_backward(call: Call, gradient: Tensor, workspace: Tensor, has_bias:
 
 @RULES.add("_ctc_loss_backward", "_ctc_loss_backward.Tensor")
 def ctc_loss_backward(call: Call, gradient: Tensor, log_probs: Tensor, *args: Any) -> Tensor:
-    """LossCTC.cu: a table like the forward pass's, and for large problems the probabilities too."""
+    """cuda/LossCTC.cu: a table like the forward pass's, and for large problems the probabilities too."""
     log_alpha = args[4]
     call.hold(log_alpha.nbytes)
     result = empty(log_probs.shape, log_probs.dtype)
     call.hold(log_probs.nbytes)
     return result
-
-
-# JOINED: Matrix products and convolutions on CUDA: operand copies and library workspaces. From PyTorch 2.13.
-
-
-def workspace_bytes(device: Device) -> tuple[int, ...]:
-    """aten/src/ATen/cuda/CublasHandlePool.cpp. cuBLASLt shares cuBLAS's workspace; hipBLASLt has its own."""
-    if device.backend == "rocm":
-        return (128 if device.capability in ((9, 4), (9, 5)) else 32) * MIB, 76 * MIB
-    return (32 * MIB if device.capability >= (9, 0) else (4096 * 2 + 16 * 8) * KIB,)
-
-
-def _take_workspace(call: Call) -> None:
-    """Each thread keeps one for good, and on a GPU backward has a thread of its own."""
-    simulation = call.simulation
-    thread = "main" if internals.running_node_number() is None else "autograd"
-    if simulation.recording and thread not in simulation.workspaces:
-        simulation.workspaces.add(thread)
-        for size_bytes in workspace_bytes(simulation.device):
-            simulation.recorder.label(simulation.recorder.allocate(size_bytes), "temporaries", "(cuBLAS workspace)")
-
-
-@RULES.add("mm.out", "bmm.out", "addmm.out", "baddbmm.out", "_addmm_activation.out")
-def product(call: Call, *tensors: Tensor, **_: Any) -> None:
-    """aten/src/ATen/native/cuda/Blas.cpp and cuBlasCommonArgs.h."""
-    call.results()
-    left, right = tensors[-2:]
-    call.hold(*(matrix.nbytes for matrix in (right, left) if not blas_can_read(matrix)))
-    is_outer_product = call.signature.name == "bmm.out" and left.shape[-1] == 1  # torch/_native runs it on Triton.
-    if not is_outer_product:
-        _take_workspace(call)
-
-
-@RULES.add("addmv.out", "dot", "vdot")
-def vector_product(call: Call, *_: Any, **__: Any) -> None:
-    call.results()
-    _take_workspace(call)
-
-
-@RULES.add("_grouped_mm")
-def grouped_product(call: Call, *args: Any) -> Tensor:
-    result = grouped_result(call, *args[:3], alignment_bytes=16)
-    _take_workspace(call)
-    return result
-
-
-@RULES.add("convolution")
-def convolution(call: Call, image: Tensor, weight: Tensor, *args: Any) -> None:
-    _hold_for_convolution(call, image, weight, None, groups=args[-1])
-
-
-@RULES.add("convolution_backward")
-def convolution_backward(call: Call, gradient: Tensor, image: Tensor, weight: Tensor, *args: Any) -> None:
-    _hold_for_convolution(call, image, weight, gradient, groups=args[-2])
-
-
-def _hold_for_convolution(call: Call, image: Tensor, weight: Tensor, gradient: Tensor | None, groups: int) -> None:
-    """aten/src/ATen/native/Convolution.cpp. Depthwise convolutions run on PyTorch's kernel, with no workspace."""
-    if not (image.dim() == 4 and image.is_contiguous(memory_format=torch.channels_last)):
-        call.hold_contiguous(gradient, image)
-    results = call.results()
-    if groups != image.shape[1]:
-        size_bytes = image.nbytes + weight.nbytes + (results if gradient is None else gradient).nbytes
-        text = (
-            "cuDNN picks a convolution's workspace at run time. It is taken as a copy of the input, weight and output."
-        )
-        call.simulation.find(Finding("convolution-workspace", text, "wider-margin", size_bytes))
-        call.hold(size_bytes)

@@ -18,9 +18,9 @@ from memfit.simulator.state import RuleRegistry
 from memfit.simulator.storage import empty
 
 RULES = RuleRegistry()
-FP32_BYTES = 4
-_CUDNN = "cudnn-attention"
-_CUDNN_TEXT = (
+FLASH_ROW_BLOCK = 128
+_FP32_BYTES = 4
+_CUDNN = (
     "Attention runs on cuDNN, whose workspace is not published in full. It is taken as an fp32 query gradient, plus "
     "key and value gradients for every head when heads are grouped, and the margin has room for as much again."
 )
@@ -30,12 +30,10 @@ _CUDNN_TEXT = (
 def flash(call: Call, query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0, *_: Any, **__: Any) -> Any:
     """transformers/cuda/flash_attn/flash_api.cpp, `mha_fwd`."""
     _note_rocm(call)
-    batch, heads, length, head_dim = query.shape
-    output, logsumexp = torch.empty_like(query), empty((batch, heads, length), torch.float32)
-    if not dropout and (splits := flash_splits(query, key, call.simulation.device)) > 1:
-        call.hold(splits * logsumexp.nbytes, splits * logsumexp.nbytes * flash_head_dim(head_dim))
+    output, logsumexp = torch.empty_like(query), empty(query.shape[:3], torch.float32)
+    call.hold(*() if dropout else flash_split_bytes(query, key, call.simulation.device))
     random_state, unused = empty((2,), torch.uint64), empty((), torch.uint64)
-    return output, logsumexp, None, None, length, key.shape[2], random_state, unused, empty((0,), query.dtype)
+    return output, logsumexp, None, None, query.shape[2], key.shape[2], random_state, unused, empty((0,), query.dtype)
 
 
 @RULES.add("_scaled_dot_product_flash_attention_backward")
@@ -43,11 +41,9 @@ def flash_backward(
     call: Call, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, *_: Any, **__: Any
 ) -> Any:
     """transformers/cuda/flash_attn/flash_api.cpp, `mha_bwd`."""
-    batch, heads, length, head_dim = query.shape
     call.hold_contiguous(gradient.transpose(1, 2), output.transpose(1, 2))
     gradients = torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
-    rows_bytes = batch * heads * round_up(length, 128) * FP32_BYTES
-    call.hold(rows_bytes, rows_bytes * flash_head_dim(head_dim), *_ungrouped_bytes(query, key, value))
+    call.hold(*flash_backward_bytes(query, key, value, len(query) * round_up(query.shape[2], FLASH_ROW_BLOCK)))
     return gradients
 
 
@@ -61,7 +57,7 @@ def efficient(
     output = _empty_transposed((batch, heads, length, value.shape[3]), query.dtype)
     logsumexp = empty((batch, heads, round_up(length, 32) if for_backward else 0), torch.float32)
     if query.dtype != torch.float32 and max(head_dim, value.shape[3]) > 128:
-        call.hold(output.numel() * FP32_BYTES)
+        call.hold(output.numel() * _FP32_BYTES)
     seed, offset = torch.zeros((2,), dtype=torch.int64, device="cpu")
     return output, logsumexp, seed, offset
 
@@ -92,9 +88,7 @@ def efficient_backward(call: Call, *args: Any, **_: Any) -> Any:
 @RULES.add("_scaled_dot_product_cudnn_attention")
 def cudnn(call: Call, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
     """cudnn/MHA.cpp, `run_cudnn_SDP_fprop`."""
-    earlier, doubt_bytes = call.simulation.findings.get(_CUDNN), _cudnn_workspace_bytes(query, key, value)
-    if earlier is None or earlier.margin_bytes < doubt_bytes:  # The largest call decides.
-        call.simulation.findings[_CUDNN] = Finding(_CUDNN, _CUDNN_TEXT, "wider-margin", doubt_bytes)
+    call.simulation.find(Finding("cudnn-attention", _CUDNN, "wider-margin", _cudnn_workspace_bytes(query, key, value)))
     batch, heads, length, head_dim = query.shape
     seed, offset = empty((), torch.int64), empty((), torch.int64)
     shape = batch, heads, length, value.shape[3]
@@ -114,7 +108,7 @@ def cudnn_backward(call: Call, gradient: Tensor, query: Tensor, key: Tensor, val
 
 def _cudnn_workspace_bytes(query: Tensor, key: Tensor, value: Tensor) -> int:
     """For backward, from cudnn-frontend's `CompositeSDPABackwardNode`."""
-    return (query.numel() + math.prod(query.shape[:3])) * FP32_BYTES + sum(_ungrouped_bytes(query, key, value))
+    return (query.numel() + math.prod(query.shape[:3])) * _FP32_BYTES + sum(_ungrouped_bytes(query, key, value))
 
 
 def _note_rocm(call: Call) -> None:
@@ -133,11 +127,24 @@ def _ungrouped_bytes(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, ..
     return (key.nbytes * group, value.nbytes * group) if group > 1 else ()
 
 
-def flash_head_dim(head_dim: int) -> int:
+def flash_split_bytes(query: Tensor, key: Tensor, device: Device) -> tuple[int, ...]:
+    """`set_params_splitkv`: each split has its own logsumexp and output, in fp32."""
+    splits = _flash_splits(query, key, device)
+    rows_bytes = splits * query.shape[:3].numel() * _FP32_BYTES
+    return (rows_bytes, rows_bytes * _flash_head_dim(query.shape[3])) if splits > 1 else ()
+
+
+def flash_backward_bytes(query: Tensor, key: Tensor, value: Tensor, rows: int, copies: int = 1) -> tuple[int, ...]:
+    """`softmax_d`, `dq_accum`, `dk_expanded` and `dv_expanded`. `rows` counts the queries of a batch, with padding."""
+    rows_bytes = rows * query.shape[1] * _FP32_BYTES
+    return rows_bytes, copies * rows_bytes * _flash_head_dim(query.shape[-1]), *_ungrouped_bytes(query, key, value)
+
+
+def _flash_head_dim(head_dim: int) -> int:
     return round_up(head_dim, 32 if head_dim <= 128 else 64)
 
 
-def flash_splits(query: Tensor, key: Tensor, device: Device) -> int:
+def _flash_splits(query: Tensor, key: Tensor, device: Device) -> int:
     """`num_splits_heuristic`: work too small to fill the card is split along the keys."""
     batch, heads, length, head_dim = query.shape
     work, slots = batch * heads * ceil_div(length, 64), 2 * device.multiprocessors
@@ -164,7 +171,7 @@ def _efficient_workspace_bytes(query: Tensor, key: Tensor, value: Tensor, dropou
     if accumulates:
         splits = min(ceil_div(keys, columns), 200 // (batch * heads)) if device.capability >= (7, 0) else 1
         elements += max(splits, 1) * columns * (round_up(head_dim, rows) + round_up(value_dim, rows))
-    return batch * heads * round_up(elements, 4) * FP32_BYTES
+    return batch * heads * round_up(elements, 4) * _FP32_BYTES
 
 
 def _efficient_tile(half: bool, head_dim: int, dropout: float, capability: tuple[int, int]) -> tuple[int, int, bool]:

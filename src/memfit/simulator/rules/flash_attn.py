@@ -1,6 +1,7 @@
 """What the flash-attn package allocates. From its flash_attn_interface.py and csrc/flash_attn/flash_api.cpp, 2.8.3.
 
 Tensors are [batch, length, heads, head size], or [tokens, heads, head size] where sequences lie end to end.
+PyTorch's flash kernel is a copy of this one, so the sizes of their scratch space are shared.
 """
 
 from typing import Any
@@ -13,10 +14,10 @@ from memfit.core.device import Device
 from memfit.core.forecast import Finding
 from memfit.core.units import ceil_div, round_up
 from memfit.simulator import state
-from memfit.simulator.rules.cuda_attention import flash_head_dim, flash_splits
+from memfit.simulator.rules.cuda_attention import FLASH_ROW_BLOCK, flash_backward_bytes, flash_split_bytes
 from memfit.simulator.storage import empty
 
-_ALIGNMENT, _ROW_BLOCK, _MAX_HEAD_DIM = 8, 128, 256
+_ALIGNMENT, _MAX_HEAD_DIM = 8, 256
 
 
 def has_kernels_for(device: Device) -> bool:
@@ -60,7 +61,9 @@ class _Attention(torch.autograd.Function):
         inputs = [_aligned(tensor) for tensor in (query, key, value)]
         query, key, value = map(_readable, inputs)
         output, logsumexp = torch.empty_like(query), empty(query.shape[:-1], torch.float32)
-        scratch = [] if dropout or boundaries else _split_accumulators(query, key)
+        device = state.current().device
+        sizes = () if dropout or boundaries else flash_split_bytes(query.transpose(1, 2), key.transpose(1, 2), device)
+        scratch = [empty((size_bytes,), torch.uint8) for size_bytes in sizes]
         ctx.save_for_backward(*inputs, output, logsumexp, empty((2,), torch.int64), *boundaries)
         del scratch
         return output[..., :head_dim]
@@ -71,7 +74,15 @@ class _Attention(torch.autograd.Function):
         gradients = [torch.empty_like(tensor) for tensor in (query, key, value)]
         scratch = [_readable(tensor) for tensor in (_aligned(gradient), query, key, value, output)]
         sequences = len(boundaries[0]) - 1 if boundaries else len(query)
-        scratch += _backward_scratch(query, key, sequences, ctx.deterministic)
+        is_batch, heads = query.dim() == 4, query.shape[-2]
+        rows = (
+            sequences * round_up(query.shape[1], FLASH_ROW_BLOCK)
+            if is_batch
+            else len(query) + sequences * FLASH_ROW_BLOCK
+        )
+        copies = ceil_div(state.current().device.multiprocessors, sequences * heads) if ctx.deterministic else 1
+        sizes = flash_backward_bytes(query.transpose(1, -2), key.transpose(1, -2), value, rows, copies)
+        scratch += [empty((size_bytes,), torch.uint8) for size_bytes in sizes]
         return *(each[..., : gradient.shape[-1]] for each in gradients), *[None] * (2 + len(boundaries))
 
 
@@ -82,24 +93,3 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 def _readable(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
-
-
-def _split_accumulators(query: Tensor, key: Tensor) -> list[Tensor]:
-    """`set_params_splitkv`."""
-    splits = flash_splits(query.transpose(1, 2), key.transpose(1, 2), state.current().device)
-    rows = splits, *query.shape[:-1]
-    shapes = (rows, (*rows, flash_head_dim(query.shape[-1]))) if splits > 1 else ()
-    return [empty(shape, torch.float32) for shape in shapes]
-
-
-def _backward_scratch(query: Tensor, key: Tensor, sequences: int, deterministic: bool) -> list[Tensor]:
-    """`softmax_d`, `dq_accum` and, for grouped heads, `dk_expanded` and `dv_expanded` of `mha_(varlen_)bwd`."""
-    heads, head_dim = query.shape[-2:]
-    is_batch = query.dim() == 4
-    rows = sequences * round_up(query.shape[1], _ROW_BLOCK) if is_batch else len(query) + sequences * _ROW_BLOCK
-    copies = ceil_div(state.current().device.multiprocessors, sequences * heads) if deterministic else 1
-    shapes = (rows, heads), (copies, rows, heads, flash_head_dim(head_dim))
-    scratch = [empty(shape, torch.float32) for shape in shapes]
-    if key.shape[-2] != heads:
-        scratch += [empty((*key.shape[:-2], heads, head_dim), key.dtype) for _ in "kv"]
-    return scratch
