@@ -54,18 +54,10 @@ lint: install
 reference: install
 	$(BIN)/python -m memfit.cli.reference > docs/reference.md
 
+# Hours, on an idle machine. ARGS picks some, as in ARGS="savers chunked", and ARGS="all --quick" only tries them.
 benchmarks: install
-	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/architectures.py
-	$(BIN)/python benchmarks/accuracy.py
-	$(BIN)/python benchmarks/scripts.py
-	$(BIN)/python benchmarks/savers.py
-	$(BIN)/python benchmarks/training.py
-	$(BIN)/python benchmarks/planning.py
-	$(BIN)/python benchmarks/explain.py
-	$(BIN)/python benchmarks/parallel.py
-	$(BIN)/python benchmarks/pipelines.py
+	$(BIN)/python -m benchmarks $(or $(ARGS),all) $(if $(OUT),--out "$(OUT)")
 
 # It installs nothing, so that it starts on a machine with no network. It takes .venv's Python where there is one.
 gpu-check:
-	PATH="$(abspath $(BIN)):$$PATH" $(PYTHON) benchmarks/gpu_check.py $(if $(OUT),--out "$(OUT)") $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" $(PYTHON) -m benchmarks gpu $(if $(OUT),--out "$(OUT)") $(ARGS)

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import memfit
-from memfit.core.catalogue import find_device
 from memfit.core.device import Device
 from memfit.core.units import MIB
 
@@ -214,7 +213,3 @@ def needed_margin_bytes(scored: Iterable[Result], device: Device) -> float:
     """How much a job that just overflows the card could seem to leave free, given these runs' errors."""
     shortfall = max(0.0, -min(errors(scored, "reserved")))
     return shortfall * device.usable_bytes + CONTEXT_DOUBT * device.context_bytes
-
-
-def catalogue_context_bytes(run: Run) -> int:
-    return find_device(run.card).context_bytes

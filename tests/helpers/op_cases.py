@@ -16,7 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from memfit.core.device import Device
 from memfit.core.errors import MemfitError, summarise
 from memfit.simulator.device import simulate
-from memfit.training.meters import GpuMeter, open_meter
+from memfit.training.devices import open_meter
+from memfit.training.meters import GpuMeter
 
 Figures = dict[str, int]
 Forward = Callable[[], Tensor]

@@ -1,7 +1,6 @@
 """Set a saved run beside today's prediction. The GPU check and tests/accuracy judge alike through this."""
 
 import math
-import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,12 +54,6 @@ class Comparison(NamedTuple):
             if figure.excess > 1
         ]
         return [self.disagreement, *misses] if self.disagreement else misses
-
-
-def import_path() -> dict[str, str]:
-    """For a worker that imports these helpers, the benchmarks and this checkout's memfit."""
-    folders = ROOT / "src", ROOT / "tests" / "helpers", ROOT, os.environ.get("PYTHONPATH")
-    return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))}
 
 
 def compare(row: Row, simulator: Worker) -> Comparison:

@@ -9,7 +9,7 @@ from small_configs import small_case
 
 import memfit
 from memfit.core.catalogue import find_device
-from memfit.tasks.batches import Batch
+from memfit.tasks.base.batches import Batch
 from memfit.training.workload import Workload
 
 TOLERANCE = 1e-4

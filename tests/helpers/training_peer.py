@@ -63,7 +63,7 @@ def write_model_and_lines(folder: Path, width: int, layers: int) -> None:
 def _run_memfit(steps: int, turns: Turns) -> list[float]:
     """Before its first turn, it writes down the micro-batches that it is going to train on."""
     import memfit
-    from memfit.training.loop import Stepper
+    from memfit.training.stepper import Stepper
 
     take = Stepper.take
 

@@ -1,0 +1,1 @@
+"""The model of PyTorch's caching allocator."""

@@ -1,0 +1,1 @@
+"""Predictions for jobs that are given by flags."""

@@ -1,0 +1,1 @@
+"""The check of memfit on a real GPU."""

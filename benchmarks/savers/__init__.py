@@ -1,0 +1,1 @@
+"""Each saver beside plain transformers."""
