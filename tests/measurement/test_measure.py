@@ -15,7 +15,8 @@ from unittest.mock import create_autospec
 import psutil
 import pytest
 import torch
-from gpu_check_compare import compare_job
+from measuring import cpu_peak_bytes, measure_job
+from saved_run_checks import compare_job
 
 import memfit
 from memfit.api import measure
@@ -26,12 +27,11 @@ from memfit.core.hardware import card_as_device, this_cpu
 from memfit.core.units import GIB, MIB
 from memfit.measurement import trials
 from memfit.measurement.saved_runs import append_runs, read_runs, run_row, saved_device, saved_job
-from memfit.measurement.steps import cpu_peak_bytes, measure_job, measure_trial
+from memfit.measurement.steps import measure_trial
 from memfit.models.sources import ModelSource
 from memfit.process.worker import Worker, call_simulator
 from memfit.training import meters
-from memfit.training.engine import find_oom
-from memfit.training.meters import probe
+from memfit.training.devices import find_oom, probe
 from memfit.training.step import TrainingStep
 
 TINY = {"n_layer": 1, "n_embd": 32, "n_head": 2, "vocab_size": 256}
@@ -47,7 +47,7 @@ def tiny():
 
 @pytest.fixture(scope="module")
 def on_cpu(tiny):
-    return measure_job(tiny.source, measure.plan_trial(tiny, tiny.recipes[0], this_cpu()).predicted)
+    return measure_job(tiny.source, measure.plan_trial(tiny, tiny.recipe, this_cpu()).predicted)
 
 
 def run_json(capsys, *flags):
@@ -151,7 +151,7 @@ def test_the_cpu_matches_its_forecast_in_every_phase(on_cpu):
 
 
 def test_the_cpu_peak_needs_no_forecast(tiny, on_cpu):
-    assert cpu_peak_bytes(tiny.source, tiny.job, tiny.recipes[0]) == on_cpu.peak_allocated_bytes
+    assert cpu_peak_bytes(tiny.source, tiny.job, tiny.recipe) == on_cpu.peak_allocated_bytes
 
 
 def test_the_verdict_is_the_measured_one(on_cpu):
@@ -287,9 +287,9 @@ def test_only_the_recipe_sets_up_the_workers_allocator(on_cpu, tiny, monkeypatch
     seen = {}
 
     class Spy(Worker):
-        def call(self, function_name, *arguments):
+        def call(self, function, *arguments):
             for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
-                seen[name] = super().call("os:getenv", name)
+                seen[name] = super().call(os.getenv, name)
 
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64")
     monkeypatch.setattr(trials, "Worker", Spy)
@@ -300,8 +300,8 @@ def test_only_the_recipe_sets_up_the_workers_allocator(on_cpu, tiny, monkeypatch
 
 def test_a_killed_worker_and_a_job_beyond_the_ram_end_only_their_own_size(monkeypatch, capsys):
     class Doomed(Worker):
-        def call(self, function_name, *arguments):
-            return super().call("signal:raise_signal", signal.SIGKILL)
+        def call(self, function, *arguments):
+            return super().call(signal.raise_signal, signal.SIGKILL)
 
     monkeypatch.setattr(trials, "Worker", Doomed)
     short_of_ram = SimpleNamespace(available=20 * MIB, total=psutil.virtual_memory().total)

@@ -7,7 +7,7 @@ import pytest
 # In a process of its own, whose heap has no holes to serve these from.
 STEPS = """
 import resource, torch
-from memfit.training.engine import keeping_freed_memory
+from memfit.training.devices import keeping_freed_memory
 def faults_in_a_step():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     [bytearray(b"x") * 2**22 for _ in range(24)]

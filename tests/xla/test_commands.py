@@ -56,7 +56,7 @@ def test_a_runtime_that_does_not_start_is_named(train, monkeypatch):
 def test_a_graph_that_runs_out_of_memory_stops_the_run(train, monkeypatch):
     monkeypatch.setattr("torch_xla.sync", failing("RESOURCE_EXHAUSTED: Error allocating device buffer"))
     status, _, error = train("--device", "xla")
-    assert status == 2 and "Memory ran out at step 1 in XLA's graph" in error
+    assert status == 2 and "OOM at step 1 in XLA's graph" in error
 
 
 def test_a_tpu_gives_its_own_memory(monkeypatch):

@@ -62,7 +62,7 @@ def measurements(
     """Each run is saved as it ends, so an interruption loses only the one under way."""
     first = sweep.requests[0]
     name, memory = real_device_for(first, read_device(device), memory)
-    requests = [fitted_to(name, request) for request in sweep.requests]
+    sweep = dataclasses.replace(sweep, requests=tuple(fitted_to(name, request) for request in sweep.requests))
     if name == XLA and first.job.eval_batch:
         raise InputError("measure runs only training steps on xla. Leave out --eval-batch and the other --eval flags.")
     if first.job.resume:
@@ -73,12 +73,11 @@ def measurements(
     snapshots = [_snapshot_file(snapshot, label, run_file) for label in sweep.labels()]
     if RankInfo.from_launcher():
         raise InputError("measure starts its own processes. Run it without a launcher, and give --devices.")
-    hardware = find_hardware(name, first.recipes[0].devices)
+    hardware = find_hardware(name, first.recipe.devices)
     if snapshot is not None and hardware.kind not in ("cuda", "xpu"):
         raise InputError(f"--snapshot: PyTorch takes snapshots on cuda and xpu, not on {hardware.kind}. Leave it out.")
-    trials = [(request, recipe) for request in map(Request.sized_by_data, requests) for recipe in request.recipes]
-    for (request, recipe), snapshot_file in zip(trials, snapshots, strict=True):
-        trial = plan_trial(request, recipe, hardware, memory_bytes, margin, sweep.any_padding)
+    for request, snapshot_file in zip(sweep.sized_by_data(), snapshots, strict=True):
+        trial = plan_trial(request, request.recipe, hardware, memory_bytes, margin, sweep.any_padding)
         result = run_trial(request.source, trial, snapshot_file)
         yield explained(result if run_file is None else _saved(result, request, run_file))
 
@@ -97,9 +96,9 @@ def fitted_to(name: str | None, request: Request) -> Request:
     """Refuse what the device cannot take, and fill in what it needs."""
     if name != XLA:
         return request
-    recipes = tuple(recipe_for_xla(request.job, recipe) for recipe in request.recipes)
+    recipe = recipe_for_xla(request.job, request.recipe)
     require_xla()
-    return dataclasses.replace(request, recipes=recipes)
+    return request.with_recipe(recipe)
 
 
 def why_unpredicted(hardware: Hardware) -> str:
@@ -140,7 +139,7 @@ def plan_trial(
         try:
             predicted = forecast(request, recipe, device, any_padding)
         except SimulationError as error:
-            if recipe.parallel == "pipeline":  # Only a simulation can cut it.
+            if recipe.mesh.pipeline > 1:  # Only a simulation can cut it.
                 raise
             warnings.append(f"Nothing is predicted, since the job cannot be simulated. {error}")
     own_bytes = hardware.memory_bytes // (recipe.devices if hardware.kind == "cpu" else 1)

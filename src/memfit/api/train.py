@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
-import pkgutil
 import sys
 import threading
 from collections.abc import Iterator
@@ -11,19 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from memfit.api import observing
-from memfit.api.estimate import forecaster
 from memfit.api.measure import fitted_to, read_device, real_device_for, why_unpredicted
 from memfit.api.plan import Question
-from memfit.api.request import (
-    DATA_OPTIONS,
-    JOB_OPTIONS,
-    RECIPE_OPTIONS,
-    Model,
-    Request,
-    check_names,
-    given,
-    option_names,
-)
+from memfit.api.request import DATA_OPTIONS, JOB_OPTIONS, RECIPE_OPTIONS, Model, Request, check_names, given
 from memfit.core.allocator_settings import SETTINGS_VARIABLES
 from memfit.core.catalogue import find_device
 from memfit.core.device import Device
@@ -32,7 +22,7 @@ from memfit.core.forecast import Forecast
 from memfit.core.hardware import free_ram_bytes
 from memfit.core.job import LAYOUT_OPTIONS, Job, Recipe
 from memfit.core.measurement import Hardware
-from memfit.core.options import naming_flag
+from memfit.core.options import naming_flag, option_names
 from memfit.core.plan import Goal, Plan
 from memfit.core.run import Observer, RunSummary, Schedule, Score
 from memfit.core.units import parse_bytes, parse_margin
@@ -40,10 +30,19 @@ from memfit.core.xla import XLA, require_xla
 from memfit.diagnosis.own_failures import explaining_failures
 from memfit.measurement.trials import find_hardware
 from memfit.models.sources import ModelSource
+from memfit.parallel.strategy import strategy_of
+from memfit.process.lazy import lazy_imports
 from memfit.process.ranks import RankInfo, run_on_ranks
 from memfit.process.worker import NO_GPU, call_simulator, close_simulator
 from memfit.reports.estimate import headline
-from memfit.reports.plan import recipe_flags
+from memfit.reports.flags import recipe_flags
+
+with lazy_imports():
+    from memfit.estimation.estimator import forecast_job, warm_up
+    from memfit.training.checkpoints.folder import checkpoints_to_resume
+    from memfit.training.evaluate import score_models
+    from memfit.training.merge import merge_adapters
+    from memfit.training.train import Run
 
 File = str | os.PathLike[str]
 
@@ -99,8 +98,6 @@ def train(
     if rank_info := RankInfo.from_launcher():
         options, quiet = options | {"devices": rank_info.devices(options.get("devices"))}, quiet or rank_info.rank > 0
     request = Request.read(model, {"data": data} | {k: v for k, v in options.items() if k not in _SCHEDULE_OPTIONS})
-    if request.is_sweep:
-        raise InputError("train takes one --batch. `memfit estimate` compares several.")
     name, memory = real_device_for(request, read_device(device, "train"), memory)
     request = fitted_to(name, request)
     with naming_flag("memory"):  # Only to refuse a mistyped size before any work.
@@ -110,59 +107,50 @@ def train(
     budget = _Budget(memory, margin)
     if global_batch is not None:
         request = _planned(request, Goal(global_batch=global_batch), options, name, budget, quiet)  # type: ignore[arg-type]
-    recipe = _with_allocator_settings(request.recipes[0])
-    arguments = dataclasses.replace(request, recipes=(recipe,)), schedule, _folder(output), name, budget
+    recipe = _with_allocator_settings(request.recipe)
+    request = request.with_recipe(recipe)
+    run = functools.partial(_train_here, request, schedule, _folder(output), name, budget)
     with observing.observer(quiet) as observer:
         for warning in request.warnings:
             observer.note(warning)
         if recipe.parallel and rank_info is None:
             environment = NO_GPU if name == "cpu" else {}
             with _offering_to_resume(_folder(output), schedule.overwrite and not request.job.resume):
-                ranks = run_on_ranks(
-                    recipe.devices, environment, f"{__name__}:train_rank", *arguments, listener=observer
-                )
-            return ranks[0]
-        return _train_here(rank_info if recipe.parallel else None, *arguments, observer)
+                return run_on_ranks(recipe.devices, environment, run, listener=observer)[0]
+        return run(rank_info if recipe.parallel else None, observer)
 
 
 @contextlib.contextmanager
 def _offering_to_resume(output: Path, is_replacing: bool) -> Iterator[None]:
-    def checkpoints() -> set[Path]:
-        return {*output.glob("checkpoint-*"), *output.glob("memfit-replacement/checkpoint-*")}
-
-    replaced = checkpoints() if is_replacing else set()
+    replaced = set(output.rglob("checkpoint-*")) if is_replacing else set()
     try:
         yield
     except WorkerError as error:
-        if checkpoints() - replaced:
+        if set(checkpoints_to_resume(output)) - replaced:
             error.args = (f"{error} The checkpoints in {output} are whole. The same command with --resume goes on.",)
         raise
 
 
-def train_rank(rank_info: RankInfo, *arguments: Any) -> RunSummary:
-    """What each process that `train` starts runs."""
-    return _train_here(rank_info, *arguments, observing.Relay(is_heard=rank_info.rank == 0))  # type: ignore[call-arg]
-
-
 def _train_here(
-    rank_info: RankInfo | None,
     request: Request,
     schedule: Schedule,
     output: Path,
     name: str | None,
     budget: _Budget,
-    observer: Observer,
+    rank_info: RankInfo | None,
+    observer: Observer | None = None,
 ) -> RunSummary:
-    recipe = dataclasses.replace(request.recipes[0], no_cudnn_attention=True)
-    if name != XLA and (rank_info is None or rank_info.rank == 0):
+    """A rank that `train` has started has no observer of its own, and reports to the caller's."""
+    is_first = rank_info is None or rank_info.rank == 0
+    observer = observer or observing.Relay(is_heard=is_first)
+    recipe = dataclasses.replace(request.recipe, no_cudnn_attention=True)
+    if name != XLA and is_first:
         threading.Thread(target=_warm_up_simulator, daemon=True).start()
 
-    def foresee(source: ModelSource, job: Job, hardware: Hardware) -> Forecast | None:
-        return _foresee(source, job, recipe, hardware, budget, schedule, observer)
-
-    arguments = request.source, request.job, recipe, request.data, schedule, output, name, observer, foresee, rank_info
+    check_fit = functools.partial(_foresee, recipe, budget, schedule, observer)
+    job = request.source, request.job, recipe, request.data, schedule
     with explaining_failures():
-        return pkgutil.resolve_name("memfit.training.train:Run")(*arguments).train()
+        return Run(*job, output, name, observer, check_fit, rank_info).train()
 
 
 def evaluate(
@@ -180,20 +168,18 @@ def evaluate(
     """
     check_names(options, [*JOB_OPTIONS, *RECIPE_OPTIONS, *DATA_OPTIONS])
     options |= {"data": data, "no_cudnn_attention": True}
-    groups = tuple(given(options, names) for names in (JOB_OPTIONS, RECIPE_OPTIONS, DATA_OPTIONS))
+    groups = given(options, JOB_OPTIONS), given(options, RECIPE_OPTIONS), given(options, DATA_OPTIONS)
     if Recipe(**given(options, list(LAYOUT_OPTIONS))).parallel:
         raise InputError("evaluate runs on one device, whatever trained the model. Leave out --devices and --parallel.")
     if (name := read_device(device, "evaluate")) == XLA:
         require_xla()
     with observing.observer(quiet) as observer:
-        score_models = pkgutil.resolve_name("memfit.training.evaluate:score_models")
         return score_models(os.fspath(model), checkpoints, groups, name, observer)
 
 
 def merge(adapters: File, output: File, *, base: Model | None = None, overwrite: bool = False) -> Path:
     """Fold LoRA adapters into their base model, and save the whole in `output`, which is returned."""
-    merge_adapters = pkgutil.resolve_name("memfit.training.merge:merge_adapters")
-    merge_adapters(Path(adapters).expanduser(), _folder(output), base and os.fspath(base), overwrite)
+    merge_adapters(Path(adapters).expanduser(), _folder(output), os.fspath(base) if base else None, overwrite)
     return _folder(output)
 
 
@@ -216,13 +202,13 @@ def _planned(
     pinned = inherited | given(options, RECIPE_OPTIONS)
     pinned |= {"no_cudnn_attention": True} if hardware.modelled_as.prefers_cudnn_attention else {}
     question = Question.about_request(
-        request.sized_by_data(), [budget.on(hardware.modelled_as, request.recipes[0])], goal, pinned
+        request.sized_by_data(), [budget.on(hardware.modelled_as, request.recipe)], goal, pinned
     )
     question.planner.explains = False
     recipe = question.advise(quiet).results[0].recipe  # If even that does not fit, the forecast before the run says so.
     with observing.observer(quiet) as observer:
         observer.note(f"Planned: {recipe_flags(recipe)}")
-    return dataclasses.replace(request, source=request.source.without_checkpointing(), recipes=(recipe,))
+    return dataclasses.replace(request, source=request.source.without_checkpointing()).with_recipe(recipe)
 
 
 def _inherited_settings() -> str:
@@ -244,17 +230,17 @@ def _with_allocator_settings(recipe: Recipe) -> Recipe:
 def _warm_up_simulator() -> None:
     """Its imports take as long as this process's, and can run beside them."""
     with contextlib.suppress(MemfitError):
-        call_simulator("memfit.estimation.estimator:warm_up")
+        call_simulator(warm_up)
 
 
 def _foresee(
-    source: ModelSource,
-    job: Job,
     recipe: Recipe,
-    hardware: Hardware,
     budget: _Budget,
     schedule: Schedule,
     observer: Observer,
+    source: ModelSource,
+    job: Job,
+    hardware: Hardware,
 ) -> Forecast | None:
     if hardware.modelled_as is None:
         observer.note(f"{why_unpredicted(hardware)} So the run starts without a forecast.")
@@ -262,7 +248,7 @@ def _foresee(
     observer.progress("Checking that it fits", 0, None)
     try:
         card = budget.on(hardware.modelled_as, recipe)
-        forecast: Forecast = call_simulator(forecaster(recipe), source, job, recipe, card, True)
+        forecast = call_simulator(strategy_of(recipe).forecast or forecast_job, source, job, recipe, card, True)
     except SimulationError as error:
         observer.note(f"The job cannot be simulated, so the run starts without a forecast. {error}")
         return None

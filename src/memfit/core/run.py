@@ -1,5 +1,6 @@
-"""What a training run reports, while it goes and when it ends."""
+"""A training run: its schedule, and what it reports while it goes and when it ends."""
 
+# ruff: noqa: RUF009
 import functools
 import math
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Literal, Protocol
 from memfit.core.errors import InputError
 from memfit.core.forecast import Forecast
 from memfit.core.job import Job, Recipe
-from memfit.core.options import AMOUNT, COUNT, COUNT_OR_PERCENT, SWITCH, Reader, one_of, option, read_options
+from memfit.core.options import AMOUNT, COUNT, COUNT_OR_PERCENT, SWITCH, Reader, flag, one_of, read_options
 from memfit.core.result import Result
 from memfit.core.units import parse_count
 from memfit.core.xla import XlaMetrics
@@ -74,8 +75,6 @@ class Observer(Protocol):
     def step(self, report: StepReport, total_steps: int) -> None: ...
 
 
-# JOINED: How long a run trains, at what rate, and when it evaluates and saves. Flags and help derive from these fields.
-
 Decay = Literal["linear", "cosine", "constant"]
 DEFAULT_EPOCHS = 3
 _SEED = Reader(functools.partial(parse_count, minimum=0), "N")
@@ -83,29 +82,23 @@ _SEED = Reader(functools.partial(parse_count, minimum=0), "N")
 
 @dataclass(frozen=True)
 class Schedule:
-    """Defaults are the transformers Trainer's."""
+    """How long a run trains, at what rate, and when it evaluates and saves. Defaults are the transformers Trainer's."""
 
-    steps: int | None = field(default=None, metadata=option(COUNT, "Optimizer steps in all, in place of --epochs."))
-    epochs: float | None = field(default=None, metadata=option(AMOUNT, "Passes over the data. 3 when absent."))
-    lr: float = field(default=5e-5, metadata=option(AMOUNT, "The highest learning rate."))
-    warmup: int | str = field(default=0, metadata=option(COUNT_OR_PERCENT, "Steps over which the rate rises from 0."))
-    lr_schedule: Decay = field(default="linear", metadata=option(one_of(Decay), "How the rate falls after warm-up."))
-    weight_decay: float = field(default=0.0, metadata=option(AMOUNT, "For all weights but biases and norms."))
-    seed: int = field(default=42, metadata=option(_SEED, "Decides new weights, the order of the data and dropout."))
-    from_scratch: bool = field(default=False, metadata=option(SWITCH, "Start from random weights."))
-    eval_every: int | None = field(
-        default=None, metadata=option(COUNT, "Steps between evaluations. After each epoch when absent.")
-    )
-    eval_first: bool = field(default=False, metadata=option(SWITCH, "Also evaluate before the first step."))
-    save_every: int = field(default=500, metadata=option(COUNT, "Steps between checkpoints."))
-    save_limit: int = field(
-        default=2, metadata=option(COUNT, "Checkpoints to keep. The last and the best always stay.")
-    )
-    overwrite: bool = field(default=False, metadata=option(SWITCH, "Replace the run or model in the output folder."))
-    try_anyway: bool = field(default=False, metadata=option(SWITCH, "Start even if the job is predicted not to fit."))
-    tensorboard: bool = field(
-        default=False, metadata=option(SWITCH, "Also log to TensorBoard, under the output folder.")
-    )
+    steps: int | None = flag(None, COUNT, "Optimizer steps in all, in place of --epochs.")
+    epochs: float | None = flag(None, AMOUNT, "Passes over the data. 3 when absent.")
+    lr: float = flag(5e-5, AMOUNT, "The peak learning rate.")
+    warmup: int | str = flag(0, COUNT_OR_PERCENT, "Steps of learning rate warm-up.")
+    lr_schedule: Decay = flag("linear", one_of(Decay), "The learning rate decay after warm-up.")
+    weight_decay: float = flag(0.0, AMOUNT, "For all weights but biases and norms.")
+    seed: int = flag(42, _SEED, "Decides new weights, the order of the data and dropout.")
+    from_scratch: bool = flag(False, SWITCH, "Start from random weights.")
+    eval_every: int | None = flag(None, COUNT, "Steps between evaluations. After each epoch when absent.")
+    eval_first: bool = flag(False, SWITCH, "Also evaluate before the first step.")
+    save_every: int = flag(500, COUNT, "Steps between checkpoints.")
+    save_limit: int = flag(2, COUNT, "Checkpoints to keep. The last and the best always stay.")
+    overwrite: bool = flag(False, SWITCH, "Replace the run or model in the output folder.")
+    try_anyway: bool = flag(False, SWITCH, "Start even if the job is predicted not to fit.")
+    tensorboard: bool = flag(False, SWITCH, "Also log to TensorBoard, under the output folder.")
 
     def __post_init__(self) -> None:
         read_options(self)

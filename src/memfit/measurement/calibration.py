@@ -18,8 +18,7 @@ from memfit.core.units import MIB
 from memfit.estimation.timing import CACHED_BYTES
 from memfit.savers.internals import TorchDispatchMode
 from memfit.simulator.layout import dtype_name
-from memfit.training.engine import keeping_freed_memory
-from memfit.training.meters import probe
+from memfit.training.devices import keeping_freed_memory, probe
 
 _SECONDS_EACH = 0.06
 _ROUNDS = 7
@@ -48,7 +47,7 @@ def calibrate(name: str | None) -> Calibration:
 
 def speed_from(rounds: list[dict[str, float]], basis: str) -> Speed:
     rates = {key: statistics.harmonic_mean(sorted(each[key] for each in rounds)[1:-1]) for key in rounds[0]}
-    by_product = {key.partition("/")[2]: rates.pop(key) for key in list(rates) if key.startswith("operands/")}
+    by_dtype = {key.partition("/")[2]: rates.pop(key) for key in list(rates) if key.startswith("operands/")}
     return Speed(
         basis=basis,
         launch_seconds=1 / rates.pop("launch"),
@@ -56,12 +55,12 @@ def speed_from(rounds: list[dict[str, float]], basis: str) -> Speed:
         link_bytes_per_second=rates.pop("link", None),
         cached_bytes_per_second=rates.pop("cached", None),
         fresh_bytes_per_second=rates.pop("fresh", None),
-        product_bytes_per_second=by_product,
+        product_bytes_per_second=by_dtype,
         work_per_second=rates,
     )
 
 
-class _Product(NamedTuple):
+class _Matmul(NamedTuple):
     flops: int
     size_bytes: int
     seconds: float
@@ -82,7 +81,7 @@ class Bench:
         yield from self._memory()
         yield from self._elementwise()
         for dtype in _DTYPES:
-            yield from self._products(dtype)
+            yield from self._matmuls(dtype)
             yield from self._attention(dtype)
 
     def _random(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -175,7 +174,7 @@ class Bench:
         for family, work in benchmarks.items():
             yield family, values.numel() / self._seconds(work)
 
-    def _products(self, dtype: torch.dtype) -> Iterator[tuple[str, float]]:
+    def _matmuls(self, dtype: torch.dtype) -> Iterator[tuple[str, float]]:
         """A wide layer is bound by arithmetic and a narrow one by its operands, so the two give both rates."""
         name = dtype_name(dtype)
         width, wide = 128, self._layer(128, 128, 128, dtype, copies=1)
@@ -190,8 +189,8 @@ class Bench:
         yield f"product/{name}", wide.flops / (wide.seconds - wide.size_bytes * seconds_per_byte)
         yield f"operands/{name}", 1 / seconds_per_byte
 
-    def _layer(self, rows: int, inputs: int, outputs: int, dtype: torch.dtype, copies: int) -> _Product:
-        """The mean of a linear layer's three products. Copies take turns, to miss the cache."""
+    def _layer(self, rows: int, inputs: int, outputs: int, dtype: torch.dtype, copies: int) -> _Matmul:
+        """The mean of a linear layer's three matmuls. Copies take turns, to miss the cache."""
         hidden, weight = self._random(rows, inputs, dtype=dtype), self._random(outputs, inputs, dtype=dtype)
         gradient, result = torch.empty_like(weight), hidden @ weight.T
         turns = itertools.cycle([(hidden.clone(), result.clone()) for _ in range(copies)])
@@ -202,7 +201,7 @@ class Bench:
             torch.mm(next(turns)[1].T, hidden, out=gradient)
 
         size_bytes = hidden.nbytes + weight.nbytes + result.nbytes
-        return _Product(2 * rows * inputs * outputs, size_bytes, self._seconds(work) / 3)
+        return _Matmul(2 * rows * inputs * outputs, size_bytes, self._seconds(work) / 3)
 
     def _attention(self, dtype: torch.dtype) -> Iterator[tuple[str, float]]:
         name = dtype_name(dtype)

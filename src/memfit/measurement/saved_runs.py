@@ -1,4 +1,4 @@
-"""A Measurement as a row of the published runs, with all that is needed to predict it again."""
+"""The file of `--save-run`: a JSON list that is only added to. A line holds a run, and all that predicts it again."""
 
 import dataclasses
 import datetime
@@ -17,11 +17,12 @@ from memfit.core.errors import InputError
 from memfit.core.job import Job, Recipe
 from memfit.core.measurement import Hardware, Measurement
 from memfit.core.partition import Partition
-
-# JOINED: A file of measured runs: a JSON list, one run to a line. It is only ever added to.
+from memfit.parallel.strategy import strategy_of
 
 Row = dict[str, Any]
 
+FORMAT = 1
+_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
 _LOCK_WAIT_SECONDS = 3.0
 
 
@@ -77,11 +78,6 @@ def _parse(contents: bytes, path: Path) -> list[Row]:
     return rows
 
 
-FORMAT = 1
-
-_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
-
-
 class SavedJob(NamedTuple):
     config: dict[str, Any]
     job: Job
@@ -112,7 +108,7 @@ def run_row(measurement: Measurement, config: dict[str, Any]) -> Row:
         "lora": job.lora
         and {"r": job.lora, "target_modules": list(job.lora_targets), "dropout": job.lora_dropout or 0.0},
         "grad_accum": recipe.grad_accum,
-        "parallel": _parallel(recipe),
+        "parallel": strategy_of(recipe).saved_fields() if recipe.parallel else None,
         "attention": recipe.attention,
         "quantize": job.quantize,
         "loop": _loop(job),
@@ -122,14 +118,6 @@ def run_row(measurement: Measurement, config: dict[str, Any]) -> Row:
         "recipe": dataclasses.asdict(recipe),
         "config": {key: value for key, value in config.items() if key not in ("_name_or_path", "name_or_path")},
     }
-
-
-def _parallel(recipe: Recipe) -> Row | None:
-    if recipe.parallel == "ddp":
-        return {"kind": "ddp", "world_size": recipe.devices, "gradient_as_bucket_view": recipe.bucket_view}
-    if recipe.parallel == "fsdp":
-        return {"kind": "fsdp2", "world_size": recipe.devices, "reshard_after_forward": not recipe.keep_gathered}
-    return {"kind": "pipeline", "world_size": recipe.devices} if recipe.parallel else None
 
 
 def row_header(name: str, hardware: Hardware) -> Row:

@@ -11,27 +11,25 @@ from typing import NamedTuple
 
 import torch
 
-from memfit.core.errors import MemfitError, summarise
-from memfit.core.forecast import Forecast
-from memfit.core.hardware import stand_in, this_cpu
-from memfit.core.job import Job, Recipe
+from memfit.core.errors import summarise
+from memfit.core.hardware import stand_in
 from memfit.core.limits import MAX_MICRO_STEPS
 from memfit.core.measurement import Failure, MeasuredPhase, Measurement
 from memfit.core.trace import Phase
-from memfit.measurement.trials import pending
 from memfit.models.sources import ModelSource
 from memfit.parallel.ranks import ALONE, Ranks, join
-from memfit.parallel.shards import holding_of, keeping_only
-from memfit.pipeline.channel import RankPost
+from memfit.parallel.shards import keeping_only
+from memfit.parallel.strategy import strategy_of
 from memfit.process.ranks import RankInfo
 from memfit.process.worker import be_killed_first
+from memfit.tasks.base.resolve import resolve
 from memfit.training import meters
-from memfit.training.engine import engine_for, find_oom
-from memfit.training.meters import Meter, Reading, open_meter, probe
+from memfit.training.devices import engine_for, find_oom, open_meter, probe
+from memfit.training.meters import Meter, Reading
 from memfit.training.step import TrainingStep
 from memfit.training.workload import MIN_STEPS, Workload
 
-# JOINED: Cut a real run into phases, and note each one's time and memory.
+MAX_STEPS = 10
 
 
 class _Stretch(NamedTuple):
@@ -42,7 +40,7 @@ class _Stretch(NamedTuple):
 
 
 class PhaseLog:
-    """Each stretch ends in one mark of the meter. Its figures may be read once the meter has stopped."""
+    """Each phase's time, and a mark of the meter at its end. Figures may be read once the meter has stopped."""
 
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
@@ -85,32 +83,12 @@ class PhaseLog:
         return tuple(latest.values())
 
 
-MAX_STEPS = 10
-
-
-def measure_job(source: ModelSource, predicted: Forecast) -> Measurement:
-    """Measure a forecast's job on the CPU."""
-    trial = pending(predicted.job, predicted.recipe, this_cpu(), predicted.device.memory_bytes, predicted)
-    return measure_trial(source, trial)
-
-
-def cpu_peak_bytes(source: ModelSource, job: Job, recipe: Recipe, steps: int = MIN_STEPS) -> int:
-    """The most that the CPU's allocator holds during real steps. It needs no forecast."""
-    cpu = this_cpu()
-    result = measure_trial(source, pending(job, recipe, cpu, cpu.memory_bytes, None), steps=steps)
-    if result.failure:
-        raise MemfitError(f"{job.model} ran out of RAM. {result.failure.message}")
-    assert result.peak_allocated_bytes is not None
-    return result.peak_allocated_bytes
-
-
-def measure_rank(rank_info: RankInfo, source: ModelSource, trial: Measurement, snapshot: str | None) -> Measurement:
+def measure_rank(source: ModelSource, trial: Measurement, snapshot: str | None, rank_info: RankInfo) -> Measurement:
     """The snapshot is the first rank's."""
     be_killed_first()
     hardware = probe(trial.hardware.kind, rank_info)
-    ranks = join(
-        rank_info, hardware.kind
-    )  # It is never left: after a failure, the others would not let the group close.
+    # The group is never left: after a failure, the others would not let it close.
+    ranks = join(rank_info, hardware.kind)
     trial = dataclasses.replace(trial, hardware=hardware, worst_rank=rank_info.rank)
     return measure_trial(source, trial, snapshot if ranks.is_first else None, ranks=ranks)
 
@@ -176,10 +154,11 @@ class _Run:
     def _load(self, source: ModelSource) -> tuple[Workload, TrainingStep]:
         device = self.log.meter.torch_device
         self.log.enter("load")
-        job, recipe = self.result.job, self.result.recipe
-        with keeping_only(holding_of(recipe, self.ranks)):
-            workload = Workload.build(source, job, recipe, stand_in(self.result.hardware))
-        workload = workload.loaded(device, channel=RankPost(self.ranks) if recipe.partition else None)
+        card = stand_in(self.result.hardware)
+        resolved = resolve(source, self.result.job, self.result.recipe, card.backend)
+        with keeping_only(strategy_of(resolved.recipe).holding(self.ranks)):
+            workload = Workload.build(resolved, card)
+        workload = workload.loaded(device, ranks=self.ranks)
         self.result = dataclasses.replace(self.result, job=workload.job, recipe=workload.recipe)
         step = workload.training_step(device)
         # At its usual scale the first steps overflow and are skipped, and the optimizer's state is never made.
@@ -242,7 +221,13 @@ def _notes(result: Measurement) -> Iterator[str]:
         "xla": "XLA has one figure for memory, whose peak is never reset. On its CPU runtime that is the whole "
         "process's. Forward, backward and the optimizer only record ops, which then run in execution.",
     }.get(result.hardware.kind, "The driver's figure is for the whole card, and is read as each phase ends.")
-    if result.recipe.grad_accum > MAX_MICRO_STEPS and result.recipe.parallel != "pipeline":
+    if result.recipe.grad_accum > MAX_MICRO_STEPS and result.recipe.mesh.pipeline == 1:
         yield f"Each step ran {MAX_MICRO_STEPS} of its micro-batches, since the rest repeat them. Its time is theirs."
     if result.snapshot:
         yield "Recording the snapshot slowed the steps."
+
+
+def __getattr__(name: str) -> object:  # TEMP
+    if name in ("measure_job", "cpu_peak_bytes"):
+        return getattr(__import__("measuring"), name)
+    raise AttributeError(name)

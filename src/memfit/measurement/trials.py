@@ -1,6 +1,7 @@
 """Run one size in a fresh worker process, and outlive it. Nothing here imports torch."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator
 
@@ -13,8 +14,13 @@ from memfit.core.measurement import Failure, Hardware, Measurement
 from memfit.core.units import MIB, format_bytes
 from memfit.estimation.verdict import checked_margin_bytes
 from memfit.models.sources import ModelSource
+from memfit.process.lazy import lazy_imports
 from memfit.process.ranks import RankInfo, run_on_ranks
-from memfit.process.worker import NO_GPU, Worker, WorkerKilled
+from memfit.process.worker import NO_GPU, Worker, WorkerKilled, be_killed_first
+
+with lazy_imports():
+    from memfit.measurement.steps import measure_rank, measure_trial
+    from memfit.training.devices import probe
 
 _ALLOCATOR_VARIABLES = (*SETTINGS_VARIABLES, "PYTORCH_NO_CUDA_MEMORY_CACHING")
 _LARGEST_CONTEXT_BYTES = 1024 * MIB
@@ -25,7 +31,7 @@ def find_hardware(name: str | None, devices: int = 1) -> Hardware:
     if name == "cpu":
         return this_cpu()
     with Worker(worker_environment()) as worker:
-        return worker.call("memfit.training.meters:probe", name, RankInfo(0, devices, 0, devices))
+        return worker.call(probe, name, RankInfo(0, devices, 0, devices))
 
 
 def worker_environment(alloc_conf: str = "", on_cpu: bool = False) -> dict[str, str | None]:
@@ -65,8 +71,8 @@ def run_trial(source: ModelSource, trial: Measurement, snapshot: str | None = No
         if trial.recipe.parallel:
             return _on_worst_rank(environment, source, trial, snapshot)
         with Worker(environment) as worker:
-            worker.call("memfit.process.worker:be_killed_first")
-            return worker.call("memfit.measurement.steps:measure_trial", source, trial, snapshot)
+            worker.call(be_killed_first)
+            return worker.call(measure_trial, source, trial, snapshot)
     except WorkerKilled:
         message = "The system killed its process, which usually means that the machine ran out of RAM."
         return dataclasses.replace(trial, failure=Failure("out-of-ram", message))
@@ -75,8 +81,8 @@ def run_trial(source: ModelSource, trial: Measurement, snapshot: str | None = No
 def _on_worst_rank(
     environment: dict[str, str | None], source: ModelSource, trial: Measurement, snapshot: str | None
 ) -> Measurement:
-    call = "memfit.measurement.steps:measure_rank", source, trial, snapshot
-    results = run_on_ranks(trial.world_size, environment, *call, ends_all=lambda result: result.failure is not None)
+    call = functools.partial(measure_rank, source, trial, snapshot)
+    results = run_on_ranks(trial.world_size, environment, call, ends_all=lambda result: result.failure is not None)
     in_order = (results[rank] for rank in sorted(results))
     worst = max(in_order, key=lambda each: (each.failure is not None, each.peak_device_bytes or 0))
     return dataclasses.replace(worst, snapshot=results[0].snapshot if 0 in results else None)

@@ -1,23 +1,16 @@
 """How work reaches a device. PyTorch runs each op as it is called, and XLA first gathers them into a graph."""
 
-import ctypes
-import os
-import pkgutil
-import platform
-import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import psutil
 import torch
 
-from memfit.allocator.replay import MAPPED_BYTES
-from memfit.core.measurement import Cause
-from memfit.core.xla import XLA, XlaMetrics
+from memfit.core.xla import XlaMetrics
 from memfit.data.corpus import Extent
 from memfit.simulator.internals import local
-from memfit.tasks.batches import Batch
+from memfit.tasks.base.batches import Batch
 from memfit.training.step import TrainingStep
 
 
@@ -78,51 +71,7 @@ class Engine:
         return None
 
 
-def engine_for(device: torch.device) -> Engine:
-    return (pkgutil.resolve_name("memfit.training.xla.engine:XlaEngine") if device.type == XLA else Engine)(device)
+def engine_for(device: torch.device) -> Engine:  # TEMP
+    from memfit.training import devices
 
-
-# JOINED: Tell running out of memory from other errors. Only the GPU's caching allocator has an error type for it.
-
-_HOST = re.compile(r"DefaultCPUAllocator|std::bad_alloc")
-# The driver, cuBLAS, cuDNN and their AMD twins; Intel's runtime; a tensor larger than Metal's largest buffer; XLA.
-_DEVICE = re.compile(r"out of memory|_STATUS_ALLOC_FAILED|OUT_OF_DEVICE_MEMORY|Invalid buffer size|RESOURCE_EXHAUSTED")
-
-
-def find_oom(error: BaseException | None) -> tuple[Cause, BaseException] | None:
-    """Which memory ran out, and the error that says so. That may be the cause of another."""
-    while error is not None:
-        text = str(error) if isinstance(error, RuntimeError) else ""
-        if isinstance(error, MemoryError) or _HOST.search(text):
-            return "out-of-ram", error
-        if isinstance(error, torch.OutOfMemoryError) or _DEVICE.search(text):
-            return "out-of-memory", error
-        error = error.__cause__
-    return None
-
-
-# JOINED: Keep the memory that a step on the CPU frees, since the next step asks for it again.
-#
-# glibc gives the top of its heap back to the system whenever 64 MiB there are free, as they often are when a step
-# ends. Each page then costs a fault and a clearing in the next step. PyTorch's own cache does this job on a GPU.
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
-# The most that glibc raises them to by itself: mallopt(3). Setting either ends that, so they are left there.
-_USUAL_KEPT_BYTES = 2 * MAPPED_BYTES
-_KEPT_BYTES = 512 * 2**20
-
-
-@contextmanager
-def keeping_freed_memory(device: torch.device) -> Iterator[None]:
-    is_tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or is_tuned:
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, MAPPED_BYTES)
-    libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
-    try:
-        yield
-    finally:
-        libc.mallopt(_M_TRIM_THRESHOLD, _USUAL_KEPT_BYTES)
-        libc.malloc_trim(0)
+    return devices.engine_for(device)

@@ -12,6 +12,7 @@ from memfit.core.job import Job, Recipe
 from memfit.core.options import flag_name
 from memfit.core.run import Observer, Score
 from memfit.core.xla import XLA, recipe_for_xla
+from memfit.data.corpus import Corpus
 from memfit.data.preparing import prepare, prepare_for_scoring
 from memfit.models.pretrained import Start
 from memfit.models.sources import find_model
@@ -20,7 +21,7 @@ from memfit.training.checkpoints.folder import checkpoints_in
 from memfit.training.checkpoints.record import Record
 from memfit.training.checkpoints.saved import base_of, record_of, refuse_unfinished
 from memfit.training.checkpoints.weights import ADAPTER_CONFIG
-from memfit.training.meters import probe
+from memfit.training.devices import probe
 from memfit.training.scoring import evaluate
 
 Options = dict[str, Any]
@@ -98,12 +99,21 @@ def _require_own_files(data: Data, given: Options) -> None:
 
 def _check_held_out(name: str, record: Record, origin: Origin, data: Data, given: Options, observer: Observer) -> None:
     """Rows are held out by their position, so in a file that has changed they may be rows that were trained on."""
+
+    def as_trained(file: str | None, **options: Any) -> Corpus:
+        job, _, own = _settings(name, record, {}, {}, options)
+        return prepare(replace(own, data=file), job, origin.source, str(Path(name).expanduser()), observer.progress)
+
     if given.get("eval_data"):
         return
     trained_on, scored = Path(record.data["data"]), Path(data.resolved().data or "")
     is_own = scored == trained_on or (scored.name == trained_on.name and not trained_on.exists())
-    if not given.keys() & {"data", "eval_share"} and not record.data["eval_share"]:
-        _require_same_held_out_files(name, record, origin, observer)
+    uses_own_eval_data = not given.keys() & {"data", "eval_share"} and not record.data["eval_share"]
+    if uses_own_eval_data and record.evaluation_fingerprint and trained_on.exists():
+        # Its fingerprint is of the examples as the run prepared them, which takes the training data too.
+        corpus = as_trained(record.data["data"], eval_data=record.data["eval_data"])
+        if corpus.evaluation_fingerprint != record.evaluation_fingerprint:
+            raise InputError("The run's held-out data has changed. To score a file as it is now, give it with --data.")
     if _scores_whole_file(record, given):
         if is_own and scored.is_file():
             observer.note(f"The run trained on {data.data}, so these are not the scores of held-out data.")
@@ -119,23 +129,11 @@ def _check_held_out(name: str, record: Record, origin: Origin, data: Data, given
     changed = [flag_name(key) for key in _DECIDE_ROWS if key in given and given[key] != record.data.get(key)]
     if changed and (data.skip_unusable or data.legacy_reading or "--line-by-line" in changed):
         raise InputError(f"With {changed[0]}, rows that the run trained on may be held out. Leave it out, {instead}.")
-    job, _, own = _settings(name, record, {}, {}, {"eval_share": share or None, "encoding": data.encoding})
-    corpus = prepare(replace(own, data=data.data), job, origin.source, str(Path(name).expanduser()), observer.progress)
-    if corpus.fingerprint != record.data_fingerprint:
+    if as_trained(data.data, eval_share=share or None, encoding=data.encoding).fingerprint != record.data_fingerprint:
         raise InputError(
             f"{data.data} has changed since the run, so rows that it trained on may now be held out. "
             f"Put it back as it was, {instead}."
         )
-
-
-def _require_same_held_out_files(name: str, record: Record, origin: Origin, observer: Observer) -> None:
-    """Its fingerprint is of the examples as the run prepared them, which takes the training data too."""
-    if record.evaluation_fingerprint and Path(record.data["data"]).exists():
-        job, _, own = _settings(name, record, {}, {}, {"eval_data": record.data["eval_data"]})
-        own = replace(own, data=record.data["data"])
-        corpus = prepare(own, job, origin.source, str(Path(name).expanduser()), observer.progress)
-        if corpus.evaluation_fingerprint != record.evaluation_fingerprint:
-            raise InputError("The run's held-out data has changed. To score a file as it is now, give it with --data.")
 
 
 def _scores_whole_file(record: Record | None, data: Options) -> bool:

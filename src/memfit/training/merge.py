@@ -13,9 +13,8 @@ import transformers
 from safetensors import SafetensorError
 
 from memfit.core.errors import InputError, summarise
-from memfit.core.job import Task
 from memfit.models.sources import ModelSource
-from memfit.tasks.task import auto_class, choose_task
+from memfit.tasks.base.task import choose_task, find_task, inferable_tasks
 from memfit.training.assembly import check_output_spares, quiet_libraries
 from memfit.training.checkpoints import state
 from memfit.training.checkpoints.folder import OutputFolder
@@ -23,12 +22,6 @@ from memfit.training.checkpoints.record import Record
 from memfit.training.checkpoints.saved import base_of, record_of, refuse_unfinished, refusing_damage
 from memfit.training.checkpoints.weights import ADAPTER_CONFIG, save_whole
 
-_TASK_OF_PEFT: dict[str, Task] = {
-    "CAUSAL_LM": "causal-lm",
-    "SEQ_2_SEQ_LM": "seq2seq",
-    "SEQ_CLS": "sequence-classification",
-    "QUESTION_ANS": "question-answering",
-}
 _HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PREPROCESSOR_FILES = "*token*", "*processor*", "chat_template*", "vocab*", "merges.txt", "*.model"
 
@@ -95,11 +88,12 @@ def _merged(base: ModelSource, adapters: Path, record: Record | None) -> Any:
 
 def _load_base(base: ModelSource, adapters: Path, record: Record | None) -> Any:
     options = {"revision": base.commit, "trust_remote_code": False}
-    stated = _TASK_OF_PEFT.get(json.loads((adapters / ADAPTER_CONFIG).read_bytes()).get("task_type"))
-    task = record.job["task"] if record else stated
+    peft_type = json.loads((adapters / ADAPTER_CONFIG).read_bytes()).get("task_type")
+    stated = next((task for task in inferable_tasks() if peft_type and task.peft_task_type == peft_type), None)
+    task = find_task(record.job["task"]) if record else stated
     task = task or choose_task(transformers.AutoConfig.from_pretrained(base.location, **options), None)
     # The weights' type in training. Rounding to a checkpoint's 16 bits would drop the adapters' smaller changes.
     dtype = _HALF_DTYPES.get(record.job["precision"], torch.float32) if record else "auto"
     if record and record.job["quantize"]:  # Its base was rounded far more, and may not fit in RAM in 32 bits.
         dtype = "auto"
-    return auto_class(task).from_pretrained(base.location, dtype=dtype, **options)
+    return task.auto_class.from_pretrained(base.location, dtype=dtype, **options)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from memfit.core.errors import InputError, MemfitError
 from memfit.core.forecast import Forecast
 from memfit.core.job import Job, Recipe, reconcile
 from memfit.core.measurement import Hardware
-from memfit.core.options import flag_name
 from memfit.core.run import Observer, RunSummary, Schedule, Score
 from memfit.core.units import ceil_div
 from memfit.data.corpus import Corpus
@@ -23,8 +22,9 @@ from memfit.data.preparing import as_recorded, prepare
 from memfit.models.pretrained import Fingerprint, Start, difference, fingerprint
 from memfit.models.sources import ModelSource, find_model
 from memfit.parallel.ranks import joined
-from memfit.parallel.shards import holding_of
+from memfit.parallel.strategy import strategy_of
 from memfit.process.ranks import RankInfo
+from memfit.tasks.base.task import task_of
 from memfit.training.assembly import (
     Origin,
     assemble,
@@ -38,13 +38,16 @@ from memfit.training.checkpoints.folder import BASE_FOLDER, OutputFolder
 from memfit.training.checkpoints.record import Record, from_here, last_name, plain
 from memfit.training.checkpoints.saving import write_model
 from memfit.training.checkpoints.state import load_optimizer
-from memfit.training.engine import engine_for
+from memfit.training.devices import engine_for, probe
 from memfit.training.logs import MetricsLog, read_losses
-from memfit.training.loop import Loop, Stepper
-from memfit.training.meters import probe
-from memfit.training.optimizers import decay_groups, default_impl
+from memfit.training.loop import Loop
+from memfit.training.optimizers import decay_groups
+from memfit.training.resume import resumed, source_as_recorded
+from memfit.training.stepper import Stepper
 
-Foresee = Callable[[ModelSource, Job, Hardware], Forecast | None]
+_NAMES_SHOWN = 4
+
+CheckFit = Callable[[ModelSource, Job, Hardware], Forecast | None]
 """Raises if the job should not be started."""
 
 
@@ -58,7 +61,7 @@ class Run:
     output: Path
     device: str | None
     observer: Observer
-    foresee: Foresee
+    check_fit: CheckFit
     rank_info: RankInfo | None = None
     """Where there are several processes, or a layout for one, each runs this."""
 
@@ -109,10 +112,9 @@ class Run:
                 self._note(f"{self.output} has no checkpoint yet, so the run starts from the beginning.")
             worst = dataclasses.replace(worst_job(corpus), resume=bool(latest))
             smallest = min(ranks.gather(hardware), key=lambda each: each.memory_bytes - each.in_use_bytes)
-            predicted = ranks.on_first(lambda: self.foresee(origin.source, worst, smallest))
-            if self.recipe.parallel == "pipeline":
-                self._take_partition(predicted)
-            self._holding = holding_of(self.recipe, ranks)
+            predicted = ranks.on_first(lambda: self.check_fit(origin.source, worst, smallest))
+            self.recipe = strategy_of(self.recipe).settled(predicted, self._note)
+            self._holding = strategy_of(self.recipe).holding(ranks)
             stepper = self._make_stepper(origin, corpus, hardware, record, latest and latest[0])
             record = dataclasses.replace(self._fingerprinted(record, origin), base_fingerprint=self._base_fingerprint)
             loop = Loop(stepper, corpus, self.schedule, self._folder, record, self.observer)
@@ -121,13 +123,6 @@ class Run:
             if loop.record.step == stepper.total_steps:
                 self._folder.finish()
             return self._summary(loop, stepper, record.step, stopped_by, hardware, predicted)
-
-    def _take_partition(self, predicted: Forecast | None) -> None:
-        if predicted is None or predicted.recipe.partition is None:
-            raise InputError("A pipeline is cut by a simulation, and this job has none. Use --parallel fsdp or ddp.")
-        self.recipe = dataclasses.replace(self.recipe, partition=predicted.recipe.partition)
-        stages = "; ".join(f"{stage.parts[-1]} on rank {stage.rank}" for stage in predicted.recipe.partition.stages)
-        self._note(f"The stages end with {stages}.")
 
     def _prepare(self, origin: Origin) -> Corpus:
         """The first rank fills the cache, from which the others on its machine read."""
@@ -185,7 +180,7 @@ class Run:
         )
         for config in getattr(workload.model, "peft_config", {}).values():
             config.base_model_name_or_path, config.revision = self._name_of_base(origin)
-        groups = decay_groups(workload.model, self.schedule.weight_decay, workload.strategy.holds)
+        groups = decay_groups(workload.model, self.schedule.weight_decay, workload.wrapper.holds)
         step = workload.training_step(torch.device(hardware.torch_name), groups)
         step.widens_logits = False
         if checkpoint:
@@ -198,9 +193,9 @@ class Run:
 
     def _on_start(self, start: Start, origin: Origin, record: Record, checkpoint: Path | None) -> None:
         if not checkpoint:
-            for note in notes_on_weights(start):
+            for note in _notes_on_weights(start):
                 self._note(note)
-        if start.job.lora and differs_from_origin(start, origin):
+        if start.job.lora and _differs_from_origin(start, origin):
             base = self._folder.path / BASE_FOLDER
             if not (checkpoint and base.exists()):
                 base = self._stage_base(start.model)
@@ -266,7 +261,7 @@ class Run:
             metrics=scores[-1].metrics if scores else {},
             scores=scores,
             best_checkpoint=str(best) if best else None,
-            reads_bytes=self.data.tokenizer == BYTES and stepper.step.job.task == "causal-lm",
+            reads_bytes=self.data.tokenizer == BYTES and task_of(stepper.step.job).is_causal,
             tokens_per_second=sum(r.tokens for r in timed) / sum(r.seconds for r in timed) if timed else None,
             seconds_by_phase=stepper.clock.seconds_by_phase(),
             peak_memory_bytes=max(self._ranks.gather(loop.peak_memory_bytes)),
@@ -286,130 +281,7 @@ def _own_randomness(hardware: Hardware) -> contextlib.AbstractContextManager[Non
     return torch.random.fork_rng(devices=[]) if device.type == "mps" else engine_for(device).own_randomness()
 
 
-# JOINED: What a resumed run may change, and what it may not.
-
-# These move memory or scores, and not what is learned.
-_FREE_IN_JOB = "model revision resume padding keep_outputs keep_previous_output trust_remote_code"
-_FREE_IN_JOB += " eval_batch eval_examples eval_generate eval_beams"
-_FIXED_IN_SCHEDULE = "lr", "warmup", "lr_schedule", "weight_decay", "seed", "from_scratch"
-_IN_GLOBAL_BATCH = "batch", "grad_accum", "devices", "parallel", "replicas"
-_DEFAULT_KNOBS = {"attention": "sdpa", "loss": "plain", "checkpoint_mode": "full", "schedule": "1f1b"}
-_INTERVALS = "save_every", "save_limit", "eval_every"
-
-
-def source_as_recorded(source: ModelSource, saved: Record) -> ModelSource:
-    """A branch may have moved since. Only another --revision asks for another commit."""
-    commit, hub_id = saved.job.get("revision"), source.location or source.hub_id
-    is_same = hub_id == saved.model_location and source.revision in (None, saved.asked_revision)
-    if not (commit and hub_id and is_same) or commit == source.commit:
-        return source
-    pinned = replace(find_model(hub_id, commit), revision=saved.asked_revision)
-    return pinned.without_checkpointing() if source.leaves_checkpointing else pinned
-
-
-def resumed(checkpoint: Path, saved: Record, asked: Record, has_diverged: bool, note: Callable[[str], None]) -> Record:
-    """The run that is asked for, standing where the saved one stood."""
-    is_slowed = has_diverged and asked.schedule["lr"] < saved.schedule["lr"]
-    changes = list(_differences(saved.schedule, asked.schedule, ("lr",))) if is_slowed else []
-    rate = {"lr": asked.schedule["lr"]} if is_slowed else {}
-    changes += _allowed_changes(replace(saved, schedule=saved.schedule | rate), asked)
-    note(f"Resuming from {checkpoint}" + (f", with changes: {'; '.join(changes)}." if changes else "."))
-    is_alike = (saved.recipe, saved.device) == (asked.recipe, asked.device)
-    micro_batch = saved.micro_batch if is_alike else asked.micro_batch
-    kept = {name: getattr(saved, name) for name in ("step", "scaler", "scores", "base_fingerprint")}
-    return replace(asked, micro_batch=micro_batch, **kept)
-
-
-def _allowed_changes(saved: Record, asked: Record) -> list[str]:
-    """Raises, showing each difference, if the run would no longer be the same training."""
-    if refused := list(_refused(saved, asked)):
-        lines = "".join(f"\n  {line}" for line in refused)
-        start = "the checkpoint, after `memfit merge`," if saved.job["lora"] else "the checkpoint"
-        raise InputError(
-            f"--resume cannot change the job or its data. Since checkpoint-{saved.step}:{lines}\n"
-            f"Undo that, or start a new run with another --output, which may take {start} as its model."
-        )
-    if asked.total_steps < saved.step:
-        raise InputError(
-            f"The run is at step {saved.step:,}, past the {asked.total_steps:,} steps now asked for. "
-            f"Give --steps {saved.step} or more."
-        )
-    changes = [
-        *_differences(_chosen_knobs(saved), _chosen_knobs(asked)),
-        *_differences(saved.schedule, asked.schedule, _INTERVALS),
-    ]
-    if saved.device != asked.device:
-        changes.append(f"the device was {saved.device} and is now {asked.device}")
-    if saved.total_steps != asked.total_steps:
-        changes.append(
-            f"the total was {saved.total_steps:,} steps and is now {asked.total_steps:,}, which the rate follows"
-        )
-    return changes
-
-
-def _refused(saved: Record, asked: Record) -> Iterator[str]:
-    same_place = saved.model_location is not None and saved.model_location == asked.model_location
-    if change := difference(saved.model_fingerprint, asked.model_fingerprint):
-        was = saved.model_location or saved.job["model"]
-        commit = f" at --revision {saved.job['revision']}" if saved.job["revision"] else ""
-        yield f"the model was {was}{commit}, and {asked.job['model']} now has {change}"
-    elif not saved.model_fingerprint and saved.job["model"] != asked.job["model"] and not same_place:
-        yield f"the model was {saved.job['model']} and is now {asked.job['model']}"
-    yield from _differences(saved.job, asked.job, tuple(name for name in asked.job if name not in _FREE_IN_JOB.split()))
-    yield from _differences(saved.schedule, asked.schedule, _FIXED_IN_SCHEDULE)
-    yield from _differences(saved.data, asked.data, ("mlm_probability",))
-    before, now = _batching(saved), _batching(asked)
-    if before.global_batch != now.global_batch:
-        accumulation, left_over = divmod(before.global_batch, now.batch * now.copies)
-        remedy = (
-            "choose a --batch and --devices that divide it" if left_over else f"--grad-accum {accumulation} keeps it"
-        )
-        yield f"the global batch was {before.global_batch} and is now {now.global_batch} ({remedy})"
-    if saved.data_fingerprint != asked.data_fingerprint:
-        options = ", ".join(_differences(saved.data, asked.data)) or f"{asked.data['data']} has changed"
-        yield f"the training examples differ ({options})"
-    elif saved.scores:  # They choose the best checkpoint, so all must be of one kind.
-        yield from _differences(
-            saved.job, asked.job, ("eval_generate", "eval_beams") if asked.evaluation_fingerprint else ()
-        )
-        flags = list(_differences(saved.data, asked.data, ("eval_data", "eval_share")))
-        if saved.evaluation_fingerprint != asked.evaluation_fingerprint if saved.evaluation_fingerprint else flags:
-            options = ", ".join(flags) or f"{asked.data['eval_data'] or asked.data['data']} has changed"
-            yield f"the held-out examples differ, so their scores would not compare ({options})"
-
-
-def _batching(record: Record) -> Recipe:
-    return Recipe(**{name: value for name, value in record.recipe.items() if name in _IN_GLOBAL_BATCH})
-
-
-def _chosen_knobs(record: Record) -> dict[str, Any]:
-    """A plan spells out defaults that flags leave unsaid, which is no change."""
-    impl = default_impl(Job("", optimizer=record.job["optimizer"]), on_cpu=record.device == "cpu")
-    defaults = _DEFAULT_KNOBS | {"optimizer_impl": impl}
-    knobs = {name: value for name, value in record.recipe.items() if name not in ("partition", "no_cudnn_attention")}
-    return {name: None if value == defaults.get(name) else value for name, value in knobs.items()}
-
-
-def _differences(before: dict[str, Any], now: dict[str, Any], names: tuple[str, ...] | None = None) -> Iterator[str]:
-    """A field that a later memfit has added is not in an older checkpoint, and counts only once it is set."""
-    for name in now if names is None else names:
-        has_changed = before[name] != now[name] if name in before else bool(now[name])
-        if has_changed:
-            yield f"{flag_name(name)} was {_spell(before.get(name))} and is now {_spell(now[name])}"
-
-
-def _spell(value: Any) -> str:
-    if value is None or value is False or value in ("", [], {}):
-        return "not given"
-    return "given" if value is True else str(value)
-
-
-# JOINED: How the model that a run starts from differs from the published one.
-
-_NAMES_SHOWN = 4
-
-
-def notes_on_weights(start: Start) -> Iterator[str]:
+def _notes_on_weights(start: Start) -> Iterator[str]:
     if start.new_weights:
         yield f"These weights start at random: {_some(start.new_weights)}."
     if start.grown_weights:
@@ -417,10 +289,10 @@ def notes_on_weights(start: Start) -> Iterator[str]:
         yield f"These weights were resized from the pretrained ones: {_some(start.grown_weights)}.{frozen}"
 
 
-def differs_from_origin(start: Start, origin: Origin) -> bool:
+def _differs_from_origin(start: Start, origin: Origin) -> bool:
     """The padding token matters to a model's result only where it finds a row's last token by it."""
     job = start.job
-    changed = set(job.set) - (set() if job.task == "sequence-classification" else {"pad_token_id"})
+    changed = set(job.set) - (set() if task_of(job).finds_end_by_padding else {"pad_token_id"})
     is_resized = job.window or job.extend_positions or start.grown_weights
     return bool(not origin.has_weights or start.new_weights or changed or is_resized)
 

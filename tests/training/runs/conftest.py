@@ -4,7 +4,7 @@ import random
 import pytest
 
 import memfit
-from memfit.training.loop import Stepper
+from memfit.training.stepper import Stepper
 
 BYTE_LLAMA = {
     "model_type": "llama",

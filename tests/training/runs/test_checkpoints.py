@@ -15,8 +15,6 @@ from safetensors.torch import load_file
 
 import memfit
 from memfit import InputError, MemfitError
-from memfit.core.job import LAYOUT_OPTIONS, Recipe
-from memfit.training.checkpoints import record
 from memfit.training.checkpoints.folder import OutputFolder
 from memfit.training.step import TrainingStep
 
@@ -261,20 +259,6 @@ def test_a_checkpoint_holds_nothing_that_can_run(train):
     assert json.loads(Path("out/checkpoint-6/memfit.json").read_text())["format"] == 3
 
 
-def test_a_checkpoint_of_format_1_resumes_to_the_same_weights(train, monkeypatch):
-    def without_layout(options):
-        added = (*LAYOUT_OPTIONS, "partition") if isinstance(options, Recipe) else ()
-        return {name: value for name, value in record.plain(options).items() if name not in added}
-
-    with monkeypatch.context() as patch:
-        patch.setattr(record, "FORMAT", 1)
-        patch.setattr("memfit.training.train.plain", without_layout)
-        train("whole", save_every=2, save_limit=3)
-    shutil.copytree("whole/checkpoint-2", "out/checkpoint-2")
-    assert "devices" not in json.loads(Path("out/checkpoint-2/memfit.json").read_text())["recipe"]
-    assert train(resume=True).resumed_from_step == 2 and same("whole", "out")
-
-
 def test_a_loss_that_is_not_finite_stops_the_run(train, monkeypatch, before_step):
     before_step(4, lambda: monkeypatch.setattr(TrainingStep, "__call__", lambda *_: torch.tensor(torch.nan)))
     with pytest.raises(MemfitError, match="The loss is nan at step 4"):
@@ -296,5 +280,5 @@ def test_running_out_of_memory_redoes_the_step_in_halves(train, monkeypatch):
     monkeypatch.setattr(TrainingStep, "_forward", cramped)
     run = train(**options)
     assert (run.recipe.batch, run.recipe.grad_accum) == (2, 7)
-    assert sum("Memory ran out at step 2" in note for note in run.notes) == 2
+    assert sum("OOM at step 2" in note for note in run.notes) == 2
     torch.testing.assert_close(weights("out"), weights("roomy"), rtol=1e-5, atol=1e-7)

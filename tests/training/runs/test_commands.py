@@ -53,7 +53,7 @@ def test_real_data_is_judged_by_the_worse_of_padded_and_full_batches(here, model
     [
         ("train tiny --data notes.txt", "needs --data and --output"),
         (f"{TRAIN} --epochs 2", "Leave one out"),
-        (f"{TRAIN} --batch 2,4", "one --batch"),
+        (f"{TRAIN} --batch 2,4", "--batch takes one value"),
         (f"{TRAIN} --learning-rate 1", "Use --lr"),
         (f"{TRAIN} --gpus 2", "Use --devices"),
         (f"{TRAIN} --device t4", "train runs on this machine's"),

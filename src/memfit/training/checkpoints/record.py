@@ -16,8 +16,8 @@ from memfit.core.storing import cache_folder
 from memfit.core.units import MIB
 
 FORMAT = 3
-"""Format 2 had absolute paths, and a fingerprint of the training examples alone. Format 1 also had no sharded
-optimizer state, and no layout in its recipe."""
+"""Format 2 had absolute paths, and a fingerprint of the training examples alone."""
+_OLDEST_FORMAT = 2
 RECORD_FILE = "memfit.json"
 _PATHS_IN_DATA = "data", "eval_data", "tokenizer"
 
@@ -73,9 +73,10 @@ class Record:
             fields = json.loads((folder / RECORD_FILE).read_bytes())
             if fields["format"] > FORMAT:
                 raise InputError(f"{folder} has format {fields['format']}, from a later memfit. Upgrade memfit.")
+            if fields["format"] < _OLDEST_FORMAT:
+                raise InputError(f"{folder} has format {fields['format']}, which no release of memfit wrote.")
             if fields.pop("checksum") != _checksum_of(fields):
                 raise Damaged(f"{RECORD_FILE} has changed")
-            fields["recipe"] = {"devices": 1} | fields["recipe"]
             fields["data"] = {"legacy_reading": True} | fields["data"]
             for holder, name in _paths(fields):
                 if key := fields.get("paths", {}).get(name):
@@ -116,11 +117,11 @@ def _checksum_of(fields: dict[str, Any]) -> str:
     return f"{zlib.crc32(json.dumps(fields, sort_keys=True).encode()):08x}"
 
 
-# JOINED: People publish a run's folder, so its record holds no absolute paths. The user's own cache remembers those.
-
-
 def remember(path: str) -> str:
-    """The key by which `recall` finds it, which tells a reader nothing."""
+    """The key by which `recall` finds it, which tells a reader nothing.
+
+    People publish a run's folder, so its record holds no absolute paths. The user's own cache remembers those.
+    """
     key, folder = secrets.token_hex(8), cache_folder() / "paths"  # A path's hash could be found by guessing.
     with suppress(OSError):  # Without it, `recall` still looks near the run.
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

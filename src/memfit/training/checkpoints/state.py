@@ -1,22 +1,19 @@
-"""An optimizer's state as safetensors and JSON, by the names of the weights. Nothing is pickled."""
+"""An optimizer's state as safetensors and JSON, by the names of the weights. Nothing is pickled.
+
+Any number of ranks can load what any number has saved, and no rank holds a sharded state whole.
+"""
 
 import json
-import tempfile
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 from memfit.core.units import GIB
 from memfit.parallel.ranks import Ranks
-from memfit.parallel.shards import Holding
-from memfit.training.checkpoints.weights import Weights, has_adapters
 
 PREFIX = "optimizer"
 _SHARD_BYTES = GIB  # Each is whole on the host while it is written.
@@ -33,9 +30,7 @@ def save_optimizer(
     if sharded_over:
         flat = {key: value for theirs in sharded_over.gather(flat) for key, value in theirs.items()}
     if sharded_over and sharded_over.any(bool(tensors)):
-        # It takes a second to import.
-
-        save_pieces(tensors, folder / PREFIX, sharded_over)
+        _save_shards(tensors, folder / PREFIX, sharded_over)
     elif tensors:
         _save_whole(tensors, folder)
     if sharded_over is None or sharded_over.is_first:
@@ -65,7 +60,7 @@ def _load_tensors(optimizer: torch.optim.Optimizer, model: torch.nn.Module, fold
     def weight_of(key: str) -> torch.Tensor | None:
         return weights.get(key.partition(_SEPARATOR)[0]) if _SEPARATOR in key else None
 
-    return load_pieces(pieces if pieces.is_dir() else folder, weight_of)
+    return _load_shards(pieces if pieces.is_dir() else folder, weight_of)
 
 
 def load_optimizer(optimizer: torch.optim.Optimizer, model: torch.nn.Module, folder: Path) -> None:
@@ -121,35 +116,10 @@ def _unshared(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return result
 
 
-# JOINED: Save what is spread over the ranks, so that any number of ranks can load it. No rank holds it all in RAM.
-
-
-@contextmanager
-def whole_weights(model: Any, holding: Holding, folder: Path) -> Iterator[Weights]:
-    """On the first rank, the weights to save. Each is gathered, put on disk and mapped from there."""
-    is_all = not has_adapters(model)
-    state = model.state_dict(keep_vars=True)
-    wanted = dict.fromkeys(
-        w for w in state.values() if isinstance(w, torch.nn.Parameter) and (is_all or w.requires_grad)
-    )
-    gathered = holding.gather_each(model, wanted)
-    if not holding.ranks.is_first:
-        deque(gathered, maxlen=0)
-        yield {}
-        return
-    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as spill:
-        mapped = {id(weight): _spilled(next(gathered), Path(spill, str(n))) for n, weight in enumerate(wanted)}
-        yield {name: mapped.get(id(value), value) for name, value in state.items()}
-        mapped.clear()
-
-
-def _spilled(weight: Any, file: Path) -> torch.Tensor:
-    save_file({"weight": weight}, file)
-    return load_file(file)["weight"]
-
-
-def save_pieces(tensors: dict[str, torch.Tensor], folder: Path, ranks: Ranks) -> None:
+def _save_shards(tensors: dict[str, torch.Tensor], folder: Path, ranks: Ranks) -> None:
     """Each rank writes its own, as safetensors. The default writer would pickle."""
+    import torch.distributed.checkpoint as dcp  # It takes a second to import.
+
     writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
     try:
         dcp.save(tensors, storage_writer=writer, process_group=ranks.group)
@@ -157,8 +127,10 @@ def save_pieces(tensors: dict[str, torch.Tensor], folder: Path, ranks: Ranks) ->
         raise next(iter(error.failures.values()))[0] from None
 
 
-def load_pieces(folder: Path, weight_of: Callable[[str], torch.Tensor | None]) -> dict[str, torch.Tensor]:
+def _load_shards(folder: Path, weight_of: Callable[[str], torch.Tensor | None]) -> dict[str, torch.Tensor]:
     """Each tensor is sharded as its weight now is. Those that have no weight are not read."""
+    import torch.distributed.checkpoint as dcp
+
     reader = dcp.HuggingFaceStorageReader(str(folder))
     tensors = {}
     for key, stored in reader.read_metadata().state_dict_metadata.items():

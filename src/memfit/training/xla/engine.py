@@ -22,7 +22,7 @@ from memfit.core.measurement import Hardware
 from memfit.core.xla import XLA, XlaMetrics
 from memfit.data.corpus import Extent
 from memfit.savers.internals import CHECKPOINT_FUNCTION
-from memfit.tasks.batches import Batch
+from memfit.tasks.base.batches import Batch
 from memfit.training.checkpoints.weights import has_adapters
 from memfit.training.engine import Engine
 from memfit.training.meters import Meter, Reading
@@ -30,6 +30,8 @@ from memfit.training.xla.shapes import fixed_shape, forward, tracing
 from memfit.training.xla.step import XlaStep
 
 _LATE_STEPS_TO_WARN = 2  # One may be an epoch's short last batch, in a model that cannot have it filled.
+_HOST_OP = "aten::"
+_NANOSECONDS = 1e9
 
 
 class XlaEngine(Engine):
@@ -119,10 +121,8 @@ def _recompiling(metrics: XlaMetrics) -> str:
     )
 
 
-# JOINED: Checkpoint with torch_xla's function. Without its barrier, the compiler merges a block's two runs into one.
-
-
 def use_barriers(model: torch.nn.Module) -> None:
+    """Checkpoint with torch_xla's function. Without its barrier, the compiler merges a block's two runs into one."""
     for module in model.modules():
         if CHECKPOINT_FUNCTION in vars(module):
             setattr(module, CHECKPOINT_FUNCTION, _checkpointed)
@@ -139,13 +139,8 @@ def _checkpointed(block: Callable[..., Any], *args: Any) -> Any:
     return checkpoint(run, torch.zeros((), device="xla", requires_grad=True), *args, *keywords.values())
 
 
-# JOINED: torch_xla's counters, which run for the whole process, as totals over a run's steps.
-
-_HOST_OP = "aten::"
-_NANOSECONDS = 1e9
-
-
 def read_counters() -> XlaMetrics:
+    """They run for the whole process."""
     xla_model.wait_device_ops()
     compilations, compile_time = _count_and_sum("CompileTime")
     executions, execute_time = _count_and_sum("ExecuteTime")
@@ -177,9 +172,6 @@ def _count_and_sum(name: str) -> tuple[int, float]:
     return (metrics.metric_data(name) or (0, 0.0))[:2]
 
 
-# JOINED: What an XLA device says of its memory.
-
-
 class Memory(NamedTuple):
     used_bytes: int
     peak_bytes: int
@@ -195,9 +187,6 @@ def read_memory(device: torch.device) -> Memory:
         return Memory(used_bytes, peak_bytes, psutil.virtual_memory().total)
     figures = xla_model.get_memory_info(device)
     return Memory(figures["bytes_used"], figures["peak_bytes_used"], figures["bytes_limit"])
-
-
-# JOINED: An XLA device, behind the meters' interface.
 
 
 class XlaMeter(Meter):

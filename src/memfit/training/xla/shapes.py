@@ -2,13 +2,13 @@
 
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.nn.functional import pad
 
+from memfit.core.patches import replacing
 from memfit.data.corpus import Extent
-from memfit.tasks.batches import IGNORED_LABEL, Batch
+from memfit.tasks.base.batches import IGNORED_LABEL, Batch
 
 _SCORE_WEIGHTS = "score_weights"
 _BATCH_NORMS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d
@@ -70,4 +70,4 @@ def tracing() -> AbstractContextManager[object]:
     transformers otherwise reads each mask, to see if it could do without it. On XLA a read cuts the graph in two,
     and its answer chooses between graphs.
     """
-    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+    return replacing(torch.compiler, _is_compiling_flag=True)

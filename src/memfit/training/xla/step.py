@@ -3,6 +3,7 @@
 A number from Python may be built into a graph, so those that change are passed as tensors.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 import torch_xla
 
 from memfit.core.trace import Phase
-from memfit.tasks.batches import Batch
+from memfit.tasks.base.batches import Batch
+from memfit.tasks.base.task import task_of
 from memfit.training.step import TrainingStep, forward_context
 from memfit.training.xla.shapes import forward
 
@@ -45,7 +47,7 @@ class XlaStep(TrainingStep):
         """Its outputs end with it. A graph must produce every tensor that Python still holds."""
         on_phase("forward")
         with forward_context(self.job, self.recipe, self.device):
-            loss = forward(self.model, batch).loss * self._number(share)
+            loss = forward(functools.partial(task_of(self.job).forward, self.model), batch).loss * self._number(share)
         on_phase("backward")
         # Autograd makes its threads in a process's first backward, and has none for a device that starts after it.
         with torch.autograd.set_multithreading_enabled(False):
