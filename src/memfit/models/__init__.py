@@ -1,1 +1,1 @@
-"""Where models come from, how they are built, and the batches that their tasks take."""
+"""Where models come from, and how they are built, loaded, adapted and quantized."""

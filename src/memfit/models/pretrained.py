@@ -1,11 +1,11 @@
-"""Fill a job's model from a checkpoint, growing the weights that the job has made larger."""
+"""Pretrained weights: copy them into a job's model, grow those that the job has made larger, and fingerprint them."""
 
 import dataclasses
 import json
 import math
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,20 +13,32 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers.initialization import no_init_weights
 from transformers.utils import cached_file
 
 from memfit.core.errors import InputError, summarise
-from memfit.core.job import Job, Recipe
-from memfit.models.build import build_model, training_config
+from memfit.core.job import Job
+from memfit.models.build import training_config
 from memfit.models.config import make_config
 from memfit.models.sources import ModelSource
 
 _GROWN_OR_UNTIED = "vocab_size", "pad_token_id", "tie_word_embeddings", "n_positions", "position_embeddings"
+_POSITION_NAMES = "position", "pos_emb", "wpe"
+
+Fingerprint = dict[str, str]
+"""A CRC-32 for the weights, and one for each field of the config."""
+
+_WEIGHTS = "weights"
+# In the order in which `from_pretrained` looks for them.
+_WEIGHT_FILES = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
+# Saving a model again, or preparing it to generate, changes these and not its logits.
+_INCIDENTAL = "name_or_path", "_version", "dtype", "use_cache", "architectures", "gradient_checkpointing", "token_id"
+_INCIDENTAL_TABLES = "id2label", "label2id", "auto_map", "task_specific_params"
 
 
 @dataclass(frozen=True)
 class Start:
+    """The model that a run starts from."""
+
     model: Any
     job: Job
     new_weights: tuple[str, ...]
@@ -34,18 +46,25 @@ class Start:
     grown_weights: tuple[str, ...]
 
 
-def load_model(source: ModelSource, job: Job, recipe: Recipe, checkpoint: str | None = None) -> Start:
-    """From the source's own weights, or from a `checkpoint` of this very job.
+def load_model(source: ModelSource, job: Job, recipe: Any, checkpoint: str | None = None) -> Start:  # TEMP
+    from memfit.tasks.base.resolve import resolve
+    from memfit.training import assembly
 
-    The model is built as the forecast builds it, and then copied into. Mapped weights would lie at other alignments
-    than fresh ones, and that changes how matrix products round.
-    """
-    with no_init_weights():
-        model, job = build_model(source, job, recipe)
-    config = model.config if checkpoint else _stored_config(source, job)
-    place = (checkpoint, None) if checkpoint else (source.location, source.commit)
-    stored, report = _read(type(model), *place, config, model.dtype)
-    mismatched = sorted(entry[0] if isinstance(entry, tuple) else entry for entry in report["mismatched_keys"])
+    return assembly.load_model(resolve(source, job, recipe), checkpoint)
+
+
+def load_weights(
+    model: Any, source: ModelSource, job: Job, prepare_config: Callable[[Any], None], checkpoint: str | None
+) -> Start:
+    """The source's weights are read at their own sizes. `prepare_config` is the task's."""
+    if checkpoint:
+        stored, report = _read(model, checkpoint, None, model.config)
+    else:
+        kept = {name: value for name, value in job.set.items() if not name.endswith(_GROWN_OR_UNTIED)}
+        config = make_config(source, dataclasses.replace(job, set=kept, image_size=None))
+        prepare_config(config)
+        stored, report = _read(model, source.location, source.commit, training_config(config, job))
+    mismatched = sorted(name for name, *_ in report["mismatched_keys"])
     for name in (name for name in mismatched if name.startswith(f"{model.base_model_prefix}.")):
         raise InputError(
             f"The job changes the shape of {name}, so the weights of {job.model} no longer fit it. "
@@ -57,27 +76,10 @@ def load_model(source: ModelSource, job: Job, recipe: Recipe, checkpoint: str | 
     return Start(model, job, (*sorted(report["missing_keys"]), *mismatched), grown_weights)
 
 
-def _stored_config(source: ModelSource, job: Job) -> Any:
-    kept = {name: value for name, value in job.set.items() if not name.endswith(_GROWN_OR_UNTIED)}
-    from memfit.tasks.base.task import task_of  # TEMP
-
-    config = training_config(make_config(source, dataclasses.replace(job, set=kept, image_size=None)), job)
-    task_of(job).prepare_config(config)
-    return config
-
-
-def _read(
-    model_class: Any, location: str | None, commit: str | None, config: Any, dtype: torch.dtype
-) -> tuple[Any, dict[str, Any]]:
+def _read(like: Any, location: str | None, commit: str | None, config: Any) -> tuple[Any, dict[str, Any]]:
+    options = {"ignore_mismatched_sizes": True, "output_loading_info": True}
     try:
-        return model_class.from_pretrained(
-            location,
-            revision=commit,
-            config=config,
-            dtype=dtype,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
+        return type(like).from_pretrained(location, revision=commit, config=config, dtype=like.dtype, **options)
     except MemoryError:
         raise
     except Exception as error:
@@ -103,16 +105,12 @@ def _copy_weights(stored: Any, model: Any) -> tuple[str, ...]:
     return tuple(grown_weights)
 
 
-# JOINED: Make a pretrained weight larger: for new tokens, more positions or a larger image.
-
-_POSITION_NAMES = "position", "pos_emb", "wpe"
-
-
 def holds_positions(name: str) -> bool:
     return any(part in name for part in _POSITION_NAMES)
 
 
 def grown(name: str, weight: torch.Tensor, shape: torch.Size, owner: torch.nn.Module) -> torch.Tensor:
+    """For new tokens, more positions or a larger image."""
     is_positions = holds_positions(name)
     if is_positions and weight.dim() == 3 and weight.shape[::2] == shape[::2]:
         return _resampled_patches(weight, shape[1])
@@ -142,20 +140,8 @@ def _resampled_patches(table: torch.Tensor, rows: int) -> torch.Tensor:
     return torch.cat([table[:, :extra], resampled.movedim(1, 3).flatten(1, 2).to(table.dtype)], dim=1)
 
 
-# JOINED: Tell whether a model is still the one that a run started from, wherever it lies and however it is sharded.
-
-Fingerprint = dict[str, str]
-"""A CRC-32 for the weights, and one for each field of the config."""
-
-_WEIGHTS = "weights"
-# In the order in which `from_pretrained` looks for them.
-_WEIGHT_FILES = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
-# Saving a model again, or preparing it to generate, changes these and not its logits.
-_INCIDENTAL = "name_or_path", "_version", "dtype", "use_cache", "architectures", "gradient_checkpointing", "token_id"
-_INCIDENTAL_TABLES = "id2label", "label2id", "auto_map", "task_specific_params"
-
-
 def fingerprint(source: ModelSource, has_weights: bool = True, trust_remote_code: bool = False) -> Fingerprint:
+    """It tells whether a model is still the one that a run started from, wherever it lies and however it is sharded."""
     config = make_config(source, Job(source.location or "", trust_remote_code=trust_remote_code))
     checksums = {name: _checksum(value) for name, value in _fields(config.to_dict())}
     if not has_weights:

@@ -27,7 +27,7 @@ class ModelSource:
     options: dict[str, Any] = field(default_factory=dict)
     """A preset's own defaults for flags."""
     leaves_checkpointing: bool = False
-    """To a plan."""
+    """A plan decides on gradient checkpointing, whatever the config says."""
     commit: str | None = None
     """Of a hub model. All its files are read at this one."""
     revision: str | None = None
@@ -140,11 +140,10 @@ def _read_config(file: Path, name: str) -> dict[str, Any]:
     return fields
 
 
-# JOINED: Built-in architectures, from `presets.toml`, which work offline.
-
-
 @dataclass(frozen=True)
 class Preset:
+    """A built-in architecture, from `presets.toml`. It works offline."""
+
     name: str
     hub_ids: tuple[str, ...]
     parameters: int

@@ -1,4 +1,4 @@
-"""Build the model that a run trains: the forecast's, with real weights."""
+"""Set up a real run: find its weights, build the forecast's model with them, and size its job by its data."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from logging import ERROR, getLogger
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers.initialization import no_init_weights
 from transformers.utils import logging
 
 from memfit.core.data import Data
@@ -20,22 +20,23 @@ from memfit.core.options import flag_name
 from memfit.core.run import Schedule
 from memfit.data.corpus import Corpus
 from memfit.data.preparing import prepare
-from memfit.models.build import build_model
-from memfit.models.pretrained import Start, load_model
+from memfit.models.pretrained import Start, load_weights
 from memfit.models.sources import ModelSource, find_model
-from memfit.parallel.shards import Holding, keeping_only
-from memfit.pipeline.channel import RankPost
+from memfit.parallel.ranks import ALONE, Ranks
+from memfit.parallel.shards import keeping_only
+from memfit.parallel.strategy import strategy_of
+from memfit.tasks.base.resolve import ResolvedJob, resolve
 from memfit.training.checkpoints.weights import load_adapters
 from memfit.training.logs import require_tensorboard
 from memfit.training.workload import Workload
-
-# JOINED: Where a run's config, weights and tokenizer come from.
 
 _WEIGHT_FILES = "*.safetensors", "pytorch_model*.bin"
 
 
 @dataclass(frozen=True)
 class Origin:
+    """Where a run's config, tokenizer and weights come from."""
+
     source: ModelSource
     tokenizer_location: str | None
     has_weights: bool
@@ -67,28 +68,37 @@ def assemble(
     hardware: Hardware,
     checkpoint: Path | None = None,
     on_start: Callable[[Start], None] = lambda _: None,
-    holding: Holding | None = None,
+    ranks: Ranks = ALONE,
 ) -> Workload:
     """`on_start` sees the model on the host, before savers, adapters and quantization."""
+    ranks = getattr(ranks, "ranks", ranks) or ALONE  # TEMP
+    card = stand_in(hardware)
+    resolved = resolve(origin.source, job, recipe, card.backend)
     whole_checkpoint = str(checkpoint) if checkpoint and not job.lora else None
-
-    def make_model(source: ModelSource, job: Job, recipe: Recipe) -> tuple[Any, Job]:
-        with keeping_only(holding):
-            if origin.has_weights or whole_checkpoint:
-                start = load_model(source, job, recipe, whole_checkpoint)
-            else:
-                start = Start(*build_model(source, job, recipe), (), ())
-        on_start(start)
-        return start.model, start.job
-
-    workload = Workload.build(origin.source, job, recipe, stand_in(hardware), make_model)
+    with keeping_only(strategy_of(recipe).holding(ranks)):
+        if origin.has_weights or whole_checkpoint:
+            start = load_model(resolved, whole_checkpoint)
+        else:
+            start = Start(resolved.build_model(), resolved.job, (), ())
+    on_start(start)
+    workload = Workload.build(resolved, card, start.model)
     if checkpoint and job.lora and not job.quantize:  # Before they are sharded.
         load_adapters(workload.model, checkpoint)
-    channel = RankPost(holding.ranks) if holding and recipe.partition else None
-    workload = workload.loaded(torch.device(hardware.torch_name), channel=channel)
+    workload = workload.loaded(torch.device(hardware.torch_name), ranks=ranks)
     if checkpoint and job.quantize:  # Only now has it any.
         load_adapters(workload.model, checkpoint)
     return workload
+
+
+def load_model(resolved: ResolvedJob, checkpoint: str | None = None) -> Start:
+    """With the source's own weights, or with those of a `checkpoint` of this very job.
+
+    The model is built as the forecast builds it, and then copied into. Mapped weights would lie at other alignments
+    than fresh ones, and that changes how matmuls round.
+    """
+    with no_init_weights():
+        model = resolved.build_model()
+    return load_weights(model, resolved.source, resolved.job, resolved.task.prepare_config, checkpoint)
 
 
 @contextmanager
@@ -114,17 +124,15 @@ def quiet_libraries() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-# JOINED: What `train` and `merge` refuse before they read any data or weights.
-
-
 def check_flags(job: Job, recipe: Recipe, data: Data, schedule: Schedule) -> None:
+    """What `train` refuses before it reads any data or weights."""
     for name in ("lr", "weight_decay"):
         if name in job.optimizer_arg:
             raise InputError(f"--optimizer-arg: {name} has a flag of its own. Use {flag_name(name)}.")
     if data.packing and recipe.attention == "flash":
         raise InputError("--attention flash takes no mask, which --packing needs to keep examples apart. Use sdpa.")
     if job.eval_examples:
-        raise InputError("--eval-examples describes Trainer's pile of outputs, and train keeps none. Leave it out.")
+        raise InputError("--eval-examples sizes the outputs that Trainer keeps. train keeps none. Leave it out.")
     if schedule.tensorboard:
         require_tensorboard()
 
@@ -138,10 +146,8 @@ def check_output_spares(output: Path, source: Path, what: str) -> None:
         raise InputError(f"--output holds {what}. Give another folder.")
 
 
-# JOINED: The job whose batch is the worst that some data can make.
-
-
 def worst_job(corpus: Corpus) -> Job:
+    """The job whose batch is the worst that the data can make."""
     job = corpus.job
     extents = [examples.extent for examples in (corpus.training, corpus.evaluation) if examples is not None]
     padding: Padding = "padded" if any(extent.is_padded for extent in extents) else "none"
