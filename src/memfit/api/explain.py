@@ -46,6 +46,7 @@ def explain(
     device: str | Device | None = None,
     *,
     memory: str | int | None = None,
+    encoding: str | None = None,
     compare: File | None = None,
     device_index: int | None = None,
     fixes: bool = True,

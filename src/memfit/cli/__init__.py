@@ -1,1 +1,1 @@
-"""The `memfit` command: one thin file per verb."""
+"""The `memfit` command: one small file for each subcommand, listed in `main.py`."""

@@ -1,31 +1,37 @@
 """`memfit calibrate`."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
 
 from rich.console import Console
 
 from memfit.api.plan import calibrate
-from memfit.cli import output
-from memfit.cli.flags import JsonFlag, text_flag
-from memfit.reports import json_output
-from memfit.reports.plan import calibration_view
-
-DeviceFlag: Any = text_flag("NAME", "cpu, cuda or cuda:N. When absent, a GPU if any.")
+from memfit.cli.command import Command
+from memfit.cli.output import answer
+from memfit.core.calibration import Calibration
+from memfit.reports.view import Block, Notes, Table
 
 
-@dataclass(frozen=True)
-class Calibrate:
-    """Measure this machine's speed, in under a minute, for predictions of time. Run it while the device is idle."""
+def command() -> Command:
+    summary = "Measure this machine's speed, in under a minute, to predict step times. Run it while the device is idle."
+    parser = Command("calibrate", _run, summary)
+    parser.add("--device", "NAME", "cpu, cuda or cuda:N. When absent, a GPU if there is one.")
+    parser.add_common("--json")
+    return parser
 
-    device: DeviceFlag = None
-    json: JsonFlag = False
 
-    def run(self) -> int:
-        with Console(stderr=True).status("Measuring"):
-            calibration = calibrate(self.device)
-        if self.json:
-            print(json_output.dump_fields(calibration))
-        else:
-            output.show(calibration_view(calibration))
-        return output.DONE
+def _run(device: str | None, json: bool) -> int:
+    with Console(stderr=True).status("Measuring"):
+        calibration = calibrate(device)
+    return answer(json, calibration, _view(calibration))
+
+
+def _view(calibration: Calibration) -> Iterator[Block]:
+    speed = calibration.speed
+    matmuls = ((name.partition("/")[2], rate) for name, rate in speed.work_per_second.items() if "product/" in name)
+    rows = [(f"Matmul, {dtype}", f"{rate / 1e9:,.0f}", "GFLOP/s") for dtype, rate in matmuls]
+    rates = {"Memory bandwidth": speed.memory_bytes_per_second, "Copies to the host": speed.link_bytes_per_second}
+    rows += [(name, f"{rate / 1e9:,.1f}", "GB/s") for name, rate in rates.items() if rate]
+    rows.append(("Overhead of each op", f"{speed.launch_seconds * 1e6:.1f}", "microseconds"))
+    yield Table(f"Measured on {calibration.device}", ("", ">", ""), rows)
+    use = "To predict for this device on another machine, copy the file to the same folder there."
+    yield Notes("Saved", (calibration.file, f"Times will be predicted from {speed.basis}.", use))

@@ -1,57 +1,63 @@
-"""`memfit estimate`."""
+"""`memfit estimate`, for a model or for a script."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from memfit.api.estimate import cards_for, forecasts
-from memfit.api.request import Sweep
+from memfit.api.request import LINK_OPTIONS, Sweep
+from memfit.api.scripts import estimate_script
 from memfit.cli import output
-from memfit.cli.flags import (
-    DataFlags,
-    HtmlFlag,
-    JsonFlag,
-    LinkFlags,
-    ModelOrPlanArgument,
-    PlanFlag,
-    SweptJobFlags,
-    SweptRecipeFlags,
-    options_of,
-    text_flag,
-)
-
-DeviceFlag: Any = text_flag("NAME", "A card from `memfit devices`, or cpu.")
-DevicesFlag: Any = text_flag("NAME[,...]", "A card from `memfit devices`, or cpu. A list gives one result each.")
-MemoryFlag: Any = text_flag(
-    "SIZE", "The card's memory, such as 24GiB: for a card that is not listed, or to change one."
-)
-HostMemoryFlag: Any = text_flag("SIZE", "The machine's RAM, as a second budget.")
-MarginFlag: Any = text_flag("SIZE|P%", "The headroom that `fits` takes. When absent, 5%, and more on unchecked paths.")
+from memfit.cli.command import MODEL_HELP, Command
+from memfit.core.data import Data
+from memfit.core.device import Links
+from memfit.core.job import Job, Recipe
+from memfit.scripts.launch import Interrupted
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """Predict a training job's memory, with no GPU and no weights.
+def command() -> Command:
+    parser = Command("estimate", _run, "Predict a training job's memory, with no GPU and no weights.")
+    parser.describe(
+        "Example", "memfit estimate llama-3.2-1b --device a100-80gb --batch 4,8,16 --seq 2048 --precision bf16"
+    )
+    parser.describe("--device, --batch, --seq and --attention take lists, which give one result for each combination.")
+    parser.describe("For your own script", "memfit estimate --device a100-40gb -- python train.py")
+    parser.describe("For the flags that go with a script", "memfit estimate --help --")
+    parser.add("model", "MODEL", MODEL_HELP, nargs="?")
+    parser.add("--device", "NAME[,...]", "A GPU from `memfit devices`, or cpu.")
+    parser.add_common("--plan", "--memory", "--host-memory", "--margin", "--json", "--html")
+    parser.add_fields(Job, Recipe, Data, Links)
+    return parser
 
-    Example: memfit estimate llama-3.2-1b --device a100-80gb --batch 4,8,16 --seq 2048 --precision bf16
 
-    For your own script: memfit estimate --device a100-40gb -- python train.py
-    """
+def _run(model: str | None, json: bool, html: str | None, **options: Any) -> int:
+    outlet = output.Outlet.checked(json, html, options["plan"], options.get("data"))
+    device, memory, host_memory, margin = map(options.pop, ("device", "memory", "host_memory", "margin"))
+    links = {name: options.pop(name, None) for name in LINK_OPTIONS}
+    sweep = Sweep.read(model, options)
+    gpus = cards_for(sweep, device, memory, host_memory, links, margin)
+    return outlet.send_sweep("Simulating", len(gpus) * sweep.size, forecasts(sweep, gpus))
 
-    job: SweptJobFlags
-    recipe: SweptRecipeFlags
-    files: DataFlags
-    links: LinkFlags
-    model: ModelOrPlanArgument = None
-    plan: PlanFlag = None
-    device: DevicesFlag = None
-    memory: MemoryFlag = None
-    host_memory: HostMemoryFlag = None
-    margin: MarginFlag = None
-    json: JsonFlag = False
-    html: HtmlFlag = None
 
-    def run(self) -> int:
-        outlet = output.Outlet.checked(self.json, self.html, self.plan, self.files.data)
-        sweep = Sweep.read(self.model, options_of(self.job, self.recipe, self.files) | {"plan": self.plan})
-        cards = cards_for(sweep, self.device, self.memory, self.host_memory, options_of(self.links), self.margin)
-        return outlet.send_sweep("Simulating", len(cards) * sweep.size, forecasts(sweep, cards))
+def script_command() -> Command:
+    summary = "Run a training script, unchanged, on a simulated GPU, and predict its memory."
+    parser = Command("estimate", _run_script, summary, takes_script=True)
+    parser.describe("Example", "memfit estimate --device a100-40gb -- python train.py --their --flags")
+    parser.describe("On several GPUs", "memfit estimate --device a100-40gb -- torchrun --nproc-per-node 4 train.py")
+    parser.add("--device", "NAME", "A GPU from `memfit devices`.")
+    parser.add("--devices", "N", "How many GPUs the script sees. Not needed if a launcher is given a process count.")
+    parser.add("--steps", "N|all", "Run this many optimizer steps. When absent, until the peak has settled.")
+    parser.add("--timeout", "TIME", "Stop the script after this long, such as 90s or 10m, and report what is known.")
+    parser.add("--alloc-conf", "SETTINGS", "The script's PYTORCH_ALLOC_CONF, unless it sets its own.")
+    parser.add_common("--memory", "--host-memory", "--margin", "--json", "--html")
+    return parser
+
+
+def _run_script(script: list[str], json: bool, html: str | None, **options: Any) -> int:
+    outlet = output.Outlet.checked(json, html)
+    try:
+        forecast = estimate_script(script, stdout=output.STDERR if json else None, **options)
+    except Interrupted as interruption:
+        forecast = interruption.forecast
+    if not json:
+        print()
+    outlet.send([forecast])
+    return output.exit_status([forecast])

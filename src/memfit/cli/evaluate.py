@@ -1,38 +1,33 @@
 """`memfit evaluate`."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from memfit.api.train import evaluate
-from memfit.cli import output
-from memfit.cli.flags import DataFlags, JsonFlag, ModelArgument, ScoringJobFlags, ScoringRecipeFlags, options_of, switch
-from memfit.cli.measure import DeviceFlag
-from memfit.reports import json_output
-from memfit.reports.run import scores_view
+from memfit.cli.command import MODEL_HELP, REAL_DEVICE_HELP, Command
+from memfit.cli.output import answer
+from memfit.core.data import Data
+from memfit.core.job import Job, Recipe
+from memfit.reports.run import scores_table
 
-CheckpointsFlag: Any = switch("Score each checkpoint in the folder, in place of its final model.")
+_FOR_SCORING = (
+    *("task", "seq", "target_seq", "image_size", "global_tokens", "window", "dilation", "extend_positions"),
+    *("padding", "precision", "eval_batch", "eval_generate", "eval_beams", "set", "trust_remote_code", "revision"),
+    *("batch", "attention", "loss", "chunk_tokens", "tiling", "tile_tokens"),
+)
 
 
-@dataclass(frozen=True)
-class Evaluate:
-    """Score a model, or all the checkpoints of a run, on held-out data.
+def command() -> Command:
+    parser = Command("evaluate", _run, "Score a model, or all the checkpoints of a run, on held-out data.")
+    parser.describe("Example", "memfit evaluate out --data test.txt --checkpoints")
+    parser.add("model", "MODEL", MODEL_HELP)
+    parser.add("--checkpoints", "", "Score each checkpoint in the folder, in place of its final model.")
+    parser.add("--device", "NAME", REAL_DEVICE_HELP)
+    parser.add_common("--json")
+    parser.add_fields(Data)
+    parser.add_fields(Job, Recipe, only=_FOR_SCORING)
+    return parser
 
-    Example: memfit evaluate out --data test.txt --checkpoints
-    """
 
-    model: ModelArgument
-    files: DataFlags
-    job: ScoringJobFlags
-    recipe: ScoringRecipeFlags
-    checkpoints: CheckpointsFlag = False
-    device: DeviceFlag = None
-    json: JsonFlag = False
-
-    def run(self) -> int:
-        options = options_of(self.files, self.job, self.recipe)
-        scores = evaluate(self.model, device=self.device, checkpoints=self.checkpoints, **options)
-        if self.json:
-            print(json_output.dump("results", scores))
-        else:
-            output.show(scores_view(scores))
-        return output.DONE
+def _run(json: bool, **options: Any) -> int:
+    scores = evaluate(**options)
+    return answer(json, scores, [scores_table("", "model", [score.model for score in scores], scores)])

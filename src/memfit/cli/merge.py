@@ -1,47 +1,27 @@
 """`memfit merge`."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any
-
-import tyro
-
 from memfit.api.train import merge
-from memfit.cli import output
-from memfit.cli.flags import JsonFlag, switch, text_flag
+from memfit.cli.command import Command
+from memfit.cli.output import answer
 from memfit.core.errors import InputError
-from memfit.reports import json_output
 from memfit.reports.view import Headline
 
-AdaptersArgument: Any = Annotated[
-    tyro.conf.Positional[str],
-    tyro.conf.arg(
-        metavar="DIR", help="A run's folder or checkpoint, or any with peft's adapters.", help_behavior_hint=""
-    ),
-]
-OutputFlag: Any = text_flag("DIR", "The folder for the whole model. Required.", alias="-o")
-BaseFlag: Any = text_flag("MODEL", "The adapters' base, if it is not where they say.")
-OverwriteFlag: Any = switch("Replace the model in the output folder.")
+_EXAMPLE = "memfit merge out --output merged"
 
 
-@dataclass(frozen=True)
-class Merge:
-    """Fold LoRA adapters into their base, or copy the model out of a checkpoint.
+def command() -> Command:
+    parser = Command("merge", _run, "Merge LoRA adapters into their base model, or copy the model out of a checkpoint.")
+    parser.describe("Example", _EXAMPLE)
+    parser.add("adapters", "DIR", "A run's folder, a checkpoint, or any folder with peft adapters.")
+    parser.add("-o --output", "DIR", "The folder for the merged model. Required.")
+    parser.add("--base", "MODEL", "The base model, if it is not where the adapters' config says.")
+    parser.add("--overwrite", "", "Replace the model in the output folder.")
+    parser.add_common("--json")
+    return parser
 
-    Example: memfit merge out --output merged
-    """
 
-    model: AdaptersArgument
-    output: OutputFlag = None
-    base: BaseFlag = None
-    overwrite: OverwriteFlag = False
-    json: JsonFlag = False
-
-    def run(self) -> int:
-        if self.output is None:
-            raise InputError("merge needs a folder for the result, as in: memfit merge out --output merged")
-        folder = merge(self.model, self.output, base=self.base, overwrite=self.overwrite)
-        if self.json:
-            print(json_output.dump_fields({"output": folder}))
-        else:
-            output.show([Headline("fits", f"The model is in {folder}.")])
-        return output.DONE
+def _run(adapters: str, output: str | None, base: str | None, overwrite: bool, json: bool) -> int:
+    if output is None:
+        raise InputError(f"merge needs a folder for the result, as in: {_EXAMPLE}")
+    folder = merge(adapters, output, base=base, overwrite=overwrite)
+    return answer(json, {"output": folder}, [Headline("fits", f"The model is in {folder}.")])

@@ -1,4 +1,4 @@
-"""Where a command's words go: results to stdout and to a page, progress and errors to stderr."""
+"""Where a command's output goes: results to stdout and to a page, progress and errors to stderr."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
+from rich.text import Text
 
 from memfit.core.errors import InputError, MemfitError
 from memfit.core.forecast import Forecast
 from memfit.core.measurement import Measurement
 from memfit.core.options import naming_flag
 from memfit.core.secrets import Secrets
-from memfit.reports import json_output, terminal
+from memfit.reports import terminal
 from memfit.reports.html import check_page_file, save_page
-from memfit.reports.showing import report_of
-from memfit.reports.view import Block, for_terminal
+from memfit.reports.render import json_text, report_of
+from memfit.reports.view import Section, count, printable
 
 DONE, NOTHING_FITS, FAILED, NOT_SURE, INTERRUPTED = 0, 1, 2, 3, 130
 STDERR = 2
@@ -30,7 +31,7 @@ class Outlet:
 
     @classmethod
     def checked(cls, as_json: bool, html: str | None, *others: str | None) -> "Outlet":
-        """Made before the work. `others` are the paths that the command reads or writes besides."""
+        """Made before the work. `others` are the other paths that the command reads or writes."""
         if html is None:
             return cls(as_json, None)
         with naming_flag("html"):
@@ -41,29 +42,28 @@ class Outlet:
 
     def send(self, result: Any, plan_file: str | None = None) -> None:
         """The page comes first, since a reader such as `head` may end the command. Its failure loses no figures."""
-        report = report_of(result, plan_file)
+        report = None
         try:
+            if self.page or not self.as_json:
+                report = report_of(result, plan_file)
             if self.page and report:
                 save_page(self.page, report)
         finally:
-            if self.as_json:
-                print(json_output.dump_fields({"results": result} if isinstance(result, list) else result))
-            elif report:
-                show(for_terminal(report.sections))
+            answer(self.as_json, result, report.sections if report else ())
         if self.page and report:
             shown = self.page.relative_to(Path.cwd()) if self.page.is_relative_to(Path.cwd()) else self.page
-            Console(stderr=True).print(terminal.literal(f"The page is in {shown}"), soft_wrap=True)
+            Console(stderr=True).print(Text(printable(f"The page is in {shown}")), soft_wrap=True)
 
-    def send_sweep(self, verb: str, count: int, coming: Iterator[Forecast | Measurement]) -> int:
+    def send_sweep(self, verb: str, total: int, coming: Iterator[Forecast | Measurement]) -> int:
         """Returns the exit status. What was finished before an error or Ctrl-C is still sent."""
         console, results = Console(stderr=True), []
         try:
-            for number in range(1, count + 1):
-                with console.status(verb + f" {number} of {count}" * (count > 1)):  # Only in a terminal.
+            for number in range(1, total + 1):
+                with console.status(verb + f" {number} of {total}" * (total > 1)):  # Only in a terminal.
                     results.append(next(coming))
         except KeyboardInterrupt:
             self.send(results)
-            complain(f"Interrupted, with {len(results)} size{'s' * (len(results) != 1)} finished.")
+            complain(f"Interrupted, with {count(len(results), 'size')} finished.")
             return INTERRUPTED
         except MemfitError:
             if results:
@@ -79,11 +79,18 @@ def exit_status(results: Iterable[Forecast | Measurement]) -> int:
     return DONE if "fits" in verdicts else NOT_SURE if verdicts - {"does-not-fit"} else NOTHING_FITS
 
 
-def show(blocks: Iterable[Block]) -> None:
-    terminal.show(blocks, Console(highlight=False))
+def answer(as_json: bool, result: Any, view: Iterable[Section]) -> int:
+    if as_json:
+        print(json_text(result))
+    else:
+        show(view)
+    return DONE
+
+
+def show(view: Iterable[Section]) -> None:
+    terminal.show(view, Console(highlight=False))
 
 
 def complain(message: str) -> None:
-    Console(stderr=True).print(
-        terminal.literal("error: ", "bold red"), terminal.literal(Secrets().hide(message)), sep="", soft_wrap=True
-    )
+    text = Text.assemble(("error: ", "bold red"), printable(Secrets().hide(message)))
+    Console(stderr=True).print(text, soft_wrap=True)

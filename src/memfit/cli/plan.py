@@ -1,105 +1,77 @@
 """`memfit plan`, for a model or for a script."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from memfit.api.plan import Question
-from memfit.api.request import read_devices
-from memfit.cli import output
-from memfit.cli.estimate import HostMemoryFlag, MarginFlag, MemoryFlag
-from memfit.cli.flags import (
-    DataFlags,
-    GoalFlags,
-    HtmlFlag,
-    JobFlags,
-    JsonFlag,
-    LinkFlags,
-    ModelArgument,
-    RecipeFlags,
-    options_of,
-    text_flag,
-)
-from memfit.cli.output import Outlet
-from memfit.core.device import Device
+from memfit.api.request import LINK_OPTIONS, read_devices
+from memfit.cli.command import MODEL_HELP, Command
+from memfit.cli.output import INTERRUPTED, STDERR, Outlet, complain, exit_status
+from memfit.core.data import Data
+from memfit.core.device import Links
+from memfit.core.job import Job, Recipe
 from memfit.core.options import naming_flag
-from memfit.core.plan import Advice, check_replaceable, save_plan
+from memfit.core.plan import Advice, Goal, check_replaceable, save_plan
 from memfit.core.storing import check_writable
-from memfit.reports.plan import recipe_flags
-
-DevicesFlag: Any = text_flag("NAME[,...]", "A card from `memfit devices`, or cpu. Several are ranked.")
-OutputFlag: Any = text_flag("FILE", "Save the plan there.", alias="-o")
+from memfit.reports.flags import recipe_flags
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Planning:
-    goal: GoalFlags
-    job: JobFlags
-    recipe: RecipeFlags
-    links: LinkFlags
-    device: DevicesFlag = None
-    memory: MemoryFlag = None
-    host_memory: HostMemoryFlag = None
-    margin: MarginFlag = None
-    output: OutputFlag = None
-    json: JsonFlag = False
-    html: HtmlFlag = None
-
-    def _answer(self, ask: Callable[[list[Device], dict[str, Any]], Question], *more_flags: Any) -> int:
-        if self.output is not None:
-            with naming_flag("output"):
-                check_replaceable(check_writable(self.output))
-        outlet = Outlet.checked(self.json, self.html, self.output)
-        typed = options_of(self.goal, self.job, self.recipe, *more_flags)
-        options = {name: value for name, value in typed.items() if value is not False and value != ()}
-        question = ask(
-            read_devices(self.device, self.memory, self.host_memory, options_of(self.links), self.margin), options
-        )
-        try:
-            advice = question.advise(quiet=False)
-        except KeyboardInterrupt:
-            return self._interrupted(question, outlet)
-        if advice.results[0].is_worth_trying and self.output:
-            save_plan(question.plan_of(advice), self.output)
-        outlet.send(advice, self.output)
-        return output.exit_status(advice.results[:1])
-
-    def _interrupted(self, question: Question, outlet: Outlet) -> int:
-        found = question.planner.so_far()
-        if isinstance(found, Advice):
-            outlet.send(found)
-            best = "The above is the best so far."
-        elif found:
-            best = f"The best so far is {recipe_flags(found.recipe)}, which no full simulation has confirmed to fit."
-        else:
-            best = "No recipe had been found yet."
-        output.complain(f"Interrupted, so no plan was saved. {best}")
-        return output.INTERRUPTED
+def command() -> Command:
+    parser = Command("plan", _run, "Find the fastest recipe that fits, without changing what the model learns.")
+    example = "memfit plan led-large --device p100 --seq 16384 --precision amp-fp16 --global-batch 8 -o plan.json"
+    parser.describe("Example", example)
+    parser.describe("A recipe flag fixes that setting, and the planner chooses the others.")
+    parser.describe("For a script with a Trainer", "memfit plan --device t4 -- python train.py")
+    parser.describe("For the flags that go with a script", "memfit plan --help --")
+    parser.add("model", "MODEL", MODEL_HELP)
+    _add_flags(parser)
+    parser.add_fields(Data)
+    return parser
 
 
-@dataclass(frozen=True, kw_only=True)
-class PlanModel(_Planning):
-    """Find the fastest recipe that fits, and keep the training the same.
-
-    Example: memfit plan led-large --device p100 --seq 16384 --precision amp-fp16 --global-batch 8 -o plan.json
-
-    A flag of the recipe fixes that knob. For a script with a Trainer: memfit plan --device t4 -- python train.py
-    """
-
-    model: ModelArgument
-    files: DataFlags
-
-    def run(self) -> int:
-        return self._answer(lambda devices, options: Question.about_model(self.model, devices, options), self.files)
+def script_command() -> Command:
+    summary = "Find the fastest recipe for the Trainer that a script makes. A job flag overrides what is read from it."
+    parser = Command("plan", _run, summary, takes_script=True)
+    parser.describe("Example", "memfit plan --device t4 -o plan.json -- python train.py --their --flags")
+    _add_flags(parser)
+    return parser
 
 
-@dataclass(frozen=True, kw_only=True)
-class PlanScript(_Planning):
-    """Find the fastest recipe for the Trainer that a script makes. A job flag overrides what is read from it.
+def _add_flags(parser: Command) -> None:
+    parser.add("--device", "NAME[,...]", "A GPU from `memfit devices`, or cpu. Of several, the smallest that fits.")
+    parser.add("-o --output", "FILE", "Save the plan there.")
+    parser.add_common("--memory", "--host-memory", "--margin", "--json", "--html")
+    parser.add_fields(Goal, Job, Recipe, Links)
 
-    Example: memfit plan --device t4 -o plan.json -- python train.py --their --flags
-    """
 
-    def run(self, command: Sequence[str]) -> int:
-        stdout = output.STDERR if self.json else None
-        return self._answer(lambda devices, options: Question.about_script(command, devices, options, stdout))
+def _run(output: str | None, json: bool, html: str | None, script: list[str] | None = None, **options: Any) -> int:
+    if output is not None:
+        with naming_flag("output"):
+            check_replaceable(check_writable(output))
+    outlet = Outlet.checked(json, html, output, options.get("data"))
+    device, memory, host_memory, margin = map(options.pop, ("device", "memory", "host_memory", "margin"))
+    gpus = read_devices(device, memory, host_memory, {name: options.pop(name, None) for name in LINK_OPTIONS}, margin)
+    if script is None:
+        question = Question.about_model(options.pop("model"), gpus, options)
+    else:
+        question = Question.about_script(script, gpus, options, STDERR if json else None)
+    try:
+        advice = question.advise(quiet=False)
+    except KeyboardInterrupt:
+        return _interrupted(question, outlet)
+    if advice.results[0].is_worth_trying and output:
+        save_plan(question.plan_of(advice), output)
+    outlet.send(advice, output)
+    return exit_status(advice.results[:1])
+
+
+def _interrupted(question: Question, outlet: Outlet) -> int:
+    found = question.planner.so_far()
+    if isinstance(found, Advice):
+        outlet.send(found)
+        best = "The above is the best so far."
+    elif found:
+        best = f"The best so far is {recipe_flags(found.recipe)}, which no full simulation has confirmed to fit."
+    else:
+        best = "No recipe had been found yet."
+    complain(f"Interrupted, so no plan was saved. {best}")
+    return INTERRUPTED

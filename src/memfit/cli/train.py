@@ -1,69 +1,43 @@
 """`memfit train`."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from memfit.api.request import given
 from memfit.api.train import train
-from memfit.cli import output
-from memfit.cli.estimate import MarginFlag
-from memfit.cli.flags import (
-    DataFlags,
-    HtmlFlag,
-    JobFlags,
-    JsonFlag,
-    ModelOrPlanArgument,
-    PlanFlag,
-    RecipeFlags,
-    ScheduleFlags,
-    options_of,
-    text_flag,
-)
-from memfit.cli.measure import DeviceFlag, MemoryFlag
-from memfit.cli.output import Outlet
+from memfit.cli.command import MODEL_HELP, REAL_DEVICE_HELP, Command
+from memfit.cli.output import DONE, INTERRUPTED, Outlet
+from memfit.core.data import Data
+from memfit.core.job import Job, Recipe
+from memfit.core.run import Schedule
 from memfit.process.ranks import RankInfo
 from memfit.reports.html import PAGE_SUFFIXES
 
-OutputFlag: Any = text_flag("DIR", "The folder for the model, its checkpoints and its metrics. Required.", alias="-o")
-GlobalBatchFlag: Any = text_flag("N", "Examples in each optimizer step. The fastest recipe that fits is planned.")
+
+def command() -> Command:
+    parser = Command("train", _run, "Fine-tune a model on your files, after checking that the job fits.")
+    parser.describe("Example", "memfit train distilgpt2 --data notes.txt --output out")
+    parser.add("model", "MODEL", MODEL_HELP, nargs="?")
+    parser.add("-o --output", "DIR", "The folder for the model, its checkpoints and its metrics. Required.")
+    parser.add("--global-batch", "N", "Examples in each optimizer step. train then finds the fastest recipe that fits.")
+    parser.add("--device", "NAME", REAL_DEVICE_HELP)
+    parser.add_common("--plan", "--memory", "--margin", "--json", "--html")
+    parser.add_fields(Data, Schedule, Job, Recipe)
+    return parser
 
 
-@dataclass(frozen=True)
-class Train:
-    """Fine-tune a model on your files, after checking that the job fits.
+def _run(json: bool, html: str | None, **options: Any) -> int:
+    is_shown = (rank_info := RankInfo.from_launcher()) is None or rank_info.rank == 0
+    outlet = _outlet(json, html, options) if is_shown else None
+    summary = train(**options)
+    if outlet:
+        outlet.send(summary)
+    return DONE if summary.steps == summary.total_steps else INTERRUPTED
 
-    Example: memfit train distilgpt2 --data notes.txt --output out
-    """
 
-    files: DataFlags
-    schedule: ScheduleFlags
-    job: JobFlags
-    recipe: RecipeFlags
-    model: ModelOrPlanArgument = None
-    plan: PlanFlag = None
-    global_batch: GlobalBatchFlag = None
-    output: OutputFlag = None
-    device: DeviceFlag = None
-    memory: MemoryFlag = None
-    margin: MarginFlag = None
-    json: JsonFlag = False
-    html: HtmlFlag = None
-
-    def run(self) -> int:
-        is_shown = (rank_info := RankInfo.from_launcher()) is None or rank_info.rank == 0
-        outlet = self._outlet() if is_shown else None
-        options = options_of(self.files, self.schedule, self.job, self.recipe) | {"plan": self.plan}
-        options |= given({"global_batch": self.global_batch, "margin": self.margin}, ["global_batch", "margin"])
-        summary = train(self.model, output=self.output, device=self.device, memory=self.memory, **options)
-        if outlet:
-            outlet.send(summary)
-        return output.DONE if summary.steps == summary.total_steps else output.INTERRUPTED
-
-    def _outlet(self) -> Outlet:
-        """A page may go in the output folder, which the run itself checks and makes."""
-        if self.html and self.output:
-            page, folder = (Path(name).expanduser().resolve() for name in (self.html, self.output))
-            if folder == page.parent and page.suffix.lower() in PAGE_SUFFIXES and not folder.exists():
-                return Outlet(self.json, page)
-        return Outlet.checked(self.json, self.html, self.output, self.plan, self.files.data, self.files.eval_data)
+def _outlet(json: bool, html: str | None, options: dict[str, Any]) -> Outlet:
+    """A page may go in the output folder, which the run itself checks and makes."""
+    if html and options["output"]:
+        page, folder = (Path(name).expanduser().resolve() for name in (html, options["output"]))
+        if folder == page.parent and page.suffix.lower() in PAGE_SUFFIXES and not folder.exists():
+            return Outlet(json, page)
+    return Outlet.checked(json, html, *map(options.get, ("output", "plan", "data", "eval_data")))

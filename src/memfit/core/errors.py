@@ -2,10 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from memfit.core.forecast import Forecast
+from typing import Any
 
 _LIST_ALL_UP_TO = 8
 
@@ -19,7 +16,7 @@ class InputError(MemfitError, ValueError):
 
 
 class SimulationError(MemfitError):
-    """The step ran into something whose memory the simulator cannot size."""
+    """The job does something whose memory the simulator cannot predict."""
 
 
 class WorkerError(MemfitError):
@@ -27,9 +24,9 @@ class WorkerError(MemfitError):
 
 
 class DoesNotFitError(MemfitError):
-    """A run was checked before its start, and would not fit."""
+    """A run was checked before its start, and would not fit. Its `forecast` is the `Forecast` that says so."""
 
-    def __init__(self, message: str, forecast: "Forecast") -> None:
+    def __init__(self, message: str, forecast: Any) -> None:
         super().__init__(message)
         self.forecast = forecast
 

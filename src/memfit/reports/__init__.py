@@ -1,1 +1,1 @@
-"""One view model of a forecast, rendered for the terminal and as JSON."""
+"""Each result becomes a view (`view.py`), which is rendered for the terminal or as HTML. `render.py` is the way in."""

@@ -1,14 +1,16 @@
-"""How each chart of a view is painted. Patterns, markers and dashes repeat whatever a colour says."""
+"""Draw a view's charts with matplotlib, as SVG that scales, takes the page's text colour and has tooltips.
 
-import functools
+Patterns, markers and dashes repeat whatever a colour says.
+"""
+
 import io
 import math
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, groupby
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Any
 from xml.etree import ElementTree
 
 import matplotlib.style
@@ -22,15 +24,13 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from memfit.core.forecast import TimelinePoint
 from memfit.core.units import GIB, KIB, MIB, format_bytes, format_seconds
-from memfit.reports.terminal import literal
-from memfit.reports.view import Axis, Chart, Gantt, Limit, Plot, Series, Timeline
-
-# JOINED: Have matplotlib draw a chart, and make its SVG fit for a page: scalable, in the page's ink, with hints.
+from memfit.reports.view import Axis, Chart, Gantt, Limit, Plot, Series, Timeline, printable
 
 WIDE, NARROW = (930, 360), (360, 340)  # In CSS pixels, which the SVG's points stand for.
-INK = "#010203"  # Stands for the colour of the page's text, which only the browser knows.
+_INK = "#010203"  # Stands for the colour of the page's text, which only the browser knows.
 
 _POINTS_PER_INCH = 72
+_INKED = "text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color", "grid.color"
 _STYLE: dict[str, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -43,14 +43,35 @@ _STYLE: dict[str, Any] = {
     "legend.frameon": False,
     "legend.columnspacing": 1.2,
     "legend.handletextpad": 0.5,
-    **dict.fromkeys(
-        ("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color", "grid.color"), INK
-    ),
+    **dict.fromkeys(_INKED, _INK),
 }
+# Okabe and Ito's palette, which stays distinct under each common colour blindness.
+_BLUE, _ORANGE, _GREEN = "#0072b2", "#e69f00", "#009e73"
+_P_INK, _SKY, _RED, _YELLOW = "#cc79a7", "#56b4e9", "#d55e00", "#f0e442"
+_GREY, _HATCH = "#8c8c8c", "#00000070"
+_LAYERS = {  # From the bottom: the steadier, the lower.
+    "context": (_GREY, ""),
+    "weights": (_BLUE, ""),
+    "optimizer_state": (_SKY, "///"),
+    "gradients": (_GREEN, "\\\\\\\\"),
+    "activations": (_ORANGE, ""),
+    "logits": (_P_INK, "xxx"),
+    "temporaries": (_YELLOW, ".."),
+    "allocated": (_BLUE, ""),
+    "cache": (f"{_GREY}40", ""),
+}
+# Six colours, seven markers and four dashes, so that no two of a sweep's lines look alike.
+_LINE_LOOKS = (_BLUE, _RED, _GREEN, _P_INK, _ORANGE, _SKY), "os^DvPX", ("-", "--", "-.", ":")
+_CHIP = {"facecolor": "white", "alpha": 0.85, "linewidth": 0, "pad": 2}
+_SHORT_NAMES = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
+_FARTHEST_LIMIT = 4  # Times the highest figure. A limit above that would flatten the chart.
+_WIDEST_LINEAR_RANGE = 12
+_LABEL_GAP = 7  # Between a mark and its label, in points.
+_FARTHEST_ROWS = 4
 
 
 @dataclass
-class Canvas:
+class _Canvas:
     axes: Axes
     is_narrow: bool
     hints: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -58,20 +79,21 @@ class Canvas:
     def hint(self, artist: Artist, words: str, css_class: str = "") -> None:
         """Show the words when the pointer rests on the artist."""
         artist.set_gid(name := f"hint-{len(self.hints)}")
-        self.hints[name] = literal(words).plain, f"hinted {css_class}".strip()
+        self.hints[name] = printable(words), f"hinted {css_class}".strip()
 
 
-def draw(paint: Callable[[Canvas], None], size: tuple[int, int], label: str) -> str:
+def draw(chart: Chart, size: tuple[int, int]) -> str:
+    painters: dict[type, Any] = {Timeline: _paint_timeline, Plot: _paint_plot, Gantt: _paint_gantt}
     # The caller's own matplotlib settings stay out. The salt keeps apart the ids of charts in one notebook.
     with matplotlib.style.context(["default", _STYLE | {"svg.hashsalt": uuid.uuid4().hex}]):
         figure = Figure((size[0] / _POINTS_PER_INCH, size[1] / _POINTS_PER_INCH), layout="constrained")
-        canvas = Canvas(figure.subplots(), is_narrow=size == NARROW)
-        paint(canvas)
+        canvas = _Canvas(figure.subplots(), is_narrow=size == NARROW)
+        painters[type(chart)](chart, canvas)
         figure.savefig(file := io.BytesIO(), format="svg", transparent=True)
     root = ElementTree.fromstring(file.getvalue())
     for element in root.iter():
         _adapt(element, canvas.hints)
-    root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": literal(label).plain}
+    root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": printable(chart.title)}
     return ElementTree.tostring(root, encoding="unicode")
 
 
@@ -81,7 +103,7 @@ def _adapt(element: ElementTree.Element, hints: dict[str, tuple[str, str]]) -> N
     element.tag, element.tail = _local(element.tag), None
     element.attrib = {_local(name): " ".join(value.split()) for name, value in element.attrib.items()}
     if style := element.get("style"):
-        element.set("style", style.replace(INK, "currentColor") + "; font-family: inherit" * (element.tag == "text"))
+        element.set("style", style.replace(_INK, "currentColor") + "; font-family: inherit" * (element.tag == "text"))
     if element.tag == "g" and (name := element.attrib.pop("id", "")) in hints:
         ElementTree.SubElement(element, "title").text, element.attrib["class"] = hints[name]
 
@@ -90,50 +112,7 @@ def _local(name: str) -> str:
     return name.rpartition("}")[2]
 
 
-Side = Literal["left", "right"]
-
-# Okabe and Ito's palette, which stays distinct under each common colour blindness.
-_BLUE, _ORANGE, _GREEN, _PINK, _SKY, _RED, _YELLOW = [
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#cc79a7",
-    "#56b4e9",
-    "#d55e00",
-    "#f0e442",
-]
-_GREY, _HATCH = "#8c8c8c", "#00000070"
-_LAYERS = {  # From the bottom: the steadier, the lower.
-    "context": (_GREY, ""),
-    "weights": (_BLUE, ""),
-    "optimizer_state": (_SKY, "///"),
-    "gradients": (_GREEN, "\\\\\\\\"),
-    "activations": (_ORANGE, ""),
-    "logits": (_PINK, "xxx"),
-    "temporaries": (_YELLOW, ".."),
-    "allocated": (_BLUE, ""),
-    "cache": (f"{_GREY}40", ""),
-}
-# Six colours, seven markers and four dashes, so that no two of a sweep's lines look alike.
-_LINE_LOOKS = (_BLUE, _RED, _GREEN, _PINK, _ORANGE, _SKY), "os^DvPX", ("-", "--", "-.", ":")
-_CHIP = {"facecolor": "white", "alpha": 0.85, "linewidth": 0, "pad": 2}
-_SHORT_NAMES = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
-_FARTHEST_LIMIT = 4  # Times the highest figure. A limit above that would flatten the chart.
-_WIDEST_LINEAR_RANGE = 12
-
-
-def painter_of(chart: Chart) -> Callable[[Canvas], None]:
-    painters: dict[type, Any] = {Timeline: _paint_timeline, Plot: _paint_plot, Gantt: _paint_gantt}
-    return functools.partial(painters[type(chart)], chart)
-
-
-def caption_of(chart: Chart) -> str:
-    if isinstance(chart, Timeline):
-        return "Left to right is the order of allocations, not time. Rest the pointer on a moment for its figures."
-    return chart.caption
-
-
-def _paint_timeline(timeline: Timeline, canvas: Canvas) -> None:
+def _paint_timeline(timeline: Timeline, canvas: _Canvas) -> None:
     axes, columns = canvas.axes, [_layers_of(point, timeline.outside_bytes) for point in timeline.points]
     totals = [sum(column.values()) for column in columns]
     highest = max(*totals, timeline.reach_bytes)
@@ -153,7 +132,7 @@ def _paint_timeline(timeline: Timeline, canvas: Canvas) -> None:
         canvas.hint(axes.add_artist(strip), "\n".join(lines), "column")
     peak = max(range(len(columns)), key=lambda index: timeline.points[index].allocated_bytes)
     peak_top = (totals[peak] - columns[peak].get("cache", 0)) / unit
-    axes.plot(peak + 0.5, peak_top, "v", color=INK, markersize=8, label="peak", clip_on=False)
+    axes.plot(peak + 0.5, peak_top, "v", color=_INK, markersize=8, label="peak", clip_on=False)
     top = _mark_limits(canvas, timeline.limits, highest, unit, "left")
     axes.set(xlim=(0, len(columns)), ylim=(0, 1.1 * top), xticks=[])
     if any(limit.size_bytes < highest for limit in timeline.limits):
@@ -170,14 +149,14 @@ def _layers_of(point: TimelinePoint, outside_bytes: int) -> dict[str, int]:
     return {kind: size_bytes for kind, size_bytes in layers.items() if size_bytes > 0}
 
 
-def _mark_phases(canvas: Canvas, points: Sequence[TimelinePoint]) -> None:
+def _mark_phases(canvas: _Canvas, points: Sequence[TimelinePoint]) -> None:
     """A phase too short for its name gets a shorter one, or its initial."""
     letters_per_point = (38 if canvas.is_narrow else 115) / len(points)
     stretches = [(phase, len(list(members))) for phase, members in groupby(point.phase for point in points)]
     start, middles, names = 0, [], []
     for phase, length in stretches:
         if start:
-            canvas.axes.axvline(start, color=INK, linewidth=0.8, alpha=0.5)
+            canvas.axes.axvline(start, color=_INK, linewidth=0.8, alpha=0.5)
         room = length * letters_per_point
         middles.append(start + length / 2)
         names.append(
@@ -188,7 +167,7 @@ def _mark_phases(canvas: Canvas, points: Sequence[TimelinePoint]) -> None:
     canvas.axes.tick_params(axis="x", length=0)
 
 
-def _paint_plot(plot: Plot, canvas: Canvas) -> None:
+def _paint_plot(plot: Plot, canvas: _Canvas) -> None:
     axes, points = canvas.axes, [point for series in plot.series for point in series.points]
     xs, lowest, highest = sorted({point.x for point in points}), min(p.y for p in points), max(p.y for p in points)
     is_log = (
@@ -210,10 +189,10 @@ def _paint_plot(plot: Plot, canvas: Canvas) -> None:
         axes.set_ylim(*((None, 1.5 * top) if is_log else (0, 1.12 * top)))
     axes.grid()
     _legend(canvas)
-    untangle(axes)
+    _untangle(axes)
 
 
-def _paint_series(canvas: Canvas, series: Series, x_unit: float, y_unit: float, look: tuple[str, str, str]) -> None:
+def _paint_series(canvas: _Canvas, series: Series, x_unit: float, y_unit: float, look: tuple[str, str, str]) -> None:
     axes, (colour, marker, dashes) = canvas.axes, look
     xs, ys = [point.x / x_unit for point in series.points], [point.y / y_unit for point in series.points]
     if series.style == "curve" and len(xs) > 1:
@@ -221,17 +200,17 @@ def _paint_series(canvas: Canvas, series: Series, x_unit: float, y_unit: float, 
         return
     line = dashes if series.style == "joined" else ""
     axes.plot(xs, ys, color=colour, linestyle=line, linewidth=2)
-    key = "none" if all(point.is_unmaterialised for point in series.points) else colour
+    key = "none" if all(point.is_outlined for point in series.points) else colour
     axes.plot([], [], color=colour, linestyle=line, marker=marker, markerfacecolor=key, markersize=8, label=series.name)
     for point, x, y in zip(series.points, xs, ys, strict=True):
-        fill = "none" if point.is_unmaterialised else colour
+        fill = "none" if point.is_outlined else colour
         [dot] = axes.plot(x, y, marker, color=colour, markerfacecolor=fill, markersize=9, markeredgewidth=1.5)
         canvas.hint(dot, point.hint)
         if point.label:
             axes.annotate(point.label, (x, y), (7, 5), textcoords="offset points", in_layout=False)
 
 
-def _paint_gantt(gantt: Gantt, canvas: Canvas) -> None:
+def _paint_gantt(gantt: Gantt, canvas: _Canvas) -> None:
     axes, ranks = canvas.axes, 1 + max(gantt.rank_of_stage)
     end_seconds = max(turn.end_seconds for turn in gantt.turns) or 1
     unit = _scale(axes.xaxis, Axis("predicted time", "seconds"), end_seconds)
@@ -280,15 +259,15 @@ def _spread_out(sizes: Sequence[float], most: int) -> list[float]:
     return kept
 
 
-def _mark_limits(canvas: Canvas, limits: Sequence[Limit], highest_bytes: float, unit: float, side: Side) -> float:
+def _mark_limits(canvas: _Canvas, limits: Sequence[Limit], highest_bytes: float, unit: float, side: Any) -> float:
     """Returns how high the chart must reach."""
     axes, top_bytes, beyond = canvas.axes, highest_bytes, []
     for size_bytes, alike in groupby(sorted(limits, key=lambda limit: -limit.size_bytes), attrgetter("size_bytes")):
-        name = literal(f"{' and '.join(limit.name for limit in alike)}, {format_bytes(size_bytes)}").plain
+        name = printable(f"{' and '.join(limit.name for limit in alike)}, {format_bytes(size_bytes)}")
         if size_bytes > _FARTHEST_LIMIT * highest_bytes:
             beyond.append(f"↑ {name}")
             continue
-        axes.axhline(size_bytes / unit, color=INK, linestyle=(0, (6, 3)), linewidth=1.5)
+        axes.axhline(size_bytes / unit, color=_INK, linestyle=(0, (6, 3)), linewidth=1.5)
         place = 0.01 if side == "left" else 0.99, size_bytes / unit
         label = axes.annotate(name, place, (0, 5), axes.get_yaxis_transform(), "offset points")
         label.set(fontsize=11, horizontalalignment=side, in_layout=False)
@@ -297,7 +276,7 @@ def _mark_limits(canvas: Canvas, limits: Sequence[Limit], highest_bytes: float, 
     return top_bytes / unit
 
 
-def _legend(canvas: Canvas) -> None:
+def _legend(canvas: _Canvas) -> None:
     names = canvas.axes.get_legend_handles_labels()[1]
     columns = max((46 if canvas.is_narrow else 135) // (max(map(len, names)) + 4), 1)
     figure: Any = canvas.axes.figure
@@ -305,14 +284,8 @@ def _legend(canvas: Canvas) -> None:
     figure.set_figheight(figure.get_figheight() + 0.22 * (math.ceil(len(names) / columns) - 1))
 
 
-# JOINED: Move a chart's labels off each other, and off the marks and lines that they name.
-
-_GAP = 7  # Between a mark and its label, in points.
-_FARTHEST_ROWS = 4
-
-
-def untangle(axes: Any) -> None:
-    """Each label takes the nearest free place. Earlier ones choose first."""
+def _untangle(axes: Any) -> None:
+    """Move each label to the nearest place where it covers no other label, mark or line. Earlier ones choose first."""
     labels = [text for text in axes.texts if isinstance(text, Annotation)]
     if len(labels) < 2:
         return
@@ -337,7 +310,7 @@ def untangle(axes: Any) -> None:
 def _places(label: Any) -> Iterator[tuple[tuple[float, float], Any]]:
     """A mark's label may change sides. That of a line stays at its end."""
     (across, up), row = label.xyann, label.get_fontsize() + 2
-    sides = [(_GAP, "left"), (-_GAP, "right")] if across else [(0, label.get_horizontalalignment())]
+    sides = [(_LABEL_GAP, "left"), (-_LABEL_GAP, "right")] if across else [(0, label.get_horizontalalignment())]
     for rows in range(_FARTHEST_ROWS):
         for height in (up + rows * row, -(rows + 1) * row):
             yield from (((shift, height), side) for shift, side in sides)

@@ -7,15 +7,30 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from memfit.core.forecast import Forecast
-from memfit.core.job import SWEPT_OPTIONS
+from memfit.core.job import SWEPT_OPTIONS, Recipe
 from memfit.core.measurement import Measurement
 from memfit.core.options import flag_name
 
+_USUAL = ("attention", "sdpa"), ("grad_accum", 1), ("optimizer_impl", "fused")
 
-def flags_of(options: Any, only_changed: bool = False) -> Iterator[str]:
-    """`options` is a Job or a Recipe."""
-    for name, value in _options_of(options, only_changed).items():
-        yield from _flags(name, value)
+
+def spell_options(options: Mapping[str, Any]) -> str:
+    return " ".join(flag for name, value in options.items() for flag in _flags(name, value))
+
+
+def flags_of(options: Any, only_changed: bool = False) -> str:
+    """`options` is a dataclass of options, such as a Job or a Recipe."""
+    return spell_options(_options_of(options, only_changed))
+
+
+def recipe_flags(recipe: Recipe) -> str:
+    """Without the flags that are usual, or that another one implies."""
+    options = {name: value for name, value in _options_of(recipe).items() if (name, value) not in _USUAL}
+    if recipe.checkpoint_blocks or recipe.checkpoint_mode:
+        del options["checkpointing"]
+    if recipe.tile_tokens:
+        del options["tiling"]
+    return spell_options(options)
 
 
 def job_flags(results: Sequence[Forecast | Measurement]) -> str:
@@ -34,10 +49,6 @@ def swept_value(result: Forecast | Measurement, name: str) -> Any:
     if name != "device":
         return getattr(result, name)
     return result.device.name if isinstance(result, Forecast) else result.hardware.torch_name
-
-
-def spell_options(options: Mapping[str, Any]) -> str:
-    return " ".join(flag for name, value in options.items() for flag in _flags(name, value))
 
 
 def _options_of(options: Any, only_changed: bool = False) -> dict[str, Any]:

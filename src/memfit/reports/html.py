@@ -1,4 +1,4 @@
-"""A view as a page, or as a fragment for a notebook. Every string passes through `text`, so none is read as markup."""
+"""A view as a page, or as a fragment for a notebook. Every string passes through `_text`, so none is read as markup."""
 
 import html
 import os
@@ -10,22 +10,8 @@ from pathlib import Path
 from memfit.core.errors import InputError
 from memfit.core.storing import check_writable, write_text
 from memfit.core.units import format_bytes
-from memfit.reports.terminal import literal
-from memfit.reports.view import (
-    Branch,
-    Cell,
-    Chart,
-    Code,
-    Headline,
-    Notes,
-    OnPage,
-    Report,
-    Section,
-    Share,
-    Status,
-    Table,
-    Tree,
-)
+from memfit.reports import view
+from memfit.reports.view import Cell, Code, Headline, Notes, OnPage, Report, Section, Share, Status, Table, printable
 
 PAGE_SUFFIXES = ".html", ".htm"
 
@@ -50,12 +36,12 @@ def check_page_file(file: str | os.PathLike[str]) -> Path:
     if path.exists() and path.stat().st_size and path.suffix.lower() not in PAGE_SUFFIXES:
         with path.open("rb") as contents:
             if not contents.read(len(_HEAD)).startswith(b"<!doctype html>"):
-                raise InputError(f"{path} exists and is not a page, so it is left as it is. Name another file.")
+                raise InputError(f"{path} exists and is not an HTML page, so it is left as it is. Name another file.")
     return path
 
 
 def save_page(path: Path, report: Report) -> None:
-    write_text(path, f"{_HEAD}<title>{text(report.title)}</title>\n<main>\n{fragment(report)}\n</main>\n</html>\n")
+    write_text(path, f"{_HEAD}<title>{_text(report.title)}</title>\n<main>\n{fragment(report)}\n</main>\n</html>\n")
 
 
 def fragment(report: Report) -> str:
@@ -64,28 +50,29 @@ def fragment(report: Report) -> str:
     body = "\n".join(part for section in report.sections for part in _render(section))
     # The last two classes keep a notebook from reading text between dollar signs as a formula.
     opening = '<div class="memfit tex2jax_ignore mathjax_ignore">'
-    return f"{opening}\n<style>\n{style}</style>\n<h1>{text(report.title)}</h1>\n{body}\n</div>"
+    return f"{opening}\n<style>\n{style}</style>\n<h1>{_text(report.title)}</h1>\n{body}\n</div>"
 
 
-def text(words: str) -> str:
-    return html.escape(literal(words).plain)
+def _text(words: str) -> str:
+    return html.escape(printable(words))
 
 
 def _prose(words: str) -> str:
     """A browser would break a line inside a flag, or before a unit."""
-    return _UNBROKEN.sub(r'<span class="unbroken">\g<0></span>', text(words))
+    return _UNBROKEN.sub(r'<span class="unbroken">\g<0></span>', _text(words))
 
 
-def _render(block: Section | Chart | Tree) -> Iterator[str]:
+def _render(block: Section) -> Iterator[str]:
+    if not block:
+        return
     if isinstance(block, OnPage):
         inner = "\n".join(part for each in block.blocks for part in _render(each))
         yield f'<section class="part"><h2>{_prose(block.subject)}</h2>{inner}</section>' if block.subject else inner
         return
     if isinstance(block, Headline):
         details = "".join(f"<p>{_prose(detail.strip())}</p>" for detail in block.details)
-        sign = f'<span class="sign" aria-hidden="true">{_SIGNS[block.verdict]}</span>'
         words = f"<div><h2>{_prose(block.text)}</h2>{details}</div>"
-        yield f'<header class="verdict {block.verdict}">{sign}{words}</header>'
+        yield f'<header class="verdict {block.verdict}">{_sign(block.verdict)}{words}</header>'
         return
     yield '<section class="urgent">' if isinstance(block, Notes) and block.urgent else "<section>"
     if block.title:
@@ -95,8 +82,8 @@ def _render(block: Section | Chart | Tree) -> Iterator[str]:
     elif isinstance(block, Notes):
         yield f"<ul>{''.join(f'<li>{_prose(item)}</li>' for item in block.items)}</ul>"
     elif isinstance(block, Code):
-        yield "<pre>{}</pre>".format(text("\n".join(block.lines)))
-    elif isinstance(block, Tree):
+        yield "<pre>{}</pre>".format(_text("\n".join(block.lines)))
+    elif isinstance(block, view.Tree):
         yield f'<div class="tree">{_branch(block.root, max(block.root.size_bytes, 1), is_open=True)}</div>'
     else:
         yield _figure(block)
@@ -130,9 +117,12 @@ def _cell(cell: Cell) -> str:
     if isinstance(cell, Share):
         return _bar(cell.fraction, cell.is_gauge)
     if isinstance(cell, Status):
-        sign = f'<span class="sign" aria-hidden="true">{_SIGNS[cell.verdict]}</span>'
-        return f'<span class="status {cell.verdict}">{sign}{cell.verdict.replace("-", " ")}</span>'
+        return f'<span class="status {cell.verdict}">{_sign(cell.verdict)}{cell.verdict.replace("-", " ")}</span>'
     return _prose(cell)
+
+
+def _sign(verdict: str) -> str:
+    return f'<span class="sign" aria-hidden="true">{_SIGNS[verdict]}</span>'
 
 
 def _bar(fraction: float, is_gauge: bool) -> str:
@@ -140,24 +130,23 @@ def _bar(fraction: float, is_gauge: bool) -> str:
     return f'<span class="bar{" gauge" * is_gauge}">{filled}</span>'
 
 
-def _branch(branch: Branch, total_bytes: int, is_open: bool) -> str:
+def _branch(branch: view.Branch, total_bytes: int, is_open: bool) -> str:
     """The way to the largest tensors is open at first."""
-    note = f" <small>{text(branch.note)}</small>" * bool(branch.note)
+    note = f" <small>{_text(branch.note)}</small>" * bool(branch.note)
     size = f'<span class="figure">{format_bytes(branch.size_bytes)}</span>{_bar(branch.size_bytes / total_bytes, True)}'
-    row = f'<span class="name">{text(branch.name)}{note}</span> {size}'
+    row = f'<span class="name">{_text(branch.name)}{note}</span> {size}'
     if not branch.branches:
         return f'<div class="leaf">{row}</div>'
     inner = (_branch(each, total_bytes, is_open and each is branch.branches[0]) for each in branch.branches)
     return f"<details{' open' * is_open}><summary>{row}</summary>{''.join(inner)}</details>\n"
 
 
-def _figure(chart: Chart) -> str:
+def _figure(chart: view.Chart) -> str:
     """Each chart is drawn twice, since one that shrank to a phone's width would be unreadable."""
-    from memfit.reports import charts
-    from memfit.reports import charts as svg  # matplotlib is slow to import, and most commands draw nothing.
+    from memfit.reports import charts  # matplotlib is slow to import, and most commands draw nothing.
 
-    wide, narrow = (svg.draw(charts.painter_of(chart), size, chart.title) for size in (svg.WIDE, svg.NARROW))
-    caption = f"<figcaption>{text(words)}</figcaption>" if (words := charts.caption_of(chart)) else ""
+    wide, narrow = (charts.draw(chart, size) for size in (charts.WIDE, charts.NARROW))
+    caption = f"<figcaption>{_text(chart.caption)}</figcaption>" if chart.caption else ""
     # An untrusted notebook strips the style sheet and the SVG's tags, and would print all the words between them.
     drawings = f'<div class="wide">{wide}</div><div class="narrow">{narrow}</div>{caption}'
     advice = '<p class="untrusted">Trust this notebook, or run the cell again, to see the chart.</p>'

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from memfit.core.run import StepReport
 from memfit.core.units import format_bytes
-from memfit.reports.terminal import literal
+from memfit.reports.view import printable
 
 _SECONDS_BETWEEN_LINES = 30
 _STEPS_AVERAGED = 20
@@ -29,7 +29,7 @@ class RunDisplay:
     """A run outlives its reader: Ctrl-C also ends the `tee` in a pipeline, and there is still a checkpoint to save."""
 
     def __init__(self, quiet: bool) -> None:
-        self._console = _Console(stderr=True, quiet=quiet, highlight=False)
+        self._console = _Console(stderr=True, quiet=quiet, highlight=False, markup=False, emoji=False)
         has_room = self._console.is_interactive and self._console.width >= _BAR_COLUMNS
         # In a notebook with no widgets, rich would show no bar, and warn at each refresh.
         self._is_live = not quiet and (bool(find_spec("ipywidgets")) if self._console.is_jupyter else has_room)
@@ -53,7 +53,7 @@ class RunDisplay:
 
     def note(self, text: str) -> None:
         try:
-            self._console.print(literal(text), soft_wrap=not self._is_live)
+            self._console.print(printable(text), soft_wrap=not self._is_live)
         except OSError:
             self._console.quiet = True
 
@@ -73,7 +73,7 @@ class RunDisplay:
     def _show(self, activity: str, done: int, total: int | None, detail: str, is_due: bool) -> None:
         if self._is_live:
             self._bar.tasks[0].total = total  # `update` takes None for "unchanged".
-            self._bar.update(self._task, description=literal(activity).plain, completed=done, detail=detail)
+            self._bar.update(self._task, description=printable(activity), completed=done, detail=detail)
         elif is_due or time.monotonic() - self._last_line_seconds > _SECONDS_BETWEEN_LINES:
             self._last_line_seconds = time.monotonic()
             self.note(f"{activity}  {detail}".rstrip())

@@ -1,5 +1,6 @@
 """The view model: what a report says, as plain text in blocks. Renderers decide only how it looks."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -7,12 +8,14 @@ from typing import Literal
 from memfit.core.forecast import TimelinePoint, Verdict
 from memfit.core.partition import Turn
 
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufdd0]")
+
 
 @dataclass(frozen=True)
 class Headline:
     verdict: Verdict
     text: str
-    details: tuple[str, ...] = ()
+    details: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,9 @@ Cell = str | Share | Status
 @dataclass(frozen=True)
 class Table:
     title: str
-    columns: tuple[str, ...]
-    """Headings. One that ends in `>` holds figures, which are set flush right and never wrapped."""
-    rows: tuple[tuple[Cell, ...], ...]
+    columns: Sequence[str]
+    """Headings. One that ends in `>` holds figures, which are right-aligned and never wrapped."""
+    rows: Sequence[Sequence[Cell]]
 
 
 @dataclass(frozen=True)
@@ -54,17 +57,21 @@ class Timeline:
     points: tuple[TimelinePoint, ...]
     names_phases: bool = True
     outside_bytes: int = 0
-    """What the process holds beside the allocator's segments."""
-    limits: tuple[Limit, ...] = ()
+    """What the process holds outside the allocator."""
+    limits: Sequence[Limit] = ()
     reach_bytes: int = 0
     """The chart is at least this high, so that two can share a scale."""
+    caption: str = "The horizontal axis is the order of allocations, not time. Hover over the chart for figures."
 
 
-@dataclass(frozen=True)
 class Notes:
-    title: str
-    items: tuple[str, ...]
-    urgent: bool = False
+    """A list that has each text once. With none, it is not shown."""
+
+    def __init__(self, title: str, items: Iterable[str | None], urgent: bool = False) -> None:
+        self.title, self.items, self.urgent = title, tuple(dict.fromkeys(filter(None, items))), urgent
+
+    def __bool__(self) -> bool:
+        return bool(self.items)
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,7 @@ class Code:
     """Lines to copy, which are never wrapped."""
 
     title: str
-    lines: tuple[str, ...]
+    lines: Sequence[str]
 
 
 Block = Headline | Table | Timeline | Notes | Code
@@ -82,7 +89,7 @@ Block = Headline | Table | Timeline | Notes | Code
 class Axis:
     label: str
     unit: Literal["bytes", "seconds", "size", "step", "number"]
-    """A `size` is a batch or a length, whose values usually double."""
+    """A `size` is a batch size or a sequence length, whose values usually double."""
 
 
 WHOLE_DEVICE, STEP_TIME = Axis("whole device", "bytes"), Axis("step", "seconds")
@@ -95,13 +102,13 @@ class Point:
     hint: str = ""
     """Shown under the pointer."""
     label: str = ""
-    is_unmaterialised: bool = False
+    is_outlined: bool = False
 
 
 @dataclass(frozen=True)
 class Series:
     name: str
-    points: tuple[Point, ...]
+    points: Sequence[Point]
     style: Literal["joined", "apart", "faint", "curve"] = "joined"
 
 
@@ -110,8 +117,8 @@ class Plot:
     title: str
     x: Axis
     y: Axis
-    series: tuple[Series, ...]
-    limits: tuple[Limit, ...] = ()
+    series: Sequence[Series]
+    limits: Sequence[Limit] = ()
     caption: str = ""
 
 
@@ -142,14 +149,14 @@ Chart = Timeline | Plot | Gantt
 
 @dataclass(frozen=True)
 class OnPage:
-    """What a page has room for, and a terminal has not."""
+    """Blocks that only the HTML page shows. Plots, Gantt charts and trees are for the page in any case."""
 
-    blocks: tuple["Section | Chart | Tree", ...]
+    blocks: Sequence["Section"]
     subject: str = ""
     """What they are all about, where that is not the whole report."""
 
 
-Section = Block | OnPage
+Section = Block | Plot | Gantt | Tree | OnPage
 
 
 @dataclass(frozen=True)
@@ -158,11 +165,10 @@ class Report:
     sections: Sequence[Section]
 
 
-def for_terminal(view: Iterable[Section]) -> list[Block]:
-    return [section for section in view if not isinstance(section, OnPage)]
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name from a user's file can never act on a terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def notes(title: str, texts: Iterable[str], urgent: bool = False) -> list[Notes]:
-    """Each text once, and no block if there is none."""
-    items = tuple(dict.fromkeys(texts))
-    return [Notes(title, items, urgent)] if items else []
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
