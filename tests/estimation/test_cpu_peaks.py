@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from architectures import small_case
 from simulating import real_changes
+from small_configs import small_case
 
 from memfit import InputError
 from memfit.core.catalogue import find_device
@@ -19,7 +19,7 @@ from memfit.estimation.estimator import forecast_job
 from memfit.estimation.findings import unverified_architectures
 from memfit.measurement.steps import cpu_peak_bytes
 from memfit.process.worker import NO_GPU, Worker
-from memfit.tasks.task import model_types
+from memfit.tasks.base.task import model_types
 
 pytestmark = pytest.mark.simulates
 

@@ -12,7 +12,7 @@ from simulating import SIM, on, real_changes
 
 import memfit
 from memfit.core.units import GIB, MIB
-from memfit.estimation.verdict import shortfall
+from memfit.estimation.forecast import shortfall
 from memfit.process import worker
 
 pytestmark = pytest.mark.simulates

@@ -14,7 +14,7 @@ from memfit.core.catalogue import find_device
 from memfit.core.forecast import Finding
 from memfit.core.trace import Allocation, Site, Trace
 from memfit.core.units import GIB, MIB
-from memfit.estimation.verdict import judge
+from memfit.estimation.forecast import judge
 
 MORE = Finding("more", "It may need more.", "no-verdict")
 LESS = Finding("less", "It may need less.", "no-verdict", overstates=True)

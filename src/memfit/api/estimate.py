@@ -1,7 +1,7 @@
 """`memfit.estimate`."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any, overload
 
@@ -12,8 +12,13 @@ from memfit.core.job import Recipe
 from memfit.core.limits import MAX_SIZES, check_at_most
 from memfit.core.plan import Plan
 from memfit.core.result import Results
-from memfit.estimation.verdict import with_finding
+from memfit.estimation.forecast import with_findings
+from memfit.parallel.strategy import strategy_of
+from memfit.process.lazy import lazy_imports
 from memfit.process.worker import call_simulator
+
+with lazy_imports():
+    from memfit.estimation.estimator import forecast_job
 
 _Sizes = list[int] | tuple[int, ...] | range
 
@@ -86,25 +91,22 @@ def cards_for(
 
 
 def forecasts(sweep: Sweep, cards: list[Device]) -> Iterator[Forecast]:
-    for card, request in product(cards, map(Request.sized_by_data, sweep.requests)):
-        for recipe in request.recipes:
-            yield forecast(request, recipe, card, sweep.any_padding)
+    for card, request in product(cards, sweep.sized_by_data()):
+        yield forecast(request, request.recipe, card, sweep.any_padding)
 
 
 def forecast(request: Request, recipe: Recipe, device: Device, any_padding: bool = False) -> Forecast:
-    arguments = request.source, request.job, recipe, device, any_padding
-    result = call_simulator(forecaster(recipe), *arguments)
+    result = call_simulator(forecaster(recipe), request.source, request.job, recipe, device, any_padding)
     if request.plan and request.plan.peculiarity:
         text = (
             f"{request.plan.peculiarity}, which the plan's job does not describe. Apply the plan in your script, and "
             "simulate that: memfit estimate --device D -- python train.py"
         )
-        result = with_finding(result, Finding("trainer-not-simulated", text, "no-verdict"))
-    assumptions, warnings = (*request.findings, *result.assumptions), (*request.warnings, *result.warnings)
+        result = with_findings(result, [Finding("trainer-not-simulated", text, "no-verdict")])
+    assumptions, warnings = (*request.notes, *result.assumptions), (*request.warnings, *result.warnings)
     return dataclasses.replace(result, assumptions=assumptions, warnings=warnings)
 
 
-def forecaster(recipe: Recipe) -> str:
-    """A pipeline must be cut before it can be simulated."""
-    is_pipeline = recipe.parallel == "pipeline"
-    return "memfit.pipeline.forecast:forecast_pipeline" if is_pipeline else "memfit.estimation.estimator:forecast_job"
+def forecaster(recipe: Recipe) -> Callable[..., Forecast]:
+    """A strategy whose ranks differ has its own, which simulates each of them."""
+    return strategy_of(recipe).forecast or forecast_job

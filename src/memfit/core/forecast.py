@@ -8,8 +8,6 @@ from memfit.core.job import Job, Recipe
 from memfit.core.result import Result
 from memfit.core.trace import Kind, Phase, Site
 
-# JOINED: A Finding: something that the trace does not show, and what it does to the verdict.
-
 Effect = Literal["none", "wider-margin", "no-verdict"]
 
 
@@ -32,9 +30,6 @@ QUANTIZED_LOADING = Finding(
     "wider-margin",
 )
 """Its margin comes from the replay."""
-
-
-# JOINED: What was seen of a user's script, besides its memory.
 
 Ending = Literal[
     "finished", "settled", "step-limit", "unsettled", "size-limit", "out-of-memory", "timeout", "interrupted"

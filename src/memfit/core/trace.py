@@ -1,6 +1,8 @@
 """A Trace: every allocation and release of a run, in order, each with where it came from."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from memfit.core.device import Kernel
@@ -19,6 +21,10 @@ class Site(NamedTuple):
     line: str
     script_line: str = ""
     """The innermost line of the user's own code, when a script is run."""
+
+    @property
+    def lines(self) -> str:
+        return describe_line(self.line, self.script_line)
 
 
 def describe_line(line: str, script_line: str) -> str:
@@ -63,12 +69,14 @@ class Trace:
     met_full_card: bool = False
     """The program caught an out-of-memory error, so the rest holds only for the order of blocks that it met."""
     sections: tuple[Section, ...] = ()
-    """The last step again, with its kernels. A script's has none."""
+    """One whole step again, with its kernels: the last or, for a script, a typical one. Empty if none was timed."""
 
-    def growth_bytes(self) -> int:
-        """How much more is in use after the last step than before it."""
+    def kept_and_rise_bytes(self, events: Iterable[int]) -> tuple[int, int]:
+        """What some events leave allocated, and the most that they add on the way."""
         sizes = self.allocations
-        return sum(sizes[event].size_bytes if event >= 0 else -sizes[~event].size_bytes for event in self.steps[-1])
+        changes = (sizes[event].size_bytes if event >= 0 else -sizes[~event].size_bytes for event in events)
+        levels = list(accumulate(changes, initial=0))
+        return levels[-1], max(levels)
 
     def handed_on(self) -> dict[int, int] | None:
         """For each allocation that the last step leaves behind, the like one that it found and released.

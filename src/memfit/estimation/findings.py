@@ -1,7 +1,9 @@
-"""Doubts about a job given by flags. Findings bear on its verdict, and warnings say that it is unwise."""
+"""What a forecast says about a job given by flags, besides its figures.
+
+Findings bear on the verdict. Warnings say that the job is unwise. Assumptions say what was taken for granted.
+"""
 
 import inspect
-import math
 import re
 import tomllib
 from collections.abc import Collection, Iterator
@@ -10,17 +12,16 @@ from typing import Any
 
 from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.forecast import Finding, Forecast
-from memfit.core.job import TOKEN_TASKS, Job
+from memfit.core.job import Job
 from memfit.core.options import flag_name
 from memfit.core.trace import Trace
 from memfit.core.units import format_bytes
+from memfit.estimation.forecast import shortfall, with_findings
 from memfit.estimation.timing import links_assumption
-from memfit.estimation.tracker import device_assumptions, software_assumption
-from memfit.estimation.verdict import shortfall, with_finding
-from memfit.models.config import has_global_attention
+from memfit.models.positions import has_global_attention
 from memfit.models.sources import ModelSource
+from memfit.parallel.strategy import strategy_of
 from memfit.savers.attention_kernel import has_grouped_heads
-from memfit.tasks.batches import question_tokens
 from memfit.training.workload import Workload
 
 _ASKS_FOR_CUDA = re.compile(r"""\.is_cuda\b|\.type\s*(==|!=|in)\s*\(?["']cuda|is_autocast_enabled\(\)""")
@@ -29,13 +30,13 @@ _WIDEST_FLASH_HEAD = 192  # That every card with the flash kernel can train.
 _OWN_SCRIPT = "memfit estimate --device D -- python train.py"
 
 
-def job_findings(asked: Job, workload: Workload, trace: Trace) -> Iterator[Finding]:
-    job, model = workload.job, workload.base_model
+def job_findings(workload: Workload, trace: Trace) -> Iterator[Finding]:
+    asked, job, model = workload.resolved.asked, workload.job, workload.base_model
     config, built = model.config, type(model).__name__
     saved = built if built in config.architectures else next(iter(config.architectures), built)
     is_multimodal = any(_OTHER_INPUTS.search(name) and getattr(config, name, None) for name in config.sub_configs)
     # No head is wider than the vocabulary, but multiple choice multiplies the batch.
-    may_need_more = "MultipleChoice" in saved or ("For" in saved and job.task not in TOKEN_TASKS)
+    may_need_more = "MultipleChoice" in saved or ("For" in saved and not workload.resolved.task.predicts_tokens)
     if is_multimodal and asked.task is None and (job.seq is not None or saved != built):
         kind = "images" if job.seq is None else "text"
         text = (
@@ -55,18 +56,23 @@ def job_findings(asked: Job, workload: Workload, trace: Trace) -> Iterator[Findi
     if workload.card.backend != "cpu" and _branches_on_cuda(model):
         text = "The model's code has branches for CUDA tensors, and the simulation takes the other ones."
         yield Finding("cuda-branches", text, "wider-margin")
-    if (growth_bytes := trace.growth_bytes()) > 0:
+    if (growth_bytes := trace.kept_and_rise_bytes(trace.steps[-1])[0]) > 0:
         text = (
             f"Memory still grew by {format_bytes(growth_bytes)} in the last step simulated. "
-            f"Your own script is followed further: {_OWN_SCRIPT}"
+            f"memfit follows a script for more steps: {_OWN_SCRIPT}"
         )
         yield Finding("still-growing", text, "no-verdict")
 
 
-def job_warnings(source: ModelSource, asked: Job, workload: Workload, kernels: Collection[str]) -> Iterator[str]:
-    device = workload.card
-    yield from _model_warnings(source, asked, workload)
-    if device.emulates_bf16 and workload.job.precision.endswith("bf16"):
+def job_warnings(workload: Workload, kernels: Collection[str]) -> Iterator[str]:
+    source, asked = workload.resolved.source, workload.resolved.asked
+    job, recipe, device = workload.job, workload.recipe, workload.card
+    if source.warning:
+        yield source.warning
+    if "auto_map" in source.fields and not asked.trust_remote_code:
+        built = type(workload.base_model).__name__
+        yield f"The model has code of its own, and memfit uses {built} instead. --trust-remote-code runs its own."
+    if device.emulates_bf16 and job.precision.endswith("bf16"):
         yield (
             f"{device.name} only emulates bf16: it is slow, and no fused attention kernel takes it. "
             "--precision amp-fp16 suits this card."
@@ -74,31 +80,24 @@ def job_warnings(source: ModelSource, asked: Job, workload: Workload, kernels: C
     elif "math" in kernels and device.backend != "cpu":
         yield (
             "No fused attention kernel takes these inputs, so PyTorch falls back to one whose memory grows with the "
-            "square of the length. --attention efficient avoids that, or says why it cannot."
+            "square of the sequence length. --attention efficient avoids that, or says why it cannot."
         )
-    settings = AllocatorSettings.parse(workload.recipe.alloc_conf)
+    settings = AllocatorSettings.parse(recipe.alloc_conf)
     can_collect = settings.per_process_memory_fraction < 1 and not settings.expandable_segments
-    if workload.recipe.alloc_conf and device.backend == "cpu":
+    if recipe.alloc_conf and device.backend == "cpu":
         yield "--alloc-conf has no effect on the CPU, which has no caching allocator."
     elif settings.garbage_collection_threshold and not can_collect:
         yield "PyTorch ignores garbage_collection_threshold without a memory fraction, and with expandable segments."
-    if workload.job.dense_attention or any(step > 1 for step in workload.job.dilation):
-        flag = "--attention dense" if workload.job.dense_attention else "--dilation"
+    if job.dense_attention or any(step > 1 for step in job.dilation):
+        flag = "--attention dense" if job.dense_attention else "--dilation"
         yield f"{flag} changes which tokens attend to which, so the results differ from the plain model's."
-    if workload.recipe.offload and device.backend == "cpu":
+    if recipe.offload and device.backend == "cpu":
         yield "--offload moves nothing on the CPU, whose memory is the host's."
-    if workload.recipe.lean_dropout and device.backend != "cpu":
-        yield "--lean-dropout changes nothing on a card, whose kernels already fuse dropout and keep a byte or less."
-    if workload.recipe.shards > 1 and workload.recipe.grad_accum > 1 and not workload.recipe.sync_each_batch:
-        yield (
-            "While micro-batches accumulate, every device holds the whole gradients. "
-            "--sync-each-batch shards them each time, for more traffic."
-        )
-    yield from _layout_warnings(workload)
-    if workload.recipe.staleness:
-        yield "--schedule async updates the weights while micro-batches are under way, which changes what is learned."
-    if asked.eval_generate and workload.recipe.parallel == "pipeline":
-        yield "A pipeline does not generate, so its evaluation gives only the loss. `memfit evaluate` scores the text."
+    if recipe.lean_dropout and device.backend != "cpu":
+        yield "--lean-dropout changes nothing on a GPU, whose fused dropout already keeps at most a byte per element."
+    if recipe.parallel and recipe.devices == 1:
+        yield f"--parallel {recipe.parallel} saves nothing on one device. --devices says how many there are."
+    yield from strategy_of(recipe).warnings(asked, workload.base_model)
 
 
 def mask_may_help(workload: Workload, kernels: Collection[str]) -> bool:
@@ -120,7 +119,7 @@ def worse_padding(padded: Forecast, unpadded: Forecast) -> Forecast:
         f"attention kernel. With a padding token in every batch (--padding padded) it needs "
         f"{format_bytes(padded.peak_device_bytes)}. --attention efficient avoids that kernel too."
     )
-    return with_finding(unpadded, Finding("unpadded-batch", text))
+    return with_findings(unpadded, [Finding("unpadded-batch", text)])
 
 
 def unpadded_warnings(padded: Forecast, unpadded: Forecast) -> Iterator[str]:
@@ -139,29 +138,6 @@ def unverified_architectures() -> dict[str, str]:
     return tomllib.loads(resources.files("memfit.models").joinpath("unverified.toml").read_text(encoding="utf-8"))
 
 
-def _layout_warnings(workload: Workload) -> Iterator[str]:
-    recipe = workload.recipe
-    if recipe.parallel and recipe.devices == 1:
-        yield f"--parallel {recipe.parallel} saves nothing on one device. --devices says how many there are."
-    weights = dict(workload.base_model.named_parameters()) if recipe.shards > 1 else {}
-    short = {name: weight for name, weight in weights.items() if len(weight) < recipe.shards}
-    if 2 * sum(weight.numel() for weight in short.values()) > sum(weight.numel() for weight in weights.values()):
-        name = max(short, key=lambda name: short[name].numel())
-        rows = len(short[name])
-        yield (
-            f"FSDP2 cuts weights by rows, and {name} has only {rows}. Past {rows} devices its shards get no smaller, "
-            f"and what is gathered is padded. --shard-group {math.gcd(rows, recipe.devices)} avoids the padding."
-        )
-
-
-def _model_warnings(source: ModelSource, asked: Job, workload: Workload) -> Iterator[str]:
-    if source.warning:
-        yield source.warning
-    if "auto_map" in source.fields and not asked.trust_remote_code:
-        built = type(workload.base_model).__name__
-        yield f"The model has code of its own, and {built} stands in for it. --trust-remote-code runs its own."
-
-
 def _branches_on_cuda(model: Any) -> bool:
     try:
         return bool(_ASKS_FOR_CUDA.search(inspect.getsource(inspect.getmodule(model) or inspect)))
@@ -169,12 +145,9 @@ def _branches_on_cuda(model: Any) -> bool:
         return False
 
 
-# JOINED: What a forecast takes for granted about the job and the device.
-
-
-def job_assumptions(source: ModelSource, asked: Job, workload: Workload) -> Iterator[str]:
-    job, device, config = workload.job, workload.card, workload.base_model.config
-    yield software_assumption()
+def job_assumptions(workload: Workload) -> Iterator[str]:
+    source, asked = workload.resolved.source, workload.resolved.asked
+    job, recipe, device, config = workload.job, workload.recipe, workload.card, workload.base_model.config
     for name in ("seq", "target_seq"):
         if getattr(asked, name) is None and getattr(job, name) is not None:
             yield f"No {flag_name(name)} was given, so it is taken as {getattr(job, name):,} tokens."
@@ -190,26 +163,16 @@ def job_assumptions(source: ModelSource, asked: Job, workload: Workload) -> Iter
         yield f"The config leaves these sizes to transformers' defaults: {defaulted}."
     if job.seq is not None and any(getattr(config, tower, None) for tower in ("vision_config", "audio_config")):
         yield "The batch holds only text, so the model's image and audio parts count only as weights."
-    if workload.recipe.offload and device.backend != "cpu":
+    if recipe.offload and device.backend != "cpu":
         yield "Offloaded tensors are pinned, and PyTorch rounds each pinned buffer up to a power of two."
     if workload.drops_layers:
         yield "LayerDrop skips no layer, as in the step that needs the most."
-    yield from _layout_assumptions(workload)
-    yield from device_assumptions(device)
-
-
-def _layout_assumptions(workload: Workload) -> Iterator[str]:
-    recipe = workload.recipe
     if recipe.devices > 1:
-        yield links_assumption(workload.card, recipe)
-        each = "pipeline" if recipe.parallel == "pipeline" else "rank"
+        yield links_assumption(device, recipe)
+        each = "pipeline" if recipe.mesh.pipeline > 1 else "rank"
         batches = f"Every {each} gets a batch of this size, and " * (recipe.copies > 1)
-        yield f"{batches}{workload.card.local_ranks(recipe)} ranks share a machine's RAM."
-    if recipe.parallel == "pipeline":
-        yield "Messages between stages go through buffers of the host's, which are not counted."
-    if recipe.parallel == "fsdp":
-        mixed = ", gathered in 16 bits, with gradients summed in 32" * workload.job.precision.startswith("amp")
-        yield f"FSDP2 has a unit for each block and one for the rest{mixed}."
+        yield f"{batches}{device.local_ranks(recipe)} ranks share a machine's RAM."
+    yield from strategy_of(recipe).assumptions(job)
 
 
 def _defaulted_sizes(source: ModelSource, job: Job, config: Any) -> Iterator[str]:
@@ -223,11 +186,6 @@ def _defaulted_sizes(source: ModelSource, job: Job, config: Any) -> Iterator[str
 
 
 def _default_global_attention(workload: Workload) -> str:
-    job = workload.job
     if workload.base_model.config.is_encoder_decoder:
         return "no token is global, as when LED gets no global mask. Summarisers usually want --global-tokens 1."
-    if job.task == "sequence-classification":
-        return "the first token is global, as the model arranges by itself."
-    if job.task == "question-answering":
-        return f"the question is global, and is taken as {question_tokens(job.seq or 0)} tokens long."
-    return "no token is global, as when the model gets no global mask."
+    return workload.resolved.task.default_global_attention(workload.job)

@@ -1,18 +1,24 @@
-"""Turn a simulated run into a Forecast: replay it against the card, then account for the peak."""
+"""Turn a simulated run into a Forecast: replay it against the card, reach a verdict, and account for the peak.
+
+Whether a job fits is never a sum. It comes from the replay together with the findings. Nothing here imports torch.
+"""
 
 import dataclasses
+import functools
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import get_args
 
-from memfit.allocator.replay import StepReplay
+from memfit.allocator.caching import CachingAllocator
+from memfit.allocator.replay import HostAllocator, Replay, StepReplay, replay
 from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.device import Device
 from memfit.core.forecast import (
+    QUANTIZED_LOADING,
     Finding,
     Forecast,
     HostStage,
@@ -24,12 +30,21 @@ from memfit.core.forecast import (
 )
 from memfit.core.job import Job, Recipe
 from memfit.core.trace import Allocation, Kind, Phase, Trace
-from memfit.core.units import ceil_div
+from memfit.core.units import GIB, MIB, ceil_div
 from memfit.estimation.timing import step_seconds
-from memfit.estimation.verdict import better_settings, judge
 
-LARGEST_TENSORS = 10
-LINES = 50
+# docs/accuracy.md derives these from the errors on real runs.
+MARGIN_SHARE = 0.05
+MIN_GPU_MARGIN_BYTES = 256 * MIB
+# A bound on the CPU's tensors meets no fragmentation or context.
+# This covers the worst error in docs/accuracy.md.
+_TENSORS_MARGIN_SHARE = 0.02
+# Small cards have small contexts. And a real card's also counts other processes, which are measured.
+_MOST_CONTEXT_DOUBT_SHARE, _MOST_CONTEXT_DOUBT_BYTES = 0.02, 512 * MIB
+_MEMORY_DOUBT_SHARE = 0.01  # An estimate is already the least total seen in logs, which differ by up to 3%.
+
+_WORST_FIRST: tuple[Verdict, ...] = ("does-not-fit", "unknown", "tight", "fits")
+_LARGEST_TENSORS, _LINES, _TIMELINE_POINTS = 10, 50, 120
 
 
 @dataclass(frozen=True)
@@ -39,26 +54,43 @@ class SimulatedRun:
     device: Device
     model: ModelSummary
     trace: Trace
+    timed_step: int
+    """The step of the replay that the trace's sections stand for."""
     host_bytes_by_stage: dict[HostStage, int]
-    mask_may_help: bool
-    """The same batch with no padding may need more."""
     attention_kernels: tuple[str, ...]
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
+    findings: tuple[Finding, ...]
+    micro_batches_left_out: int = 0
+    """Of each step. They would repeat the last that was simulated."""
+    mask_may_help: bool = False
+    """The same batch with no padding may need more."""
     phase_starts: dict[int, list[int]] = dataclasses.field(default_factory=dict)
     """For each step, how many of its events came before each forward, backward and update."""
-    findings: tuple[Finding, ...] = ()
-    known_verdict: Verdict = "fits"
-    """The best that it can be, by what is known beyond the trace: a leak that fills the card later, for one."""
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    on_card: Replay
+    whole_run: Replay
+    """The same replay if the job fits. If not, one on a card that is large enough."""
+    headroom_bytes: int
+    margin_bytes: int
+    findings: tuple[Finding, ...]
+    """Those that were given and the device's own, each with its margin."""
 
 
 def make_forecast(run: SimulatedRun) -> Forecast:
     device, trace = run.device, run.trace
     settings = AllocatorSettings.parse(run.recipe.alloc_conf)
-    judgement = judge(trace, device, settings, run.findings, run.known_verdict)
+    judgement = judge(trace, device, settings, run.findings)
     on_card, shown = judgement.on_card, judgement.whole_run
-    host_is_full = max(run.host_bytes_by_stage.values(), default=0) > (device.host_memory_bytes or math.inf)
-    cache_decides = not host_is_full and run.known_verdict == "fits"
+    host_is_full = _host_is_full(run)
+    seconds = None
+    if device.speed and trace.sections:
+        retries = shown.steps[run.timed_step].retries
+        seconds = step_seconds(trace, device, run.recipe, run.micro_batches_left_out, retries)
 
     step = max(shown.steps, key=lambda step: max(step.allocated_bytes, default=0))
     peak = step.allocated_bytes.index(shown.peak_allocated_bytes)
@@ -68,11 +100,11 @@ def make_forecast(run: SimulatedRun) -> Forecast:
     by_line: Counter[str] = Counter()
     for allocation, size_bytes in live:
         by_kind[allocation.kind] += size_bytes
-        by_module[module_group(allocation)] += size_bytes
+        by_module[_module_group(allocation)] += size_bytes
         by_line[allocation.site.script_line or allocation.site.line or "(backward)"] += size_bytes
     by_kind["cache"] = shown.peak_reserved_bytes - shown.peak_allocated_bytes
     by_kind["context"] = device.outside_bytes
-    tensors = grouped(live)
+    tensors = _grouped(live)
 
     return Forecast(
         job=run.job,
@@ -86,42 +118,189 @@ def make_forecast(run: SimulatedRun) -> Forecast:
         margin_bytes=judgement.margin_bytes,
         allocator_retries=on_card.retries,
         out_of_memory=on_card.out_of_memory,
-        better_alloc_conf=better_settings(trace, device, settings, run.findings, judgement) if cache_decides else None,
+        better_alloc_conf=None if host_is_full else _better_settings(run, settings, judgement),
         host_bytes_by_stage=run.host_bytes_by_stage,
         peak_site=trace.allocations[step.events[peak]].site._replace(step=step.step),
         bytes_by_kind=by_kind,
         bytes_by_module=dict(by_module.most_common()),
-        largest_tensors=tensors[:LARGEST_TENSORS],
-        timeline=timeline(step, trace),
-        phases=last_of_each_phase(shown.steps, trace),
+        largest_tensors=tensors[:_LARGEST_TENSORS],
+        timeline=_timeline(step, trace),
+        phases=_last_of_each_phase(shown.steps, trace),
         steps_simulated=len(trace.steps) - 1,
         attention_kernels=run.attention_kernels,
         assumptions=run.assumptions,
         warnings=run.warnings,
         findings=judgement.findings,
-        bytes_by_line=dict(by_line.most_common(LINES)),
-        step_seconds=_seconds(run, shown.steps[-1].retries),
+        bytes_by_line=dict(by_line.most_common(_LINES)),
+        step_seconds=seconds,
         world_size=run.recipe.devices,
         live_tensors=tensors,
     )
 
 
-def _seconds(run: SimulatedRun, retries: int) -> float | None:
-    if run.device.speed is None or not run.trace.sections:
+def with_findings(forecast: Forecast, findings: Iterable[Finding], at_best: Verdict = "fits") -> Forecast:
+    """Add what only came to light with the forecast. These findings widen no margin.
+
+    `at_best` is what is known beyond the trace, such as that a leak fills the card later.
+    """
+    findings = (*forecast.findings, *findings)
+    verdict = forecast.verdict if _host_is_full(forecast) else _in_doubt(_worst(forecast.verdict, at_best), findings)
+    better = forecast.better_alloc_conf if at_best == "fits" and verdict != "unknown" else None
+    return dataclasses.replace(forecast, verdict=verdict, findings=findings, better_alloc_conf=better)
+
+
+# The verdict.
+
+
+def judge(
+    trace: Trace, device: Device, settings: AllocatorSettings, findings: Sequence[Finding] = (), quick: bool = False
+) -> Judgement:
+    """`quick` leaves out the replay on a larger card, so for a job that runs out only the verdict holds."""
+    on_card = _worst_replay(trace, device, settings)
+    whole_run = _on_a_larger_card(trace, device, settings) if on_card.out_of_memory and not quick else on_card
+    headroom_bytes = allowed_bytes(device, settings) - whole_run.peak_reserved_bytes
+    findings = tuple(_sized(finding, trace, whole_run, device) for finding in findings)
+    margin = margin_bytes(device, findings)
+    is_tight = on_card.retries or headroom_bytes < margin
+    verdict = _in_doubt("does-not-fit" if on_card.out_of_memory else "tight" if is_tight else "fits", findings)
+    return Judgement(verdict, on_card, whole_run, headroom_bytes, margin, (*findings, *_device_findings(device)))
+
+
+def _host_is_full(run: SimulatedRun | Forecast) -> bool:
+    return max(run.host_bytes_by_stage.values(), default=0) > (run.device.host_memory_bytes or math.inf)
+
+
+def _in_doubt(verdict: Verdict, findings: Iterable[Finding]) -> Verdict:
+    """A job that runs out is in doubt only if it may need less, and any other only if it may need more."""
+    runs_out = verdict == "does-not-fit"
+    return (
+        "unknown" if any(each.effect == "no-verdict" and each.overstates == runs_out for each in findings) else verdict
+    )
+
+
+def _worst(*verdicts: Verdict) -> Verdict:
+    return min(verdicts, key=_WORST_FIRST.index)
+
+
+def shortfall(forecast: Forecast) -> tuple[int, int]:
+    """Greater is worse. The verdict comes first, since a retry can make the smaller of two peaks tight."""
+    return -_WORST_FIRST.index(forecast.verdict), -forecast.headroom_bytes
+
+
+def margin_bytes(device: Device, findings: Iterable[Finding] = ()) -> int:
+    if device.margin_bytes is not None:
+        return device.margin_bytes
+    return checked_margin_bytes(device) + sum(each.margin_bytes for each in (*findings, *_device_findings(device)))
+
+
+def checked_margin_bytes(device: Device) -> int:
+    """For a job that takes only paths which real runs have checked."""
+    if device.backend == "cpu" and device.sources.get("memory") == "--memory":
+        return int(_TENSORS_MARGIN_SHARE * device.memory_bytes)
+    return max(int(MARGIN_SHARE * device.memory_bytes), 0 if device.backend == "cpu" else MIN_GPU_MARGIN_BYTES)
+
+
+def _device_findings(device: Device) -> Iterator[Finding]:
+    """A size that nobody measured may be twice its estimate. Kernels that nobody checked get the margin twice."""
+    estimated, whole_margin = device.estimated_figures, int(MARGIN_SHARE * device.memory_bytes)
+    doubts = (
+        ("rocm", device.backend == "rocm", whole_margin, "No run on ROCm has checked its kernels or its allocator."),
+        ("estimated-kernels", "specs" in estimated, whole_margin, "The card's architecture is an estimate."),
+        (
+            "estimated-memory",
+            "memory" in estimated,
+            int(_MEMORY_DOUBT_SHARE * device.memory_bytes),
+            "The card's memory is an estimate. --memory gives the real one.",
+        ),
+        (
+            "estimated-context",
+            "context" in estimated,
+            min(device.context_bytes, int(_MOST_CONTEXT_DOUBT_SHARE * device.memory_bytes), _MOST_CONTEXT_DOUBT_BYTES),
+            "The memory outside PyTorch's allocator is an estimate.",
+        ),
+        ("nccl", device.collective_bytes, device.collective_bytes, "No run has checked what NCCL holds."),
+    )
+    return (Finding(code, text, "wider-margin", size_bytes) for code, holds, size_bytes, text in doubts if holds)
+
+
+def _sized(finding: Finding, trace: Trace, run: Replay, device: Device) -> Finding:
+    """Some margins depend on the card, or on the allocator's settings."""
+    if finding.code == QUANTIZED_LOADING.code:
+        load, cached_bytes = run.steps[0], 0
+        for event, reserved, allocated in zip(load.events, load.reserved_bytes, load.allocated_bytes, strict=False):
+            if event >= 0 and trace.allocations[event].site.phase != "load":  # A script may evaluate first.
+                break
+            cached_bytes = reserved - allocated
+        return dataclasses.replace(finding, margin_bytes=cached_bytes)
+    if finding.effect == "wider-margin" and not finding.margin_bytes:
+        return dataclasses.replace(finding, margin_bytes=int(MARGIN_SHARE * device.memory_bytes))
+    return finding
+
+
+def _better_settings(run: SimulatedRun, settings: AllocatorSettings, judgement: Judgement) -> str | None:
+    """Settings that alone give a better verdict, where fragmentation and not need is the trouble."""
+    too_large = judgement.whole_run.peak_allocated_bytes > 1.01 * allowed_bytes(run.device, settings)
+    if judgement.verdict in ("fits", "unknown") or run.device.backend == "cpu" or too_large:
         return None
-    return step_seconds(run.trace, run.device, run.recipe, retries)
+    split_sizes_mb = [size_mb for size_mb in (512, 128) if size_mb >= settings.large_segment_size_mb]
+    candidates = [dataclasses.replace(settings, expandable_segments=True)]
+    candidates += [dataclasses.replace(settings, max_split_size_mb=size_mb) for size_mb in split_sizes_mb]
+    for candidate in candidates:
+        verdict = judge(run.trace, run.device, candidate, run.findings, quick=True).verdict
+        if verdict in ("fits", "tight") and _worst(verdict, judgement.verdict) != verdict:
+            return str(candidate)
+    return None
 
 
-# JOINED: Account for a replayed step: its phases, its timeline, and the tensors that are live at a moment.
+def roomiest_settings(
+    trace: Trace, device: Device, settings: AllocatorSettings, findings: Sequence[Finding]
+) -> AllocatorSettings:
+    """The settings as they are if they leave the margin. If not, with expandable segments, which waste the least."""
+    if device.backend == "cpu" or judge(trace, device, settings, findings, quick=True).verdict == "fits":
+        return settings
+    return dataclasses.replace(settings, expandable_segments=True)
 
-TIMELINE_POINTS = 120
+
+def allowed_bytes(device: Device, settings: AllocatorSettings) -> int:
+    fraction = 1 if device.backend == "cpu" else settings.per_process_memory_fraction
+    return min(device.usable_bytes, int(fraction * device.memory_bytes))
+
+
+def _worst_replay(trace: Trace, device: Device, settings: AllocatorSettings) -> Replay:
+    """Between free blocks of one size, the order depends on the release and the driver, and can move a peak by 9%."""
+    if device.backend == "cpu":
+        return replay(trace, HostAllocator(device.usable_bytes))
+    allocator = functools.partial(CachingAllocator, device.usable_bytes, settings, total_bytes=device.memory_bytes)
+    if trace.met_full_card:
+        return replay(trace, allocator())
+    oldest = replay(trace, allocator(oldest_first=True))
+    if oldest.out_of_memory or settings.expandable_segments:  # There, each pool has a single segment.
+        return oldest
+    newest = replay(trace, allocator(oldest_first=False))
+    return max(
+        oldest, newest, key=lambda one: (one.out_of_memory is not None, one.retries > 0, one.peak_reserved_bytes)
+    )
+
+
+def _on_a_larger_card(trace: Trace, device: Device, settings: AllocatorSettings) -> Replay:
+    """Not an endless one: a cache that is never emptied grows without bound under ever larger requests."""
+    settings = dataclasses.replace(settings, per_process_memory_fraction=1.0)
+    memory_bytes = max(replay(trace, HostAllocator()).peak_allocated_bytes, device.memory_bytes) + GIB
+    while True:
+        memory_bytes += memory_bytes // 4
+        result = _worst_replay(trace, dataclasses.replace(device, memory_bytes=memory_bytes), settings)
+        if not result.out_of_memory:
+            return result
+
+
+# What the peak and the step are made of.
 
 
 def _any_layer(module: str) -> str:
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", module)
 
 
-def module_group(allocation: Allocation) -> str:
+def _module_group(allocation: Allocation) -> str:
     """The same part of every layer is one group: `model.layers.*.mlp`."""
     module = _any_layer(allocation.site.module)
     if part_of_block := re.match(r".*\*(\.[^.]+)?", module):
@@ -130,7 +309,7 @@ def module_group(allocation: Allocation) -> str:
     return module or (f"({phase})" if phase in ("optimizer", "evaluation") else "(loss and top level)")
 
 
-def grouped(live: list[tuple[Allocation, int]]) -> tuple[LiveTensors, ...]:
+def _grouped(live: list[tuple[Allocation, int]]) -> tuple[LiveTensors, ...]:
     def alike(item: Allocation) -> LiveTensors:
         is_state = item.kind in ("weights", "optimizer_state", "gradients")  # Their module says it all.
         lines = ("", "") if is_state else (item.site.line, item.site.script_line)
@@ -151,7 +330,7 @@ def _phase_of_each_event(step: StepReplay, trace: Trace) -> list[Phase]:
     return phases
 
 
-def last_of_each_phase(steps: list[StepReplay], trace: Trace) -> tuple[PhaseMemory, ...]:
+def _last_of_each_phase(steps: list[StepReplay], trace: Trace) -> tuple[PhaseMemory, ...]:
     phases_by_step = [
         dict.fromkeys(trace.allocations[event].site.phase for event in one.events if event >= 0) for one in steps
     ]
@@ -170,10 +349,10 @@ def _phases(step: StepReplay, trace: Trace) -> Iterator[PhaseMemory]:
         yield PhaseMemory(phase, step.allocated_bytes[indices[-1]], step.reserved_bytes[indices[-1]], peak_bytes)
 
 
-def timeline(step: StepReplay, trace: Trace) -> tuple[TimelinePoint, ...]:
+def _timeline(step: StepReplay, trace: Trace) -> tuple[TimelinePoint, ...]:
     """Each point covers an equal run of events within one phase, and keeps its highest figures."""
     phases = _phase_of_each_event(step, trace)
-    stretch = ceil_div(len(phases), TIMELINE_POINTS)
+    stretch = ceil_div(len(phases), _TIMELINE_POINTS)
     points, by_kind, counted = [], Counter[str](), 0
     for index, size_bytes in step.blocks_at_start.items():
         by_kind[trace.allocations[index].kind] += size_bytes

@@ -1,59 +1,136 @@
-"""The host RAM that a GPU job's tensors pass through, as the transformers Trainer moves them."""
+"""The host's part in a job given by flags: loading, saving, resuming and offloading, as Trainer does them.
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
-from unittest import mock
+A script does these things itself, and is watched. Here they are sized without being run, and take no real RAM.
+"""
+
+import gc
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 
-from memfit.core.forecast import HostStage
+from memfit.core.device import Device, Kernel
+from memfit.core.job import Recipe
+from memfit.core.patches import replacing
+from memfit.estimation.tracker import Tracker
+from memfit.parallel.strategy import strategy_of
 from memfit.savers import devices
-from memfit.simulator.host import HostMemory
+from memfit.simulator.device import record_tensor, unrecorded
 from memfit.simulator.internals import local
+from memfit.simulator.state import Simulation
+from memfit.training.optimizers import make_optimizer
+from memfit.training.step import TrainingStep
 from memfit.training.workload import Workload
 
 SHARD_BYTES = 50 * 10**9  # `max_shard_size` of transformers' `save_pretrained`, 5.x
 
 
-def host_bytes_by_stage(
-    workload: Workload, optimizer: torch.optim.Optimizer, evaluation_pile: list[torch.Tensor], host: HostMemory
-) -> dict[HostStage, int]:
-    """For one machine, whose ranks load together. Only the first rank saves the weights."""
-    model, job, ranks = workload.model, workload.job, workload.card.local_ranks(workload.recipe)
+def note_trainers_needs(
+    tracker: Tracker, workload: Workload, optimizer: torch.optim.Optimizer, kept_outputs: list[torch.Tensor]
+) -> None:
+    model, job, note = workload.model, workload.job, tracker.note_host
     weights = _sizes([*model.parameters(), *model.buffers()])
-    trained = _sizes(parameter for parameter in model.parameters() if parameter.requires_grad)
     state = _sizes(value for values in optimizer.state.values() for value in values.values())
-    shard_bytes = min(sum(trained), SHARD_BYTES)
-    stages: dict[HostStage, int] = {
+    shard_bytes = min(sum(_sizes(weight for weight in model.parameters() if weight.requires_grad)), SHARD_BYTES)
+    if workload.wrapper.is_sharded:  # Embeddings load whole, and each rank copies out its state to save it.
+        largest_bytes = max(weight.nbytes for weight in model.parameters())
+        note("load", sum(weights) + 2 * largest_bytes)
+        note("save", largest_bytes, on_every_rank=False)
+        note("save", sum(state))
+    else:
         # A model to be quantized goes to the card weight by weight. Any other is whole on the host first.
-        "load": ranks * (max(weights) if job.quantize else sum(weights)),
+        note("load", max(weights) if job.quantize else sum(weights))
         # safetensors brings a whole shard to the host; `torch.save` brings the optimizer's state tensor by tensor.
-        "save": max(shard_bytes, *state, 0),
-    }
-    if workload.strategy.is_sharded:  # Tables of tokens load whole, and each rank copies out its state to save it.
-        largest_bytes = max(parameter.nbytes for parameter in model.parameters())
-        stages = {"load": stages["load"] + 2 * ranks * largest_bytes, "save": max(largest_bytes, ranks * sum(state))}
+        note("save", max([shard_bytes, *state]), on_every_rank=False)
     if job.resume:
         copies = 1 + (job.optimizer == "adamw-8bit" and "optimizer" not in workload.recipe.offload)  # It deep-copies.
-        stages["resume"] = ranks * max(shard_bytes, copies * sum(state))
-    if evaluation_pile:
-        # NumPy has no bf16, so that is copied once more, as fp32.
-        stages["evaluation"] = sum(t.nbytes * (3 if t.dtype == torch.bfloat16 else 1) for t in evaluation_pile)
+        note("resume", max(shard_bytes, copies * sum(state)))
+    # NumPy has no bf16, so that is copied once more, as fp32.
+    kept_bytes = sum(each.nbytes * (3 if each.dtype == torch.bfloat16 else 1) for each in kept_outputs)
+    note("evaluation", kept_bytes, on_every_rank=False)
     if workload.recipe.offload:
-        # Pinned memory goes back to PyTorch's cache and not to the system, so it is there at every later stage.
-        stages = {stage: size + ranks * host.peak_bytes * (stage != "load") for stage, size in stages.items()}
-        stages["offload"] = ranks * host.peak_bytes
-    return stages
-
-
-def counting_pinned_buffers(host: HostMemory) -> AbstractContextManager[object]:
-    """The simulated device cannot pin memory, so offload's buffers are made here: counted as pinned, taking no RAM."""
-    return mock.patch.object(
-        devices, "host_buffer", lambda tensor, _: host.mark_pinned(host.unmaterialised_like(tensor))
-    )
+        note("offload", tracker.simulation.host.peak_bytes)
 
 
 def _sizes(values: Iterable[object]) -> list[int]:
-    """A pipeline's stand-in for another rank's weight has next to no storage."""
+    """A pipeline's placeholder for another rank's weight has next to no storage."""
     tensors = (local(value) for value in values if isinstance(value, torch.Tensor))
     return [min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors]
+
+
+def offloads_shards(recipe: Recipe, device: Device) -> bool:
+    return strategy_of(recipe).shards_weights and "optimizer" in recipe.offload and device.backend != "cpu"
+
+
+@contextmanager
+def simulating_offload(simulation: Simulation, step: TrainingStep) -> Iterator[None]:
+    """The simulated device cannot pin memory, so offload's buffers are made here, and counted as pinned."""
+    host = simulation.host
+    with (
+        replacing(devices, host_buffer=lambda tensor, _: host.mark_pinned(host.unmaterialised_like(tensor))),
+        _updating_on_host(simulation, step) if simulation.offloads_shards else nullcontext(),
+    ):
+        yield
+
+
+@contextmanager
+def _updating_on_host(simulation: Simulation, step: TrainingStep) -> Iterator[None]:
+    """Under FSDP's CPU offload, shards, gradients and the optimizer live on the host."""
+    host = simulation.host
+    shards = [torch.nn.Parameter(torch.empty_like(local(weight), device="meta")) for weight in step.parameters]
+    for shard in shards:
+        shard.grad = torch.empty_like(shard)
+    optimizer = make_optimizer(shards, step.job, "single")
+    optimizer.step()
+    state = [host.unmaterialised_like(tensor) for values in optimizer.state.values() for tensor in values.values()]
+    # Weights and state are read and written, and gradients are read.
+    moved_bytes = 3 * sum(shard.nbytes for shard in shards) + 2 * sum(tensor.nbytes for tensor in state)
+
+    def update() -> None:
+        if simulation.recorder.kernels is not None:
+            simulation.recorder.kernels.append(Kernel("on-host", "", moved_bytes, 0))
+        step.optimizer.zero_grad()
+
+    def add(target: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+        return target if host.is_unmaterialised(target) else target.add_(other)
+
+    with replacing(step, update=update), replacing(torch.Tensor, __iadd__=add):
+        yield
+
+
+def load_optimizer_state(simulation: Simulation, step: TrainingStep) -> None:
+    """Through the optimizer's own `load_state_dict`, since that decides what reaches the card."""
+    host, plain_copy = simulation.host, torch.Tensor.copy_
+
+    def read(tensor: torch.Tensor) -> torch.Tensor:
+        if simulation.device.backend != "cpu" and local(tensor) is tensor and not tensor.is_cpu:
+            return host.unmaterialised_like(tensor)
+        record_tensor(tensor)  # Shards are read in place, and the CPU's state has no other place to be.
+        return tensor
+
+    def copy_(target: torch.Tensor, source: torch.Tensor, **options: Any) -> torch.Tensor:
+        return target if host.is_unmaterialised(target) else plain_copy(target, source, **options)
+
+    def deepcopy(tensor: torch.Tensor, _: Any) -> torch.Tensor:
+        return tensor if host.is_unmaterialised(tensor) else tensor.clone()
+
+    with unrecorded():
+        for parameter in step.parameters:
+            parameter.grad = torch.empty_like(parameter)
+        step.optimizer.step()
+        step.optimizer.zero_grad()
+        checkpoint = step.optimizer.state_dict()
+    checkpoint["state"] = _mapped(read, checkpoint["state"])
+    step.optimizer.state.clear()
+    with replacing(torch.Tensor, copy_=copy_, __deepcopy__=deepcopy):  # Or the checkpoint would take real RAM.
+        step.optimizer.load_state_dict(checkpoint)
+    del checkpoint
+    gc.collect()
+    host.take_peak_bytes()  # The checkpoint is counted as a stage of its own.
+
+
+def _mapped(function: Callable[[torch.Tensor], torch.Tensor], state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _mapped(function, value) for key, value in state.items()}
+    return function(state) if isinstance(state, torch.Tensor) else state

@@ -1,4 +1,7 @@
-"""Predict how long a stretch of a step takes, from its kernels and a device's rates."""
+"""Predict how long a step, or a section of one, takes from its kernels and a device's rates.
+
+Collectives are modelled as rings, and were never checked on GPUs.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,7 +11,7 @@ from memfit.core.job import Recipe
 from memfit.core.trace import Section, Trace
 from memfit.core.units import MIB
 
-RETRY_SECONDS = 0.05
+_RETRY_SECONDS = 0.05
 """A guess at what the allocator's retry costs: it waits for the card, frees its cache and asks for it again."""
 CACHED_BYTES, UNCACHED_BYTES = 4 * MIB, 64 * MIB
 """The sizes of an op at which the two memory rates hold. Between them the rate is blended."""
@@ -19,10 +22,14 @@ _LOOPED_LAUNCHES = 0.3  # On the CPU, a short loop's code stays in the cache, wh
 _SHORT_LOOP_OPS, _MATCHED_OPS = 24, 12
 _ELSEWHERE = (*COLLECTIVES, "on-host")
 _COMPUTING = ("product", "attention", "attention-backward")
+# Guesses, in round figures.
+_HOP_SECONDS = 5e-6
+LOOPBACK_BYTES_PER_SECOND = 2e9
+_MESSAGE_SECONDS = 3e-4
 
 
-def step_seconds(trace: Trace, device: Device, recipe: Recipe, retries: int) -> float:
-    """Micro-batches that were not simulated repeat the last that was or, where that one syncs, the one before it."""
+def step_seconds(trace: Trace, device: Device, recipe: Recipe, left_out: int, retries: int) -> float:
+    """Micro-batches that were left out repeat the last that ran or, where that one syncs, the one before it."""
     seconds = [seconds_in_layout(section, trace, device, recipe) for section in trace.sections]
     last = max(section.micro_batch for section in trace.sections)
     typical = last - 1 if recipe.parallel else last
@@ -31,17 +38,19 @@ def step_seconds(trace: Trace, device: Device, recipe: Recipe, retries: int) -> 
         for each, section in zip(seconds, trace.sections, strict=True)
         if section.micro_batch == typical and section.phase != "optimizer"
     )
-    return (sum(seconds) + (recipe.grad_accum - last - 1) * repeated) * saver_overhead(recipe) + retries * RETRY_SECONDS
+    return (sum(seconds) + left_out * repeated) * saver_overhead(recipe) + retries * _RETRY_SECONDS
 
 
 def seconds_in_layout(section: Section, trace: Trace, device: Device, recipe: Recipe) -> float:
-    """A card talks while it works. A CPU does both with the same cores."""
+    """A card communicates while it computes. A CPU does both with the same cores."""
     assert device.speed is not None
     working = section_seconds(section, trace, device.speed)
-    talking = sum(collective_seconds(each, device, recipe) for each in section.kernels if each.family in COLLECTIVES)
+    communicating = sum(
+        _collective_seconds(each, device, recipe) for each in section.kernels if each.family in COLLECTIVES
+    )
     host_bytes = sum(each.size_bytes for each in section.kernels if each.family == "on-host")
     waiting = host_bytes * device.local_ranks(recipe) / CPU_SPEED.memory_bytes_per_second
-    return waiting + (working + talking if device.backend == "cpu" else max(working, talking))
+    return waiting + (working + communicating if device.backend == "cpu" else max(working, communicating))
 
 
 def saver_overhead(recipe: Recipe) -> float:
@@ -106,17 +115,9 @@ def _mapping_seconds(events: Iterable[int], trace: Trace, speed: Speed) -> float
     return sum(size for size in sizes if size >= MAPPED_BYTES) / speed.fresh_bytes_per_second
 
 
-# JOINED: How long a collective takes over a device's links. It is modelled as a ring, and was never checked on GPUs.
-
-# Guesses, in round figures.
-_HOP_SECONDS = 5e-6
-_LOOPBACK_BYTES_PER_SECOND = 2e9
-_MESSAGE_SECONDS = 3e-4
-
-
-def collective_seconds(kernel: Kernel, device: Device, recipe: Recipe) -> float:
+def _collective_seconds(kernel: Kernel, device: Device, recipe: Recipe) -> float:
     ranks, node_devices = kernel.work, device.links.node_devices
-    rate = link_rate(device)
+    rate = _link_rate(device)
     # Shards lie on neighbouring ranks. Copies lie across all of them, and each shard's ring shares the network.
     span, rings = (recipe.devices, min(recipe.shards, node_devices)) if kernel.family == "all-reduce" else (ranks, 1)
     if span > node_devices:
@@ -127,27 +128,29 @@ def collective_seconds(kernel: Kernel, device: Device, recipe: Recipe) -> float:
 
 def handover_seconds(size_bytes: int, device: Device, recipe: Recipe) -> float:
     """For one end of a pipeline's message, which goes through the host and holds up its rank meanwhile."""
-    rate = _LOOPBACK_BYTES_PER_SECOND
+    rate = LOOPBACK_BYTES_PER_SECOND
     if recipe.devices // recipe.copies > device.links.node_devices:
         rate = min(rate, LINK_SHARE * bytes_per_second(device.links.network))
     to_host = device.speed and device.speed.link_bytes_per_second
     return _MESSAGE_SECONDS + size_bytes / (2 * rate) + (size_bytes / to_host if to_host else 0)
 
 
-def link_rate(device: Device) -> float:
+def _link_rate(device: Device) -> float:
     """Bytes a second between two devices of one machine."""
     link = device.links.link
     if link not in (None, "pcie", "nvlink"):
         return LINK_SHARE * bytes_per_second(link)
     if device.nvlink_bytes_per_second and link != "pcie":
         return LINK_SHARE * device.nvlink_bytes_per_second
-    return (device.speed and device.speed.link_bytes_per_second) or _LOOPBACK_BYTES_PER_SECOND
+    return (device.speed and device.speed.link_bytes_per_second) or LOOPBACK_BYTES_PER_SECOND
 
 
 def links_assumption(device: Device, recipe: Recipe) -> str:
     default = "loopback" if device.backend == "cpu" else "nvlink" if device.nvlink_bytes_per_second else "pcie"
     flag = " (--link)" * (device.backend != "cpu")
-    text = f"Devices talk over {device.links.link or default}{flag}, reaching {link_rate(device) / 1e9:.3g} GB/s"
+    text = (
+        f"Devices communicate over {device.links.link or default}{flag}, reaching {_link_rate(device) / 1e9:.3g} GB/s"
+    )
     if recipe.devices > device.links.node_devices:
         text += (
             f", and machines of {device.links.node_devices} (--node-devices) over {device.links.network} (--network)"

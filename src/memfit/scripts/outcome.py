@@ -1,4 +1,4 @@
-"""Turn what was watched into a Forecast."""
+"""Turn what was watched of a script into a Forecast, with a finding for whatever part of it did not run."""
 
 import dataclasses
 import math
@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from memfit.core.errors import summarise
-from memfit.core.forecast import Ending, Finding, Forecast, HostStage, Leak, ScriptRun, Verdict
+from memfit.core.forecast import Ending, Finding, Forecast, Leak, LongestBatch, ScriptRun, Verdict
 from memfit.core.job import Job, Recipe
 from memfit.core.trace import Allocation, Site, Trace
 from memfit.core.units import format_bytes
-from memfit.estimation.forecast import SimulatedRun, make_forecast
-from memfit.estimation.tracker import device_assumptions, software_assumption
+from memfit.estimation.forecast import SimulatedRun, make_forecast, with_findings
+from memfit.estimation.timing import links_assumption
 from memfit.scripts.guards.saving import Saves
 from memfit.scripts.launch import Order
 from memfit.scripts.ranks import World
-from memfit.scripts.watching.leaks import may_fill
+from memfit.scripts.watching.leaks import may_fill, training_leaks
 from memfit.scripts.watching.watcher import Watcher
 from memfit.simulator.compiling import COMPILED
 
@@ -32,89 +32,96 @@ def script_forecast(
     withheld: tuple[str, ...],
     saves: Saves,
 ) -> Forecast:
-    simulation, pacer = watcher.simulation, watcher.pacer
-    refusals, is_rising = simulation.recorder.refusals, pacer.is_rising and ending == "settled"
-    ending = "out-of-memory" if watcher.fatal_refusal else "unsettled" if is_rising else ending
-    shape = watcher.batches.largest_shape
+    pacer, oom_errors = watcher.pacer, len(watcher.simulation.recorder.oom_errors)
+    ending = (
+        "out-of-memory" if watcher.fatal_oom else "unsettled" if pacer.is_rising and ending == "settled" else ending
+    )
+    leaks = (*training_leaks(pacer), *watcher.loaders.evaluation_leaks)
+    # One that tries ever larger batches until it runs out, and then ends, would never end on a card that grows.
+    has_died = ending == "out-of-memory" and (error is not None or not pacer.steps)
+    needs_rerun = has_died and not order.stretches and not any(map(may_fill, leaks))
+    watcher.tracker.note_host("save", saves.peak_host_bytes, on_every_rank=False)
+    forecast = make_forecast(_simulated_run(order, watcher, world, ending, error))
     script = ScriptRun(
         command=order.command.text,
         ending=ending,
         optimizer_steps=watcher.optimizer_steps,
         backward_passes=watcher.passes,
         evaluated=pacer.evaluated,
-        caught_out_of_memory=len(refusals) - (error is not None and watcher.fatal_refusal is not None),
+        caught_out_of_memory=oom_errors - (error is not None and watcher.fatal_oom is not None),
         peak_by_batch=watcher.batches.peak_by_size,
-        longest_batch=watcher.longest_batch(),
-        leaks=(*watcher.leaks(), *watcher.loaders.piles),
+        longest_batch=_longest_batch(watcher),
+        leaks=leaks,
         unstepped_state_bytes=watcher.optimizers.unstepped_state_bytes(),
         withheld=withheld,
+        runs_out_at_step=_own_number(watcher, forecast.out_of_memory.site.step) if forecast.out_of_memory else None,
+        rerun_after_errors=oom_errors - 1 if needs_rerun else None,
     )
-    # One that tries ever larger batches until it runs out, and then ends, would never end on a card that grows.
-    has_died = ending == "out-of-memory" and (error is not None or not pacer.steps)
-    if has_died and not order.stretches and not any(map(may_fill, script.leaks)):
-        script = dataclasses.replace(script, rerun_after_errors=len(refusals) - 1)
-    run = SimulatedRun(
-        job=Job(order.command.text, seq=shape[1] if len(shape) in (2, 3) and shape[1] else None),
-        recipe=Recipe(
-            batch=max(shape[:1], default=1) or 1,
-            grad_accum=max((step.passes for step in pacer.steps), default=1) or 1,
-            alloc_conf=str(watcher.card.allocator.settings),
-            devices=world.processes,
-            parallel="fsdp" if watcher.models.are_sharded else None,
-        ),
-        device=world.device,
-        model=watcher.models.summary(),
-        trace=_trace(watcher, ending),
-        host_bytes_by_stage=_host_bytes(watcher, world, saves),
-        mask_may_help=False,
-        attention_kernels=tuple(simulation.attention_kernels),
-        assumptions=(
-            software_assumption(),
-            *order.assumptions,
-            *world.assumptions(),
-            *device_assumptions(world.device),
-            *simulation.assumptions,
-        ),
-        warnings=tuple(_warnings(watcher)),
-        findings=(
-            *(each for each in simulation.findings.values() if each != COMPILED),
-            *_ending_findings(watcher, ending, error),
-        ),
+    # After a real OOM error, nobody knows what the rest of the script would have asked for.
+    better_alloc_conf = None if oom_errors else forecast.better_alloc_conf
+    forecast = dataclasses.replace(forecast, script=script, better_alloc_conf=better_alloc_conf)
+    findings = _headroom_findings(watcher, script, forecast)
+    return with_findings(forecast, findings, at_best=_known_verdict(watcher, script, forecast))
+
+
+def _simulated_run(
+    order: Order, watcher: Watcher, world: World, ending: Ending, error: BaseException | None
+) -> SimulatedRun:
+    tracker, shape = watcher.tracker, watcher.batches.largest_shape
+    recipe = Recipe(
+        batch=max(shape[:1], default=1) or 1,
+        grad_accum=max((step.passes for step in tracker.steps), default=1) or 1,
+        alloc_conf=str(watcher.card.allocator.settings),
+        devices=world.processes,
+        parallel="fsdp" if tracker.labels.is_sharded else None,
     )
-    forecast = make_forecast(run)
-    findings, known_verdict = tuple(_findings(watcher, script, forecast)), _known_verdict(watcher, script, forecast)
-    if findings or known_verdict != "fits":  # These depend on the headroom.
-        forecast = make_forecast(
-            dataclasses.replace(run, findings=run.findings + findings, known_verdict=known_verdict)
-        )
-    if failure := forecast.out_of_memory:
-        numbers = [*(step.number for step in pacer.steps), pacer.position + pacer.awaited_steps + 1]
-        step = failure.site.step
-        last = max(pacer.planned_steps or math.inf, pacer.position + 1)
-        number = round(min(numbers[min(step, len(numbers)) - 1], last)) if step else 0
-        script = dataclasses.replace(script, runs_out_at_step=number)
-    # After a real error, nobody knows what the rest of the script would have asked for.
-    return dataclasses.replace(
-        forecast, script=script, better_alloc_conf=None if refusals else forecast.better_alloc_conf
+    if ending == "out-of-memory":
+        tracker.untimed_because = "the script ran out of memory"
+    elif not watcher.optimizer_steps:
+        tracker.untimed_because = "the script took no optimizer step"
+    links = [links_assumption(world.device, recipe)] if world.processes > 1 else []
+    run = tracker.result(
+        _trace(watcher, ending),
+        Job(order.command.text, seq=shape[1] if len(shape) in (2, 3) and shape[1] else None),
+        recipe,
+        world.device,
+        local_ranks=world.local_ranks,
+        assumptions=(*order.assumptions, *world.assumptions(), *links),
+        warnings=_warnings(watcher),
+        findings=_ending_findings(watcher, ending, error),
     )
+    # Whether compiling matters depends on the forecast.
+    return dataclasses.replace(run, findings=tuple(each for each in run.findings if each != COMPILED))
 
 
 def _trace(watcher: Watcher, ending: Ending) -> Trace:
-    recorder = watcher.simulation.recorder
+    """It ends with the request that the script died of, if any."""
     goes_on = watcher.stopped_between_steps and ending != "out-of-memory"
-    trace = dataclasses.replace(watcher.trace, goes_on=goes_on, met_full_card=bool(recorder.refusals))
-    if (refusal := watcher.fatal_refusal) is not None:
-        step, index = refusal.request.site.step, len(trace.allocations)
-        steps = (*trace.steps[:step], (*trace.steps[step][: refusal.position], index))
-        trace = dataclasses.replace(trace, allocations=(*trace.allocations, refusal.request), steps=steps)
+    trace = dataclasses.replace(watcher.trace, goes_on=goes_on, met_full_card=bool(watcher.pacer.recorder.oom_errors))
+    if (failed := watcher.fatal_oom) is not None:
+        step, index = failed.request.site.step, len(trace.allocations)
+        steps = (*trace.steps[:step], (*trace.steps[step][: failed.position], index))
+        trace = dataclasses.replace(trace, allocations=(*trace.allocations, failed.request), steps=steps)
     if not trace.allocations:  # It was stopped before it used the card, and a peak has to be somewhere.
         trace = Trace((Allocation(1, "temporaries", Site(0, "load", "", "")),), ((0,),), goes_on=False)
-    return watcher.models.labelled(trace)
+    return trace
 
 
-def _host_bytes(watcher: Watcher, world: World, saves: Saves) -> dict[HostStage, int]:
-    stages: dict[HostStage, int] = {**watcher.host_bytes_by_stage, "save": saves.peak_host_bytes}
-    return {stage: world.host_bytes(stage, size_bytes) for stage, size_bytes in stages.items() if size_bytes}
+def _longest_batch(watcher: Watcher) -> LongestBatch | None:
+    steps = [*watcher.tracker.steps, *filter(None, [watcher.tracker.step])]
+    peak_bytes = max((step.peak_bytes for step in steps if step.has_longest_batch), default=None)
+    usual_bytes = max((step.peak_bytes for step in steps[1:] if not step.has_longest_batch), default=None)
+    # The examples may all be padded or resized alike.
+    if peak_bytes is None or (not watcher.batches.lengths_vary and peak_bytes <= (usual_bytes or 0)):
+        return None
+    return LongestBatch(watcher.batches.largest_shape, peak_bytes, usual_bytes)
+
+
+def _own_number(watcher: Watcher, step: int) -> int:
+    """Of a step of the trace, by the script's own count."""
+    pacer = watcher.pacer
+    numbers = [0, *(each.number for each in pacer.steps), pacer.position + pacer.awaited_steps + 1]
+    return round(min(numbers[: step + 1][-1], max(pacer.planned_steps or math.inf, pacer.position + 1)))
 
 
 def _lasting_leaks(script: ScriptRun) -> tuple[Leak, ...]:
@@ -162,7 +169,7 @@ def _ending_findings(watcher: Watcher, ending: Ending, error: BaseException | No
             yield _doubt("failed-after-cut", text, "--steps all cuts nothing, and would settle it.")
         else:
             yield _doubt("failed", f"The script failed after its first steps. {reason}", "Fixing that would settle it.")
-    if ending == "unsettled" or (is_at_limit and pacer.rises()):
+    if ending == "unsettled" or (is_at_limit and watcher.tracker.rises()):
         yield _doubt("peak-still-rising", "The peak was still rising when memfit stopped the script.")
     if is_at_limit or pacer.gave_up or ending == "unsettled":
         untaken = watcher.loops.branches.untaken()
@@ -178,7 +185,7 @@ def _ending_findings(watcher: Watcher, ending: Ending, error: BaseException | No
         yield from watcher.loops.sizes.findings()
 
 
-def _findings(watcher: Watcher, script: ScriptRun, forecast: Forecast) -> Iterator[Finding]:
+def _headroom_findings(watcher: Watcher, script: ScriptRun, forecast: Forecast) -> Iterator[Finding]:
     if COMPILED.code in watcher.simulation.findings and _may_fit_compiled(script, forecast):
         yield COMPILED
     if script.ending in ("timeout", "interrupted") or forecast.verdict == "does-not-fit":

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import os
 import threading
 from collections import deque
@@ -21,7 +20,7 @@ from memfit.core.units import GIB, KIB, MIB
 class LiveCard:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.stretches = False
+        self.grows = False
         """A full card grows, and raises nothing. The replay of the trace still finds where it was full."""
         self.errors_first = 0
         """How many OOM errors it raises before it grows."""
@@ -42,13 +41,10 @@ class LiveCard:
 
     @property
     def allocator(self) -> CountingAllocator:
-        self._apply_releases()
-        return self._allocator
-
-    def _apply_releases(self) -> None:
         with self._lock:
             while self._released:
                 self._allocator.release(self._blocks.pop(self._released.popleft()))
+        return self._allocator
 
     @property
     def free_bytes(self) -> int:
@@ -60,9 +56,9 @@ class LiveCard:
             try:
                 self._blocks[index] = allocator.allocate(size_bytes, stream)
             except CardFull:
-                if not self.stretches or self.errors_first:
+                if not self.grows or self.errors_first:
                     self.errors_first = max(self.errors_first - 1, 0)
-                    raise torch.OutOfMemoryError(self._complaint(size_bytes)) from None
+                    raise torch.OutOfMemoryError(self._oom_message(size_bytes)) from None
                 allocator.lift_limits()
                 self.has_grown = True
                 self._blocks[index] = allocator.allocate(size_bytes, stream)
@@ -73,12 +69,6 @@ class LiveCard:
 
     def record_stream(self, index: int, stream: int) -> None:
         self.allocator.record_stream(self._blocks[index], stream)
-
-    def held_since(self, first: int) -> list[int]:
-        """The allocations from the given one on that are still in use."""
-        with self._lock:
-            self._apply_releases()
-            return list(itertools.takewhile(lambda index: index >= first, reversed(self._blocks)))
 
     def take_peak_bytes(self) -> int:
         """The most that was allocated since the last call, whatever the script has reset."""
@@ -97,7 +87,7 @@ class LiveCard:
             )
         self._allocator = self._allocator_with(text)
 
-    def _complaint(self, size_bytes: int) -> str:
+    def _oom_message(self, size_bytes: int) -> str:
         """The wording of c10/cuda/CUDACachingAllocator.cpp, which scripts and libraries match."""
         allocator, device = self.allocator, self.device
         fraction = allocator.settings.per_process_memory_fraction

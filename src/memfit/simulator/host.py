@@ -23,17 +23,21 @@ _offsets = itertools.count(0, 64)
 
 
 class HostMemory:
-    """Counts hollow and pinned storages for as long as they live."""
+    """Counts unmaterialised and pinned storages for as long as they live."""
 
     def __init__(self) -> None:
         self.peak_bytes = 0
         self.current_bytes = 0
+        self.offloaded_peak_bytes = 0
+        """Of pinned memory that holds the card's values, which a data loader's batches do not."""
+        self._offloaded_bytes = 0
+        self._offloaded: dict[int, int] = {}
         self._counted: dict[int, int] = {}
-        self._hollow: set[int] = set()
+        self._unmaterialised: set[int] = set()
         self._pinned: set[int] = set()
 
     def is_unmaterialised(self, tensor: torch.Tensor) -> bool:
-        return bool(self._hollow) and _key(tensor) in self._hollow
+        return bool(self._unmaterialised) and _key(tensor) in self._unmaterialised
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         return _key(tensor) in self._pinned
@@ -46,13 +50,13 @@ class HostMemory:
         return self.mark_unmaterialised(tensor.set_(pages, 0, model.shape, model.stride()))
 
     def mark_unmaterialised(self, tensor: torch.Tensor) -> torch.Tensor:
-        self._hollow.add(self._count(tensor, tensor.untyped_storage().nbytes()))
+        self._count(tensor, tensor.untyped_storage().nbytes(), self._unmaterialised)
         return tensor
 
     def mark_pinned(self, tensor: torch.Tensor) -> torch.Tensor:
         """aten/src/ATen/core/CachingHostAllocator.h rounds each request up to a power of two."""
         size_bytes = tensor.untyped_storage().nbytes()
-        self._pinned.add(self._count(tensor, size_bytes and 1 << (size_bytes - 1).bit_length()))
+        self._count(tensor, size_bytes and 1 << (size_bytes - 1).bit_length(), self._pinned)
         return tensor
 
     def stop_counting(self, tensor: torch.Tensor) -> int:
@@ -68,19 +72,23 @@ class HostMemory:
         peak_bytes, self.peak_bytes = self.peak_bytes, self.current_bytes
         return peak_bytes
 
-    def _count(self, tensor: torch.Tensor, size_bytes: int) -> int:
-        key = internals.storage_key(tensor)
+    def _count(self, tensor: torch.Tensor, size_bytes: int, kind: set[int]) -> None:
+        kind.add(key := internals.storage_key(tensor))
         if key not in self._counted:
             weakref.finalize(tensor.untyped_storage(), self._forget, key).atexit = False
         before_bytes = self._counted.get(key, 0)
         self._counted[key] = max(before_bytes, size_bytes)
         self.current_bytes += self._counted[key] - before_bytes
         self.peak_bytes = max(self.peak_bytes, self.current_bytes)
-        return key
+        if key in self._pinned and key in self._unmaterialised and key not in self._offloaded:
+            self._offloaded[key] = self._counted[key]
+            self._offloaded_bytes += self._counted[key]
+            self.offloaded_peak_bytes = max(self.offloaded_peak_bytes, self._offloaded_bytes)
 
     def _forget(self, key: int) -> None:
         self.current_bytes -= self._counted.pop(key)
-        self._hollow.discard(key)
+        self._offloaded_bytes -= self._offloaded.pop(key, 0)
+        self._unmaterialised.discard(key)
         self._pinned.discard(key)
 
 

@@ -1,15 +1,15 @@
-"""Writes down each allocation and release, and what it was for, as a Trace."""
+"""Write down each allocation and release as a Trace, with the step, phase, module and source line that made it."""
 
 import contextlib
 import functools
+import itertools
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -21,8 +21,17 @@ from memfit.simulator.card import LiveCard
 _FIRST_TIMED_STEP = 2  # The first also makes the optimizer's state, and is never the last.
 _one_thread = threading.RLock()  # A script may move batches to the card in a thread of its own.
 
+_TORCH, _MEMFIT = Path(torch.__file__).parent, Path(__file__).parents[1]
+NAMED_FOLDERS = (
+    *(_TORCH / folder for folder in ("optim", "nn/utils", "amp")),
+    *(_MEMFIT / folder for folder in ("savers", "training", "tasks", "parallel")),
+)
+"""The lines of PyTorch and memfit only pass a model's ops on, except these, which do work of their own."""
+_LIBRARIES = (_MEMFIT, Path(sysconfig.get_path("stdlib")))
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages", "transformers_modules"}
 
-class Refusal(NamedTuple):
+
+class FailedRequest(NamedTuple):
     """A request that the card could not serve, and how many events of its step came before it."""
 
     request: Allocation
@@ -44,14 +53,19 @@ class Recorder:
         self.stream = 0
         self.card: LiveCard | None = None
         """With one, requests are served as they come, and can fail."""
-        self.refusals: list[Refusal] = []
+        self.oom_errors: list[FailedRequest] = []
         self.kernels: list[Kernel] | None = None
         """Those of the section under way. None until one is marked, so that untimed work costs nothing."""
+        self.is_timing = True
         self._marks: list[_Mark] = []
         self._steps: list[list[int]] = [[]]
-        self._made_in_forward: set[int] = set()
+        self._held: dict[int, None] = {}
         self._cache_emptied_before: set[int] = set()
         self._synchronized_before: set[int] = set()
+
+    @property
+    def refusals(self) -> list[FailedRequest]:  # TEMP
+        return self.oom_errors
 
     @property
     def position(self) -> int:
@@ -66,23 +80,27 @@ class Recorder:
                 self._serve(self.card, index, request)
             self.allocations.append(request)
             self._steps[-1].append(index)
-        if dtype and self.sites.modules:
-            self._made_in_forward.add(index)
+            self._held[index] = None
         return index
 
     def _serve(self, card: LiveCard, index: int, request: Allocation) -> None:
         try:
             card.allocate(index, request.size_bytes, request.stream)
         except torch.OutOfMemoryError:
-            self.refusals.append(Refusal(request, self.position))
+            self.oom_errors.append(FailedRequest(request, self.position))
             self._cache_emptied_before.add(index)  # The allocator did that before it gave up.
             raise
 
     def release(self, index: int) -> None:
         self._steps[-1].append(~index)
-        self._made_in_forward.discard(index)
+        self._held.pop(index, None)
         if self.card:
             self.card.release(index)
+
+    def held_since(self, first: int) -> list[int]:
+        """The allocations from the given one on that are still in use."""
+        held = reversed(list(self._held))  # A copy, since a tensor can die in any thread.
+        return list(itertools.takewhile(lambda index: index >= first, held))
 
     def empty_cache(self) -> None:
         self._cache_emptied_before.add(len(self.allocations))
@@ -113,7 +131,7 @@ class Recorder:
 
     def mark(self, place: str = "") -> None:
         """Begin a section, in the present phase."""
-        if self.sites.step < _FIRST_TIMED_STEP:
+        if self.sites.step < _FIRST_TIMED_STEP or not self.is_timing:
             return
         phase, last = self.sites.phase, self._marks[-1] if self._marks else None
         micro_batch = last.micro_batch + ((last.phase, phase) == ("backward", "forward")) if last else 0
@@ -122,49 +140,21 @@ class Recorder:
         self.kernels = []
         self._marks.append(_Mark(micro_batch, phase, place, self.position, self.kernels))
 
+    def stop_timing(self) -> None:
+        self.is_timing, self.kernels = False, None
+
+    def sections(self) -> tuple[Section, ...]:
+        """Those of the present step."""
+        events, ends = self._steps[-1], [*(mark.position for mark in self._marks[1:]), self.position]
+        return tuple(
+            Section(mark.micro_batch, mark.phase, mark.place, tuple(events[mark.position : end]), tuple(mark.kernels))
+            for mark, end in zip(self._marks, ends, strict=False)
+        )
+
     def trace(self) -> Trace:
         emptied, synchronized = frozenset(self._cache_emptied_before), frozenset(self._synchronized_before)
         steps = tuple(map(tuple, self._steps))
-        ends = [*(mark.position for mark in self._marks[1:]), self.position]
-        sections = tuple(
-            Section(mark.micro_batch, mark.phase, mark.place, steps[-1][mark.position : end], tuple(mark.kernels))
-            for mark, end in zip(self._marks, ends, strict=False)
-        )
-        return Trace(tuple(self.allocations), steps, emptied, synchronized, sections=sections)
-
-    @contextmanager
-    def following(self, names: Mapping[torch.nn.Module, str]) -> Iterator[None]:
-        """Credit allocations to modules. What outlives a forward pass, or a recomputation, is an activation."""
-        stack = self.sites.modules
-
-        def enter(module: torch.nn.Module, _: Any) -> None:
-            stack.append(names.get(module, stack[-1] if stack else ""))
-
-        def leave(*_: Any) -> None:
-            del stack[-1:]  # It is empty if an earlier hook raised.
-            while not stack and self._made_in_forward:
-                if self.allocations[index := self._made_in_forward.pop()].kind != "weights":  # FSDP gathered it.
-                    self.label(index, "activations")
-
-        hooks = torch.nn.modules.module
-        with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave, always_call=True):
-            yield
-
-
-# JOINED: Where the running op was called from: step, phase, module and source line.
-
-_TORCH = Path(torch.__file__).parent
-_MEMFIT = Path(__file__).parents[1]
-_PLUMBING = (
-    _TORCH,
-    *(_MEMFIT / package for package in ("core", "simulator", "estimation", "process", "scripts", "pipeline")),
-)
-# Every op passes through a dispatch mode, and much of the plumbing through a context manager.
-_PASSED_THROUGH = _MEMFIT / "savers" / "selective.py", _MEMFIT / "models" / "parts.py", Path(contextlib.__file__)
-# A reader wants to see these of PyTorch's lines, since no model's line is above them.
-_WORTH_NAMING = (_TORCH / "optim", _TORCH / "nn" / "utils", _TORCH / "amp")
-_LIBRARIES = (_MEMFIT, Path(sysconfig.get_path("stdlib")))
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages", "transformers_modules"}
+        return Trace(tuple(self.allocations), steps, emptied, synchronized, sections=self.sections())
 
 
 class SiteTracker:
@@ -204,10 +194,9 @@ def is_users_own(file_name: str) -> bool:
 
 @functools.cache
 def _is_worth_naming(file_name: str) -> bool:
-    if Path(file_name) in _PASSED_THROUGH:
-        return False
-    parents = Path(file_name).parents
-    return not any(folder in parents for folder in _PLUMBING) or any(folder in parents for folder in _WORTH_NAMING)
+    folders = set(Path(file_name).parents)
+    is_plumbing = file_name == contextlib.__file__ or not folders.isdisjoint((_TORCH, _MEMFIT))
+    return not is_plumbing or not folders.isdisjoint(NAMED_FOLDERS)
 
 
 def reading_frame() -> FrameType:
@@ -222,7 +211,7 @@ def _innermost_line(is_wanted: Callable[[str], bool]) -> str:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         code = frame.f_code
-        if is_wanted(code.co_filename):
+        if is_wanted(code.co_filename) and code.co_name != "__torch_dispatch__":  # A mode sees every op.
             file_name = code.co_filename.replace("\\", "/").rpartition("/")[2]
             return sys.intern(f"{file_name}:{frame.f_lineno} in {code.co_name}")
         frame = frame.f_back

@@ -2,16 +2,11 @@
 
 import math
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from memfit.scripts.watching.pacing import MAX_STEPS, Pacer
-from memfit.scripts.watching.source import Exit
-from memfit.simulator.card import LiveCard
-
-Key = tuple[str, int, int]
-"""The file and line of a loop or a test, and a number."""
+from memfit.scripts.watching.source import Exit, Key
 
 _TIMES_FOR_A_LEAK = 4
 _NUMBERS = int, float
@@ -39,17 +34,11 @@ class Branch:
 
 
 class Branches:
-    def __init__(
-        self,
-        pacer: Pacer,
-        card: LiveCard,
-        ask_for_turn: Callable[[], None],
-        note_exit: Callable[[Key, float, Exit], None],
-    ) -> None:
+    def __init__(self, pacer: Pacer) -> None:
         self.takes_exits = False
         self.is_early = False
         """One has been taken early, since the last step."""
-        self._pacer, self._card, self._ask_for_turn, self._note_exit = pacer, card, ask_for_turn, note_exit
+        self._pacer = pacer
         self._branches: dict[Key, Branch] = {}
         self._under_way: Branch | None = None
 
@@ -67,15 +56,13 @@ class Branches:
         steps = period * branch.steps_each
         first_step = self._pacer.position + (wanted - remainder) % period * branch.steps_each
         is_counter = branch.is_counter or (branch.is_counter is None and is_named)
-        is_rare = is_counter and (steps > 1.5 or not branch.is_counter)
+        is_rare = bool(is_counter) and (steps > 1.5 or not branch.is_counter)
         if remainder == wanted:
             self._take(branch)
-            branch.is_due = bool(is_rare) and branch.taken <= _TIMES_FOR_A_LEAK and self._is_planned(first_step + steps)
+            branch.is_due = is_rare and branch.taken <= _TIMES_FOR_A_LEAK and self._is_planned(first_step + steps)
             if branch.is_due:
-                self._ask_for_turn()
-        elif self._takes_early(
-            branch, bool(is_rare) and self._is_planned(first_step + steps * max(branch.taken - 1, 0))
-        ):
+                self._pacer.ask_for_turn()
+        elif self._takes_early(branch, is_rare and self._is_planned(first_step + steps * max(branch.taken - 1, 0))):
             self._pacer.awaited_steps += max(steps - 1, 0)
             return wanted
         return remainder
@@ -106,7 +93,8 @@ class Branches:
         if exits:
             # One that begins to count after the first steps may be patience with a loss that never falls.
             is_known = branch.is_counter and branch.steps_each and not is_clock and branch.first[1] <= 2
-            self._note_exit(key, step if is_known else math.inf, exits)
+            if loops := self._pacer.loops:
+                loops[-1 if exits == "loop" else 0].exits[key] = step if is_known else math.inf
             is_planned = is_clock or self._is_planned(0.9 * step)
             return beyond if self.takes_exits and branch.is_counter and is_planned else test(left, right)
         is_counter = (
@@ -159,7 +147,7 @@ class Branches:
         """A leak that begins at a threshold needs a few turns to show, and more if the loop held its first anyway."""
         self._take(branch)
         if branch.taken <= _TIMES_FOR_A_LEAK + 2 and branch.keeps_more:
-            self._ask_for_turn()
+            self._pacer.ask_for_turn()
 
     def _takes_early(self, branch: Branch, will_come: bool) -> bool:
         """Once. Then again while it keeps memory, to measure the leak, or for as long as it raises the peak."""
@@ -169,7 +157,7 @@ class Branches:
         branch.is_due = will_come and (branch.taken < times or branch.before is not None)
         if not branch.is_due:
             return False
-        self._ask_for_turn()
+        self._pacer.ask_for_turn()
         if branch.before or not pacer.may_intervene or self._waits(branch):
             return False
         self._take(branch)
@@ -192,4 +180,4 @@ class Branches:
         return step <= (self._pacer.planned_steps or math.inf) + 1
 
     def _memory(self) -> tuple[int, int]:
-        return self._card.allocator.allocated_bytes, self._pacer.steps[-1].rise_bytes
+        return self._pacer.card.allocator.allocated_bytes, self._pacer.steps[-1].rise_bytes

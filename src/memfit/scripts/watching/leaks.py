@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from memfit.allocator.blocks import block_bytes
 from memfit.core.forecast import Leak
-from memfit.core.trace import Site, Trace, describe_line
-from memfit.scripts.watching.pacing import Pacer, Step
+from memfit.core.trace import Trace
+from memfit.estimation.tracker import Step
+from memfit.scripts.watching.pacing import Pacer
 
 # A loop may rightly hold the last step's output and the next one's batch, so two rises prove nothing.
 _HIGHS = 4
@@ -33,8 +34,8 @@ class _Held(NamedTuple):
     size_bytes: int
 
 
-def training_leaks(pacer: Pacer, trace: Trace, usable_bytes: int) -> list[Leak]:
-    steps = pacer.steps
+def training_leaks(pacer: Pacer) -> list[Leak]:
+    steps, trace, usable_bytes = pacer.steps, pacer.recorder.trace(), pacer.card.device.usable_bytes
     found = (_growth(line, held, steps) for line, held in _held_by_line(trace, steps).items())
     growths = sorted(filter(None, found), key=lambda growth: -growth.bytes_each)
     if not growths:
@@ -51,10 +52,6 @@ def training_leaks(pacer: Pacer, trace: Trace, usable_bytes: int) -> list[Leak]:
 
 def may_fill(leak: Leak) -> bool:
     return leak.fills_at <= (leak.planned or LONG_RUN_STEPS)
-
-
-def line_of(site: Site) -> str:
-    return describe_line(site.line, site.script_line)
 
 
 def steps_to_fill(spare_bytes: int, bytes_each: float) -> int:
@@ -120,7 +117,7 @@ def _held_by_line(trace: Trace, steps: Sequence[Step]) -> dict[str, list[_Held]]
         done, lines = end, set()
         for index, sign in changes.items():
             if (allocation := trace.allocations[index]).kind != "optimizer_state":
-                lines.add(line := line_of(allocation.site))
+                lines.add(line := allocation.site.lines)
                 blocks[line] += sign
                 sizes[line] += sign * block_bytes(allocation.size_bytes)
         for line in lines:

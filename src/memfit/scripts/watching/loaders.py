@@ -5,7 +5,7 @@ import itertools
 import math
 import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -15,19 +15,25 @@ from memfit.core.errors import summarise
 from memfit.core.forecast import Finding, Leak
 from memfit.core.patches import around
 from memfit.scripts.imports import when_imported
-from memfit.scripts.watching.leaks import line_of, steps_to_fill
+from memfit.scripts.watching.leaks import steps_to_fill
 from memfit.scripts.watching.longest import Search, Stream, collate, find_longest, is_capped, length_of
 from memfit.scripts.watching.pacing import PATIENCE_ALLOCATIONS, Pacer
-from memfit.simulator.card import LiveCard
-from memfit.simulator.state import Simulation
 
-# JOINED: The shapes of the batches that a script trains on, and the peak that each size reaches.
+_USUAL_STEPS = 2  # Run before the longest batches, where the script is long enough to have both.
+_ROOMY_STEPS = 6
+_EVALUATION_BATCHES = 10
+_LONGEST_EVALUATION_BATCHES = 2, 3
+_GROWTH_FROM_BATCH = 6
+_NEGLIGIBLE_SHARE = 0.001
+_CAP_LENGTHS = "Padding or truncating to a fixed length would settle it, as would --steps all."
 
 
 class Batches:
+    """The shapes of the batches that a script trains on, and the peak that each batch size reaches."""
+
     def __init__(self) -> None:
         self.peak_by_size: dict[int, int | None] = {}
-        self.refusals_seen = 0
+        self.errors_seen = self.most_elements = 0
         self._shapes: defaultdict[int, list[tuple[int, ...]]] = defaultdict(list)
         """Those that each module has trained on, since two networks may each have a fixed shape of their own."""
         self._own_sizes: defaultdict[int, list[int]] = defaultdict(list)
@@ -65,12 +71,13 @@ class Batches:
         (module, shape), self._in_pass = self._in_pass, None
         self._shapes[module].append(shape)
         self._own_sizes[module] += [] if is_chosen else [math.prod(shape)]
+        self.most_elements = max(self.most_elements, math.prod(shape))
         return math.prod(shape)
 
-    def begin(self, module: torch.nn.Module, batch: torch.Tensor | None, refusals: int) -> None:
-        if refusals > self.refusals_seen:
+    def begin(self, module: torch.nn.Module, batch: torch.Tensor | None, oom_errors: int) -> None:
+        if oom_errors > self.errors_seen:
             self.note_failure()
-        self.refusals_seen = refusals
+        self.errors_seen = oom_errors
         self._size = len(batch) if batch is not None and batch.dim() else None
         if batch is not None and self._size is not None:
             self.peak_by_size.setdefault(self._size, 0)
@@ -93,28 +100,7 @@ def _wanders(sizes: list[int]) -> bool:
     return sum(one != other for one, other in itertools.pairwise(falls)) >= max(2, len(falls) // 100)
 
 
-def first_tensor(args: Iterable[Any], kwargs: Mapping[Any, Any]) -> torch.Tensor | None:
-    """A call's main input: the token ids if it names them."""
-    for value in (kwargs.get("input_ids"), *args, *kwargs.values()):
-        if isinstance(value, Mapping):
-            value = first_tensor((), value)
-        elif isinstance(value, (list, tuple)):
-            value = first_tensor(value[:4], {})
-        if isinstance(value, torch.Tensor):
-            return value
-    return None
-
-
-_USUAL_STEPS = 2  # Run before the longest batches, where the script is long enough to have both.
-_ROOMY_STEPS = 6
-_EVALUATION_BATCHES = 10
-_LONGEST_EVALUATION_BATCHES = 2, 3
-_GROWTH_FROM_BATCH = 6
-_NEGLIGIBLE_SHARE = 0.001
-_CAP_LENGTHS = "Padding or truncating to a fixed length would settle it, as would --steps all."
-
-
-class Baseline(NamedTuple):
+class _Baseline(NamedTuple):
     """Where an evaluation stood part-way through, from which its growth is measured."""
 
     allocated_bytes: int
@@ -122,7 +108,7 @@ class Baseline(NamedTuple):
     allocations: int
 
 
-class Feed:
+class _Feed:
     """One pass over a loader."""
 
     def __init__(self, loader: DataLoader[Any], batches: Any, loaders: "Loaders") -> None:
@@ -130,7 +116,7 @@ class Feed:
         self.served = 0
         self.first_step = len(loaders.pacer.steps)
         self.evaluates = False
-        self.baseline: Baseline | None = None
+        self.baseline: _Baseline | None = None
         self.read_ahead: deque[Any] = deque()
         self.has_gap = False
         """More was read ahead than could be kept."""
@@ -150,14 +136,13 @@ class Feed:
 
 
 class Loaders:
-    def __init__(self, simulation: Simulation, card: LiveCard, pacer: Pacer) -> None:
-        self.pacer = pacer
-        self.piles: list[Leak] = []
+    def __init__(self, pacer: Pacer, after_evaluation: Callable[[], None]) -> None:
+        self.pacer, self._recorder, self._card = pacer, pacer.recorder, pacer.card
+        self._after_evaluation = after_evaluation
+        self.evaluation_leaks: list[Leak] = []
         """Evaluations that were left while their memory was still growing."""
         self.served = self.turns = 0
-        self.recorder = simulation.recorder
-        self._simulation, self._card = simulation, card
-        self._latest: Callable[[], Feed | None] = lambda: None
+        self._latest: Callable[[], _Feed | None] = lambda: None
         self._training: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
         self._searches: weakref.WeakKeyDictionary[DataLoader[Any], Search] = weakref.WeakKeyDictionary()
         self._stream_lengths: weakref.WeakKeyDictionary[DataLoader[Any], int] = weakref.WeakKeyDictionary()
@@ -166,10 +151,10 @@ class Loaders:
         self._serves_until_step: int | None = None
         self._longest_served = 0
         self._longest_sizes: list[int] = []
-        self._always_stretches = card.stretches
+        self._always_grows = pacer.card.grows
 
     @property
-    def is_rehearsing(self) -> bool:
+    def serves_longest(self) -> bool:
         """A framework may fetch one batch ahead, so the longest ones reach one step further than they are served."""
         return self._serves_until_step is not None and len(self.pacer.steps) <= self._serves_until_step
 
@@ -178,12 +163,10 @@ class Loaders:
         feed = self._latest()
         return feed is not None and bool(self._training) and feed.loader not in self._training
 
-    def install(self, after_evaluation: Callable[[], None]) -> None:
-        self._after_evaluation = after_evaluation
-
+    def install(self) -> None:
         @around(DataLoader, "__iter__")
-        def iterate(original: Any, loader: DataLoader[Any]) -> Feed:
-            return Feed(loader, original(loader), self)
+        def iterate(original: Any, loader: DataLoader[Any]) -> _Feed:
+            return _Feed(loader, original(loader), self)
 
         @when_imported("torchdata.stateful_dataloader", since=(0, 8))
         def follow_stateful(module: Any) -> None:
@@ -201,7 +184,7 @@ class Loaders:
         if not stream.is_capped:
             read = f"read {stream.count:,} batches ahead"
             self._doubts["data-streamed"] = (
-                f"The data is streamed and its lengths vary. memfit {read}, and a later one may be longer."
+                f"The data is streamed and its sequence lengths vary. memfit {read}, and a later one may be longer."
             )
 
     def note_training(self) -> None:
@@ -214,12 +197,12 @@ class Loaders:
 
     def note_pass(self, size: int) -> bool:
         """Whether it may have run on one of the longest batches."""
-        self._longest_sizes += [size] * self.is_rehearsing
-        return self.is_rehearsing
+        self._longest_sizes += [size] * self.serves_longest
+        return self.serves_longest
 
-    def after_step(self, count: int) -> None:
-        if self._serves_until_step is not None and count > self._serves_until_step:
-            self._card.stretches = self._always_stretches
+    def after_step(self) -> None:
+        if self._serves_until_step is not None and not self.serves_longest:
+            self._card.grows = self._always_grows
 
     @property
     def shows_longest(self) -> bool:
@@ -231,14 +214,14 @@ class Loaders:
         is_truncated = self._has_read_ahead and len(sizes) > 1 and set(sizes) == {max(self._longest_sizes)}
         if not is_truncated and (batches.sizes_vary or len(self._longest_sizes) < 2):
             yield from (Finding(code, f"{text} {_CAP_LENGTHS}", "no-verdict") for code, text in self._doubts.items())
-        if batches.is_open_ended and not (self.shows_longest or self._doubts or self.recorder.refusals):
-            text = "Lengths vary, and no DataLoader showed memfit the longest batch, so a later one may need more."
+        if batches.is_open_ended and not (self.shows_longest or self._doubts or self._recorder.oom_errors):
+            text = "Sequence lengths vary, and with no DataLoader to search, a later batch may be longer."
             yield Finding("lengths-vary", f"{text} {_CAP_LENGTHS}", "no-verdict")
         if self._longest_served and not self._longest_sizes:
-            text = "Lengths vary, and the run was stopped before it met the longest batch."
+            text = "Sequence lengths vary, and the run was stopped before it met the longest batch."
             yield Finding("longest-batch-not-reached", f"{text} --steps 4 would settle it.", "no-verdict")
 
-    def next_batch(self, feed: Feed) -> Any:
+    def next_batch(self, feed: _Feed) -> Any:
         trains = feed.loader in self._training
         try:
             if self._cuts_epoch(feed) if trains else feed.evaluates and self._cuts_evaluation(feed):
@@ -261,12 +244,12 @@ class Loaders:
             return copy.deepcopy(longest)
         return collate(feed.loader, longest)
 
-    def _cuts_epoch(self, feed: Feed) -> bool:
+    def _cuts_epoch(self, feed: _Feed) -> bool:
         pacer = self.pacer
         is_nested = feed.turn == self.turns and len(pacer.steps) > feed.first_step
         return is_nested and pacer.skips_to_end and not pacer.framework_skips
 
-    def _longest_for_training(self, feed: Feed) -> Any:
+    def _longest_for_training(self, feed: _Feed) -> Any:
         steps = len(self.pacer.steps)
         if feed.loader not in self._searches:
             if self.pacer.is_tuning or (steps < _USUAL_STEPS and self._is_roomy(feed)):
@@ -274,20 +257,20 @@ class Loaders:
             if self._search(feed).batches:
                 self._serves_until_step = max(steps, 1) + 2 + _is_stream(feed.loader)
                 # The script would meet this batch hours later: show all that it needs, unless it handles the error.
-                self._card.stretches |= not self.recorder.refusals
+                self._card.grows |= not self._recorder.oom_errors
         batches = self._searches[feed.loader].batches
         if not batches or steps >= (self._serves_until_step or 0):
             return None
         self._longest_served += 1
         return batches[(self._longest_served - 1).bit_count() % 2]  # Each kind comes both first and later in a step.
 
-    def _is_roomy(self, feed: Feed) -> bool:
+    def _is_roomy(self, feed: _Feed) -> bool:
         pacer = self.pacer
         passes = pacer.steps[-1].passes if pacer.steps else feed.served
         planned = pacer.planned_steps or (length_of(feed.loader) or _ROOMY_STEPS * passes) // passes
         return min(planned, pacer.limit if isinstance(pacer.limit, int) else planned) >= _ROOMY_STEPS
 
-    def _longest_for_evaluation(self, feed: Feed) -> Any:
+    def _longest_for_evaluation(self, feed: _Feed) -> Any:
         """Only where the evaluation will be cut short, since its metrics may count on its order."""
         is_long = (length_of(feed.loader) or math.inf) > _EVALUATION_BATCHES
         if not (feed.evaluates and self.pacer.skipping and is_long and feed.served - 1 in _LONGEST_EVALUATION_BATCHES):
@@ -295,7 +278,7 @@ class Loaders:
         batches = (self._searches.get(feed.loader) or self._search(feed)).batches
         return batches[feed.served % 2] if batches else None
 
-    def _search(self, feed: Feed) -> Search:
+    def _search(self, feed: _Feed) -> Search:
         try:
             search = self._read_ahead(feed) if _is_stream(feed.loader) else find_longest(feed.loader)
         except Exception as error:
@@ -311,53 +294,55 @@ class Loaders:
         self._searches[feed.loader] = search
         return search
 
-    def _read_ahead(self, feed: Feed) -> Search:
+    def _read_ahead(self, feed: _Feed) -> Search:
         pacer, limit = self.pacer, (length_of(feed.loader) or math.inf) - feed.served
         if pacer.limit == "all":
             return Search()
         if pacer.planned_steps and pacer.steps and not feed.evaluates:
             limit = min(limit, (pacer.planned_steps - pacer.position) * math.ceil(feed.served / len(pacer.steps)))
-        stream = Stream(feed.batches, self.recorder, limit)
+        stream = Stream(feed.batches, self._recorder, limit)
         self.note_stream(stream)
         feed.read_ahead, feed.has_gap = stream.first, stream.count > len(stream.first)
         if stream.has_ended:
             self._stream_lengths[feed.loader] = feed.served + stream.count
         return Search(stream.largest if len(stream.largest) > 1 else [])
 
-    def _cuts_evaluation(self, feed: Feed) -> bool:
-        allocator, allocations = self._card.allocator, len(self.recorder.allocations)
+    def _cuts_evaluation(self, feed: _Feed) -> bool:
+        allocator, allocations = self._card.allocator, len(self._recorder.allocations)
         if feed.served == _GROWTH_FROM_BATCH:
-            feed.baseline = Baseline(allocator.allocated_bytes, len(self._card.held_since(0)), allocations)
+            feed.baseline = _Baseline(allocator.allocated_bytes, len(self._recorder.held_since(0)), allocations)
         if feed.baseline is None or feed.served <= _GROWTH_FROM_BATCH + 1:
             return False
-        pile = self._pile(feed, feed.baseline)
+        leak = self._growth(feed, feed.baseline)
         if not self._card.has_grown:  # Past that, it has no room to measure.
-            self.piles[:] = [pile] if pile else []
+            self.evaluation_leaks[:] = [leak] if leak else []
         out_of_patience = allocations - feed.baseline.allocations > PATIENCE_ALLOCATIONS
-        has_repeated = self.pacer.skipping and feed.served >= _EVALUATION_BATCHES and pile is None
+        has_repeated = self.pacer.skipping and feed.served >= _EVALUATION_BATCHES and leak is None
         cuts = has_repeated or (out_of_patience and self.pacer.limit is None)
         feed.baseline = None if cuts else feed.baseline
         return cuts
 
-    def _pile(self, feed: Feed, start: Baseline) -> Leak | None:
-        card, device = self._card, self._simulation.device
+    def _growth(self, feed: _Feed, start: _Baseline) -> Leak | None:
+        card, device = self._card, self._card.device
         planned = length_of(feed.loader) or self.stream_length(feed.loader)
         growth_bytes = (card.allocator.allocated_bytes - start.allocated_bytes) // (feed.served - _GROWTH_FROM_BATCH)
         if growth_bytes <= 0 or growth_bytes * (planned or 10**6) < _NEGLIGIBLE_SHARE * device.memory_bytes:
             return None
         lines: Counter[str] = Counter()
-        for index in card.held_since(start.allocations):
-            allocation = self.recorder.allocations[index]
-            lines[line_of(allocation.site)] += allocation.size_bytes
-        # Growth in no more blocks means that each batch is joined to the pile, which then exists twice.
-        copies = 2 if len(card.held_since(0)) <= start.blocks else 1
+        for index in self._recorder.held_since(start.allocations):
+            allocation = self._recorder.allocations[index]
+            lines[allocation.site.lines] += allocation.size_bytes
+        # Growth in no more blocks means that each batch is concatenated to the others, which then exist twice.
+        copies = 2 if len(self._recorder.held_since(0)) <= start.blocks else 1
         spare_bytes = device.usable_bytes - card.allocator.allocated_bytes - (copies - 1) * growth_bytes * feed.served
         fills_at = feed.served + steps_to_fill(spare_bytes, copies * growth_bytes)
         return Leak("evaluation batch", max(lines, key=lines.__getitem__, default=""), growth_bytes, fills_at, planned)
 
-    def _end_evaluation(self, feed: Feed) -> None:
-        if feed.baseline is not None and not self._card.has_grown:  # It ran to its end, and its pile is in the peak.
-            self.piles.clear()
+    def _end_evaluation(self, feed: _Feed) -> None:
+        if (
+            feed.baseline is not None and not self._card.has_grown
+        ):  # It ran to its end, and all that it keeps is in the peak.
+            self.evaluation_leaks.clear()
         self._after_evaluation()
 
 

@@ -12,23 +12,21 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
-from dataclasses import dataclass, field
 from importlib.machinery import SourceFileLoader
 from types import GeneratorType
 from typing import Any, NoReturn
 
 import torch
 
-from memfit.core.forecast import Ending
-from memfit.core.patches import around
+from memfit.core.patches import add, around
 from memfit.scripts.watching import source
-from memfit.scripts.watching.branches import Branches, Key
+from memfit.scripts.watching.branches import Branches
 from memfit.scripts.watching.loaders import Loaders
 from memfit.scripts.watching.longest import Stream, length_of
-from memfit.scripts.watching.pacing import Pacer
+from memfit.scripts.watching.pacing import Loop, Pacer
 from memfit.scripts.watching.size_source import SIZES
 from memfit.scripts.watching.sizes import Sizes
-from memfit.simulator.card import LiveCard
+from memfit.scripts.watching.source import Key
 from memfit.simulator.recorder import is_users_own
 
 _FRAMEWORKS = re.compile(r"accelerate|bitsandbytes|diffusers|\w*lightning\w*|memfit|peft|torch|transformers|trl")
@@ -38,56 +36,19 @@ _MAX_SETTINGS = 16  # A list this short around a training loop holds settings, a
 _MAX_TURNS_PASSED_OVER = 2_000_000
 
 
-@dataclass(eq=False)
-class Loop:
-    key: Key
-    items: Any
-    """What it runs over, inside any `enumerate` or `tqdm`. None for `while`."""
-    length: float
-    start: float
-    """The script's position at its first turn."""
-    steps_begun_before: int
-    exits: dict[Key, float] = field(default_factory=dict)
-    """The step at which each test on a counter leaves it."""
-    turns: int = 0
-    steps_each: float = 0
-    is_outer: bool = False
-    """A loop within it takes the steps."""
-    is_wanted: bool = False
-    """A branch in it asks for another turn."""
-    is_ending: bool = False
-    has_gap: bool = False
-    """Some of its turns were skipped."""
-    reads_loader: bool = False
-    held_bytes: int = 0
-
-    @property
-    def exit_step(self) -> float:
-        return min(self.exits.values(), default=math.inf)
-
-
 class Loops:
-    def __init__(self, pacer: Pacer, card: LiveCard, loaders: Loaders, stop: Callable[[Ending], NoReturn]) -> None:
-        self.branches = Branches(pacer, card, self._ask_for_turn, self._note_exit)
-        self.active: list[Loop] = []
-        self.sizes = Sizes(pacer, self.active, self._ask_for_turn)
-        self._pacer, self._card, self._loaders, self._stop = pacer, card, loaders, stop
+    def __init__(self, pacer: Pacer, loaders: Loaders, stop: Callable[[], NoReturn]) -> None:
+        self.branches, self.sizes = Branches(pacer), Sizes(pacer)
+        self._pacer, self._active, self._loaders, self._stop = pacer, pacer.loops, loaders, stop
         self._items: Any = None
-        self._steps_begun = 0
         self._owner = os.getpid(), threading.get_ident()
         self._stages: set[tuple[Key, ...]] = set()
         self._read_ahead: set[Key] = set()
         self._searched: weakref.WeakKeyDictionary[Any, Iterator[Any] | None] = weakref.WeakKeyDictionary()
         """What each generator that `next` draws on serves from now on. None if it reads a loader."""
 
-    @property
-    def have_ended(self) -> bool:
-        """The script has trained, and is now outside any loop that does."""
-        is_training = self._pacer.framework_skips or any(loop.steps_each or loop.is_outer for loop in self.active)
-        return self._pacer.skipping and self._pacer.has_skipped and not is_training
-
     def install(self) -> None:
-        vars(builtins).update({source.LOOPS: self, source.BRANCHES: self.branches, SIZES: self.sizes})
+        add(builtins, **{source.LOOPS: self, source.BRANCHES: self.branches, SIZES: self.sizes})
 
         @around(SourceFileLoader, "get_code")
         def get_code(original: Any, loader: SourceFileLoader, name: str) -> Any:
@@ -100,7 +61,7 @@ class Loops:
                     return source.compile_script(text, loader.path)
             return original(loader, name)
 
-        vars(runpy)["compile"] = lambda text, file_name, _: source.compile_script(text, file_name)
+        add(runpy, compile=lambda text, file_name, _: source.compile_script(text, file_name))
 
     def note_items(self, items: Any) -> Any:
         self._items = items
@@ -114,12 +75,11 @@ class Loops:
             return iterator
         items = items.iterable if type(items).__module__.startswith("tqdm") else items
         length = length_of(items) if isinstance(items, Sized) else None
-        loop = Loop(key, items, math.inf if length is None else length, self._pacer.position, self._steps_begun)
-        return self._follow(loop, iterator)
+        return self._follow(Loop(key, items, math.inf if length is None else length, self._pacer.position), iterator)
 
     def pulled(self, iterator: Any) -> Any:
         """For `next(batches)`. Once the peak has settled, a generator is read ahead and serves its largest item."""
-        is_ours = (os.getpid(), threading.get_ident()) == self._owner and self.active and torch.is_grad_enabled()
+        is_ours = (os.getpid(), threading.get_ident()) == self._owner and self._active and torch.is_grad_enabled()
         if not (is_ours and isinstance(iterator, GeneratorType)):
             return iterator
         if iterator in self._searched:
@@ -132,7 +92,7 @@ class Loops:
         elif item and has_begun and pacer.may_intervene:
             passes = max(pacer.steps[-1].passes, 1)
             limit = ((pacer.planned_steps or math.inf) - pacer.position) * passes
-            stream = Stream(iterator, self._loaders.recorder, limit)
+            stream = Stream(iterator, pacer.recorder, limit)
             self._loaders.note_stream(stream)
             largest = stream.largest[:1] * (2 * passes if len(stream.largest) > 1 else 0)
             # The search may have used it up, and the script still has steps to take.
@@ -141,39 +101,40 @@ class Loops:
             pacer.has_skipped = True
             pacer.hold()
         elif item and has_begun:
-            self._ask_for_turn()
+            pacer.ask_for_turn()
         return iter(item)
 
     def before_step(self) -> None:
         self.branches.is_early = False
-        self._steps_begun += 1
-        if (stage := tuple(loop.key for loop in self.active)) not in self._stages:
+        for loop in self._active:
+            loop.has_begun_step = True
+        if (stage := tuple(loop.key for loop in self._active)) not in self._stages:
             self._stages.add(stage)
             self._pacer.begin_stage()
 
     def _follow(self, loop: Loop, iterator: Iterator[Any]) -> Iterator[Any]:
         """It holds no item while the script works on it, since that would keep a batch on the card."""
         pacer, has_cut = self._pacer, False
-        self.active.append(loop)
+        self._active.append(loop)
         try:
             while not has_cut and (item := self._next(loop, iterator)):
                 steps = len(pacer.steps)
                 yield item.pop()
                 loop.turns += 1
-                if len(pacer.steps) > steps and self._steps_begun > loop.steps_begun_before:
+                if len(pacer.steps) > steps and loop.has_begun_step:
                     self._loaders.note_turn()
                     self._measure(loop)
                     has_cut = self._has_shown_enough(loop)
             if has_cut:
                 yield from self._last_turns(loop, iterator)
-            elif loop.steps_each and not pacer.has_skipped and len(self.active) == 1:
+            elif loop.steps_each and not pacer.has_skipped and len(self._active) == 1:
                 pacer.is_rising, pacer.has_run_whole = False, True
                 self.sizes.forget()
         finally:
-            self.active.remove(loop)
-        is_last = loop.steps_each and pacer.is_settled and not self.active
+            self._active.remove(loop)
+        is_last = loop.steps_each and pacer.is_settled and not self._active
         if is_last and not source.ahead(sys._getframe(1), in_loop=True).may_use_card:
-            self._stop("settled")
+            self._stop()
 
     def _next(self, loop: Loop, iterator: Iterator[Any]) -> list[Any]:
         served = self._loaders.served
@@ -185,23 +146,23 @@ class Loops:
         pacer = self._pacer
         loop.steps_each = (pacer.position - loop.start) / loop.turns
         loop.length = min(loop.length, self._loaders.stream_length(loop.items) or math.inf)
-        for outer in self.active[: self.active.index(loop)]:
+        for outer in self._active[: self._active.index(loop)]:
             outer.is_outer = True
-        if not (pacer.framework_skips or any(each.is_ending for each in self.active)):
+        if not (pacer.framework_skips or any(each.is_ending for each in self._active)):
             self._plan()
 
     def _plan(self) -> None:
         position, end, whole = self._pacer.position, self._pacer.position, 0.0
-        for loop in reversed(self.active):
+        for loop in reversed(self._active):
             if steps_each := loop.steps_each or whole:
-                turns_left = loop.length - loop.turns - (loop is not self.active[-1])
+                turns_left = loop.length - loop.turns - (loop is not self._active[-1])
                 end = min(end + steps_each * turns_left if turns_left else end, max(loop.exit_step, position))
                 whole = end - loop.start
         self._pacer.planned_steps = round(end) if math.isfinite(end) else None
 
     def _has_shown_enough(self, loop: Loop) -> bool:
         is_wanted, loop.is_wanted = loop.is_wanted, False
-        held_bytes, loop.held_bytes = loop.held_bytes, self._card.allocator.allocated_bytes
+        held_bytes, loop.held_bytes = loop.held_bytes, self._pacer.card.allocator.allocated_bytes
         if is_wanted or not self._pacer.may_skip or self._pacer.framework_skips or loop.turns == loop.length:
             return False
         if not loop.is_outer:
@@ -215,15 +176,16 @@ class Loops:
         """The largest item and the last ones, which is where a schedule ends. Then the script's own way out."""
         pacer, count = self._pacer, math.ceil(1 / loop.steps_each)
         left, last = loop.length - loop.turns, []
-        exit_step = min(each.exit_step for each in self.active)
+        exit_step = min(each.exit_step for each in self._active)
         left = min(left, max(exit_step - pacer.position, 0) / loop.steps_each)
-        if pacer.rises_ever_faster() or loop.reads_loader or isinstance(loop.items, itertools.count | None):
+        rises_ever_faster = pacer.tracker.rises() and pacer.tracker.last_gain_exceeds(1.5)
+        if rises_ever_faster or loop.reads_loader or isinstance(loop.items, itertools.count | None):
             pass
         elif isinstance(loop.items, range):
             last = _pass_over(loop.items[loop.turns :], iterator, round(left), count)
         elif loop.key not in self._read_ahead:
             self._read_ahead.add(loop.key)
-            stream = Stream(iterator, self._loaders.recorder, left, count)
+            stream = Stream(iterator, pacer.recorder, left, count)
             self._loaders.note_stream(stream)
             last = [*stream.largest[:1] * count, *stream.last]
             if stream.is_whole and math.isinf(left):
@@ -231,8 +193,9 @@ class Loops:
                 self._plan()
         steps = (left - len(last)) * loop.steps_each
         loop.is_ending, loop.has_gap = True, steps > 0
-        pacer.skip(max(steps, 0) if math.isfinite(steps) else 0)
-        takes_exits = loop.items is None or loop is self.active[0]
+        pacer.has_skipped = True
+        pacer.skipped_steps += max(steps, 0) if math.isfinite(steps) else 0
+        takes_exits = loop.items is None or loop is self._active[0]
         if takes_exits and not last and loop.exits:
             last = list(itertools.islice(iterator, count))
         self.branches.takes_exits |= takes_exits
@@ -242,17 +205,6 @@ class Loops:
                 yield last.pop()
         finally:
             self.branches.takes_exits &= not takes_exits
-
-    def _note_exit(self, key: Key, step: float, ends: source.Exit) -> None:
-        if self.active:
-            self.active[-1 if ends == "loop" else 0].exits[key] = step
-
-    def _ask_for_turn(self) -> None:
-        stepping = [loop for loop in self.active if self._steps_begun > loop.steps_begun_before]
-        if stepping and not self._pacer.framework_skips:
-            stepping[-1].is_wanted = True
-        else:
-            self._pacer.hold()
 
 
 def _pass_over(rest: range, iterator: Iterator[Any], left: int, count: int) -> list[Any]:

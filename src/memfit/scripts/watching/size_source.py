@@ -38,7 +38,7 @@ class SizeReporting(ast.NodeTransformer):
             roots += values if _SIZE.fullmatch(variable.partition(".")[2]) and variable not in self._counters else []
         expressions, self._variables = flow.upstream(roots, ends=self._counters)
         self._changing = {part for each in expressions for part in self._changing_parts(each)}
-        chosen = (each for each in expressions if not any(map(_is_remainder, ast.walk(each))))
+        chosen = (each for each in expressions if not any(map(is_remainder, ast.walk(each))))
         tests = {each.test for expression in chosen for each in self._blocks(expression) if isinstance(each, ast.If)}
         self._changing |= {test for test in tests if self._is_beyond_branches(test)}
         self._updates = {node: target for node in flow.nodes if (target := self._updated(node))}
@@ -50,11 +50,11 @@ class SizeReporting(ast.NodeTransformer):
             return self._follow(node)
         is_many = called(node) != "choice" if isinstance(node, ast.Call) else isinstance(vars(node)["slice"], ast.Slice)
         place = self._place(items)
-        return self._call("pick", node, place, copy.deepcopy(items), self._follow(node), ast.Constant(is_many))
+        return report(f"{SIZES}.pick", node, place, copy.deepcopy(items), self._follow(node), is_many)
 
     def _follow(self, node: ast.AST) -> Any:
         if node in self._reads:
-            return self._call("read", node, ast.Constant(self._flow.variable(node)), node)
+            return report(f"{SIZES}.read", node, self._flow.variable(node), node)
         if node in self._changing and not self._reads:
             draws = any(map(_is_draw, ast.walk(node)))
             settings: list[ast.expr] = [ast.Name(each.id, ast.Load()) for each in self._settings_in(node)]
@@ -62,13 +62,13 @@ class SizeReporting(ast.NodeTransformer):
             body: Any = self.visit(node) if self._reads else node
             self._reads = set()
             compute = ast.Lambda(ast.arguments([], [], None, [], [], None, []), body)
-            return self._call("follow", node, self._place(node), compute, ast.Constant(draws), *settings)
+            return report(f"{SIZES}.follow", node, self._place(node), compute, draws, *settings)
         if target := self._updates.get(node):
             name, value = self._flow.variable(target), copy.copy(target)
             vars(value)["ctx"] = ast.Load()
-            variable = ast.Constant(name), ast.Constant(name in self._counters)
-            before = ast.Expr(self._call("before_update", node, value))
-            after = ast.Expr(self._call("after_update", node, self._place(node), *variable, value))
+            variable = name, name in self._counters
+            before = ast.Expr(report(f"{SIZES}.before_update", node, value))
+            after = ast.Expr(report(f"{SIZES}.after_update", node, self._place(node), *variable, value))
             return [ast.copy_location(before, node), self.generic_visit(node), ast.copy_location(after, node)]
         return self.generic_visit(node)
 
@@ -160,7 +160,7 @@ class SizeReporting(ast.NodeTransformer):
         has_table = any(isinstance(each, ast.In | ast.NotIn | ast.Subscript | ast.Div | ast.FloorDiv) for each in nodes)
         is_chain = any(len(each.ops) > 1 for each in nodes if isinstance(each, ast.Compare))
         is_hard = has_table or is_chain or any(self._settings_in(test)) or "current_epoch" in ast.unparse(test)
-        is_schedule = is_hard and any(self._counters_in(test)) and not any(map(_is_remainder, nodes))
+        is_schedule = is_hard and any(self._counters_in(test)) and not any(map(is_remainder, nodes))
         return self._is_pure(test) and (is_schedule or any(map(_is_draw, nodes)))
 
     def _is_pure(self, node: ast.AST) -> bool:
@@ -168,7 +168,7 @@ class SizeReporting(ast.NodeTransformer):
         return not isinstance(scope, ast.ClassDef) and all(
             _is_pure_call(each) or (_is_draw(each) and not _makes_examples(scope))
             for each in ast.walk(node)
-            if isinstance(each, ast.Call | ast.NamedExpr | ast.Await) or _yields(each)
+            if isinstance(each, ast.Call | ast.NamedExpr | ast.Await) or yields(each)
         )
 
     def _counters_in(self, node: ast.AST) -> Iterator[ast.AST]:
@@ -179,13 +179,15 @@ class SizeReporting(ast.NodeTransformer):
         bound = self._settings & {self._flow.variable(each) for target in looped for each in ast.walk(target)}
         return (each for each in _free(node) if isinstance(each, ast.Name) and self._flow.variable(each) in bound)
 
-    def _place(self, node: Any) -> ast.expr:
-        place: Any = self._file_name, node.lineno, node.end_col_offset
-        return ast.Constant(place)
+    def _place(self, node: Any) -> tuple[str, int, int]:
+        return self._file_name, node.lineno, node.end_col_offset
 
-    def _call(self, method: str, place: ast.AST, *arguments: Any) -> ast.Call:
-        function = ast.Attribute(ast.Name(SIZES, ast.Load()), method, ast.Load())
-        return ast.copy_location(ast.Call(function, list(arguments), []), place)
+
+def report(method: str, place: ast.AST, *arguments: Any) -> ast.Call:
+    """A call of `owner.method`, at the place of a node. Arguments that are not nodes are constants."""
+    owner, _, name = method.partition(".")
+    values = [each if isinstance(each, ast.expr) else ast.Constant(each) for each in arguments]
+    return ast.copy_location(ast.Call(ast.Attribute(ast.Name(owner, ast.Load()), name, ast.Load()), values, []), place)
 
 
 def _sizes_in(node: ast.AST) -> list[ast.expr]:
@@ -209,8 +211,9 @@ def _sizes_in(node: ast.AST) -> list[ast.expr]:
 
 
 def _terms(node: ast.expr) -> list[ast.expr]:
-    is_sum = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)
-    return [*_terms(node.left), *_terms(node.right)] if isinstance(node, ast.BinOp) and is_sum else [node]
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        return [*_terms(node.left), *_terms(node.right)]
+    return [node]
 
 
 def _without_offset(node: ast.expr) -> ast.expr:
@@ -240,16 +243,16 @@ def _is_draw(node: ast.AST) -> bool:
 
 def _makes_examples(scope: Function | None) -> bool:
     """The search for the longest batch covers what it draws."""
-    return scope is not None and (scope.name == "__getitem__" or any(map(_yields, ast.walk(scope))))
+    return scope is not None and (scope.name == "__getitem__" or any(map(yields, ast.walk(scope))))
 
 
 def _is_read(node: ast.AST) -> bool:
     return not isinstance(getattr(node, "ctx", None), ast.Store)
 
 
-def _is_remainder(node: ast.AST) -> bool:
+def is_remainder(node: ast.AST) -> bool:
     return isinstance(node, ast.Mod)
 
 
-def _yields(node: ast.AST) -> bool:
+def yields(node: ast.AST) -> bool:
     return isinstance(node, ast.Yield | ast.YieldFrom)

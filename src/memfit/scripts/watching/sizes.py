@@ -11,18 +11,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from memfit.core.forecast import Finding
-from memfit.scripts.watching.branches import Key
 from memfit.scripts.watching.leaks import LONG_RUN_STEPS
 from memfit.scripts.watching.longest import size_of
-from memfit.scripts.watching.pacing import Pacer
-
-if TYPE_CHECKING:
-    from memfit.scripts.watching.loops import Loop
+from memfit.scripts.watching.pacing import Loop, Pacer
+from memfit.scripts.watching.source import Key
 
 _MAX_VALUES, _MAX_DRAWS, _SEARCH_SECONDS = 100_000, 20_000, 20
 _MAX_STAGES, _MAX_SEARCHES = 12, 32
@@ -33,21 +30,21 @@ Value = tuple[float, ...]
 
 
 @dataclass
-class Counter:
+class _Counter:
     origin: tuple[float, float, float]
     """Its value, the script's position and the steps skipped, when it began to count."""
     value: float
     position: float
-    turns: dict["Loop", int]
+    turns: dict[Loop, int]
     rate: float | None = None
     """For each step. Zero if it goes up and down."""
-    loop: "Loop | None" = None
+    loop: Loop | None = None
     """The outermost from one of whose turns to the next it has gone on counting."""
     restarts_in: Key | None = None
 
 
 @dataclass
-class Size:
+class _Size:
     step: int
     """The last at which it was computed."""
     seen: set[Value] = field(default_factory=set)
@@ -60,7 +57,7 @@ class Size:
 
 
 @dataclass
-class Examples:
+class _Examples:
     """A list that the script takes its batches from."""
 
     identity: int
@@ -70,11 +67,11 @@ class Examples:
 
 
 class Sizes:
-    def __init__(self, pacer: Pacer, active: list["Loop"], ask_for_turn: Callable[[], None]) -> None:
-        self._pacer, self._active, self._ask_for_turn = pacer, active, ask_for_turn
-        self._sizes: dict[Key, Size] = {}
-        self._counters: dict[str, Counter] = {}
-        self._examples: dict[Key, Examples] = {}
+    def __init__(self, pacer: Pacer) -> None:
+        self._pacer = pacer
+        self._sizes: dict[Key, _Size] = {}
+        self._counters: dict[str, _Counter] = {}
+        self._examples: dict[Key, _Examples] = {}
         self._growing: dict[Key, tuple[str, Loop | None]] = {}
         self._highest: dict[Key, tuple[Value, int]] = {}
         """With the step that reached it, since a length may grow within each step and start again."""
@@ -100,7 +97,7 @@ class Sizes:
         if places:
             lines = ", ".join(dict.fromkeys(f"{Path(file).name}:{line}" for file, line, _ in places))
             text = f"A size at {lines} changes as the run goes on, and memfit did not see it at its largest."
-            remedy = "Putting the largest that it can be in its place would settle it, as would --steps all."
+            remedy = "Replacing it with its largest value would settle it, as would --steps all."
             yield Finding("size-changes-later", f"{text} {remedy}", "no-verdict")
 
     def forget(self) -> None:
@@ -109,9 +106,9 @@ class Sizes:
 
     def follow(self, key: Key, compute: Callable[[], Any], draws: bool, *settings: Any) -> Any:
         pacer = self._pacer
-        if not (self._active or pacer.framework_skips):
+        if not pacer.is_training:
             return compute()
-        size, step = self._sizes.setdefault(key, Size(0)), len(pacer.steps)
+        size, step = self._sizes.setdefault(key, _Size(0)), len(pacer.steps)
         if draws and size.step < step and torch.is_grad_enabled() and not size.planned and pacer.limit != "all":
             if size.step < step - 1:  # It is drawn now and then, and may not be again.
                 size.planned.add(_LARGEST_DRAW)
@@ -134,20 +131,20 @@ class Sizes:
         due = ((at, each) for at, each in size.due.items() if at != self._shown and not 0 <= at <= passed)
         size.due = {at: each for at, each in due if each not in size.seen}
         if size.due or self._shown in size.planned:
-            self._ask_for_turn()
+            self._pacer.ask_for_turn()
         return result
 
     def pick(self, key: Key, items: Any, picked: Any, is_many: bool) -> Any:
         """For two steps, the longest example takes the place of the first."""
         step = len(self._pacer.steps)
         is_data = type(items) is list and len(items) > _MAX_STAGES and not isinstance(items[0], numbers.Real)
-        if not (is_data and self._active and torch.is_grad_enabled()):
+        if not (is_data and self._pacer.loops and torch.is_grad_enabled()):
             return picked
         if (examples := self._examples.get(key)) is None or examples.identity != id(items):
-            examples = self._examples[key] = Examples(id(items))
+            examples = self._examples[key] = _Examples(id(items))
         is_first = step not in examples.counts
         examples.counts[step] = examples.counts.get(step, 0) + (len(picked) if is_many else 1)
-        size = self._sizes.setdefault(key, Size(step))
+        size = self._sizes.setdefault(key, _Size(step))
         size.step = step
         # Where the count varies, as under a budget of tokens, the longest would not be among so many.
         is_steady = is_first and len(examples.counts) == 4 and len(set(list(examples.counts.values())[:-1])) == 1
@@ -159,11 +156,11 @@ class Sizes:
             size.due.clear()
             picked = [items[examples.longest], *picked[1:]] if is_many else items[examples.longest]
         if size.due or self._shown in size.planned:
-            self._ask_for_turn()
+            self._pacer.ask_for_turn()
         return picked
 
     def read(self, name: str, value: Any) -> Any:
-        if type(value) not in (int, float) or not (self._active or self._pacer.framework_skips):
+        if type(value) not in (int, float) or not self._pacer.is_training:
             return value
         self._read.add(name)
         counter = self._counters[name] if self._is_searching and name in self._counters else self._note(name, value)
@@ -182,14 +179,14 @@ class Sizes:
             self._highest[key] = after, (raised_at := step)
         self._growing.pop(key, None)
         is_read = any(name in size.counters for size in self._sizes.values())
-        is_training = self._pacer.steps and (self._active or self._pacer.framework_skips)
+        is_training = self._pacer.steps and self._pacer.is_training
         if is_training and raised_at == step and after > self._before and (is_read or not is_counter):
-            self._growing[key] = name, None if self._pacer.framework_skips else self._active[-1]
+            self._growing[key] = name, None if self._pacer.framework_skips else self._pacer.loops[-1]
 
-    def _note(self, name: str, value: float) -> Counter:
-        pacer, turns = self._pacer, {loop: loop.turns for loop in self._active}
+    def _note(self, name: str, value: float) -> _Counter:
+        pacer, turns = self._pacer, {loop: loop.turns for loop in self._pacer.loops}
         now = value, pacer.position, pacer.skipped_steps
-        counter = self._counters.setdefault(name, Counter(now, value, pacer.position, turns))
+        counter = self._counters.setdefault(name, _Counter(now, value, pacer.position, turns))
         if pacer.position == counter.position:
             return counter
         turned = next((loop for loop in turns if counter.turns.get(loop, loop.turns) != loop.turns), None)
@@ -198,7 +195,7 @@ class Sizes:
             if counter.loop in turns:
                 counter.rate = 0
             elif counter.rate:
-                self._ask_for_turn()  # Which shows the loop that it counts in now.
+                self._pacer.ask_for_turn()  # Which shows the loop that it counts in now.
         else:
             start, start_position, skipped = counter.origin
             if value > counter.value and (counter.rate is None or (counter.rate and skipped == pacer.skipped_steps)):
@@ -207,16 +204,16 @@ class Sizes:
         counter.value, counter.position, counter.turns = value, pacer.position, turns
         return counter
 
-    def _is_counting(self, counter: Counter) -> bool:
-        return self._pacer.framework_skips or counter.loop in self._active
+    def _is_counting(self, counter: _Counter) -> bool:
+        return self._pacer.framework_skips or counter.loop in self._pacer.loops
 
-    def _last_position(self, counter: Counter) -> float:
+    def _last_position(self, counter: _Counter) -> float:
         end = self._pacer.planned_steps or math.inf
         if (loop := counter.loop) and loop.steps_each and not self._pacer.framework_skips:
             end = min(end, loop.start + loop.length * loop.steps_each)
         return end - 1
 
-    def _search(self, size: Size, compute: Callable[[], Any], settings: Value, is_test: bool) -> None:
+    def _search(self, size: _Size, compute: Callable[[], Any], settings: Value, is_test: bool) -> None:
         """Compute it for each of the steps to come, and plan those that show its stages or its extremes."""
         pacer, counters = self._pacer, {name: self._counters[name] for name in self._read}
         if pacer.framework_skips:  # A trainer is stopped within its first epoch, whose length is not known here.
@@ -254,7 +251,7 @@ class Sizes:
             first_at = {value: first_at[value] for value in extremes}
         self._plan(size, {at: value for value, at in first_at.items()})
 
-    def _stages(self, size: Size, compute: Callable[[], Any], positions: list[float]) -> dict[float, Value]:
+    def _stages(self, size: _Size, compute: Callable[[], Any], positions: list[float]) -> dict[float, Value]:
         stages: dict[float, Value] = {}
         shown, deadline = self._shown, time.monotonic() + _SEARCH_SECONDS
         last: Value = ()
@@ -269,7 +266,7 @@ class Sizes:
         self._shown, self._is_searching = shown, False
         return stages
 
-    def _plan(self, size: Size, due: Mapping[float, Value | None]) -> None:
+    def _plan(self, size: _Size, due: Mapping[float, Value | None]) -> None:
         size.due |= {at: value for at, value in due.items() if at not in size.planned and value not in size.seen}
         size.planned |= set(size.due)
 

@@ -1,6 +1,6 @@
 """Read a script's source: compile its training loops so that they report to memfit, and see what lies ahead.
 
-Nothing that a plain loop does foretells how long it is, or what it will do at step 1,000. Its text does.
+Running a plain loop does not show how long it is, or what it will do at step 1,000. Its text does.
 """
 
 import ast
@@ -12,13 +12,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from memfit.scripts.watching.size_source import SIZES, SizeReporting
+from memfit.scripts.watching.size_source import SIZES, SizeReporting, is_remainder, report, yields
+from memfit.simulator.flow import Function
 
 LOOPS, BRANCHES = "__memfit_loops__", "__memfit_branches__"
 """The built-in names through which compiled code reports."""
 
+Key = tuple[str, int, int]
+"""The file and line of a loop or a test, and a number."""
 Exit = Literal["loop", "training"]
 """What a test on a counter ends: its loop, or, since nothing resets the counter, all of the training."""
 
@@ -41,7 +44,6 @@ _FIXED = re.compile(
 )
 _WRAPS_ITEMS = re.compile(r"enumerate|(.*\.)?(tqdm|track)")
 _COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.In: "in"}
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
 _files: dict[str, "_File"] = {}
 
 
@@ -92,7 +94,7 @@ def ahead(frame: FrameType | None, in_loop: bool) -> Ahead:
                 may_use_card |= not file.is_harmless(block[index + 1 :])
                 evaluates |= file.evaluates(block[index + 1 :])
                 evaluates_earlier |= file.evaluates(block[:index])
-                if isinstance(parent, _Function):
+                if isinstance(parent, Function):
                     break
     return Ahead(may_use_card, evaluates)
 
@@ -111,14 +113,14 @@ class _File:
         self.tree, self.name = tree, name
         self.functions: dict[str, list[ast.AST]] = {}
         for node in ast.walk(tree):
-            if isinstance(node, _Function):
+            if isinstance(node, Function):
                 self.functions.setdefault(node.name, []).append(node)
         loops = [node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While) and self.trains([node])]
         self.in_loops = {_name(call).rpartition(".")[2] for call in self.calls(loops)}
 
     def calls(self, nodes: Iterable[ast.AST]) -> Iterator[ast.Call]:
         """With those in the functions of this file that they lead to."""
-        todo, followed = [node for node in nodes if not isinstance(node, _Function | ast.ClassDef)], set()
+        todo, followed = [node for node in nodes if not isinstance(node, Function | ast.ClassDef)], set()
         while todo:
             for call in (node for node in ast.walk(todo.pop()) if isinstance(node, ast.Call)):
                 yield call
@@ -134,9 +136,7 @@ class _File:
 
     def is_training_loop(self, loop: ast.For | ast.While) -> bool:
         """One that yields makes batches."""
-        return self.trains(loop.body) and not any(
-            isinstance(each, ast.Yield | ast.YieldFrom) for each in ast.walk(loop)
-        )
+        return self.trains(loop.body) and not any(map(yields, ast.walk(loop)))
 
     def evaluates(self, nodes: Iterable[ast.AST]) -> bool:
         return any(_EVALUATES.search(_name(call)) for call in self.calls(nodes))
@@ -179,24 +179,22 @@ class _Reporting(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if (
-            _name(node) == f"{SIZES}.follow"
-        ):  # It is computed for steps that are not run, which would mislead `Branches`.
-            return node
+        if _name(node) == f"{SIZES}.follow":
+            return node  # It is computed for steps that are not run, which would mislead `Branches`.
         match node:
             case ast.Call(func=ast.Name(id="next"), args=[ast.Name() | ast.Attribute() as items]) if self._in_training:
-                node.args = [self._call(f"{LOOPS}.pulled", node, items)]
+                node.args = [report(f"{LOOPS}.pulled", node, items)]
         return self.generic_visit(node)
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
-        node.body = [self.visit(each) if isinstance(each, _Function | ast.ClassDef) else each for each in node.body]
+        node.body = [self.visit(each) if isinstance(each, Function | ast.ClassDef) else each for each in node.body]
         return node
 
     def visit_For(self, node: ast.For) -> ast.AST:
         if not self._file.is_training_loop(node):
             return self.generic_visit(node)
         self._visit_body(node)
-        node.iter = self._call(f"{LOOPS}.turns", node.iter, self._key(node), _noting_items(node.iter))
+        node.iter = report(f"{LOOPS}.turns", node.iter, self._key(node), _noting_items(node.iter))
         return node
 
     def visit_While(self, node: ast.While) -> ast.AST:
@@ -205,7 +203,7 @@ class _Reporting(ast.NodeTransformer):
         leave = ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Break()], [])
         node.body.insert(0, ast.copy_location(leave, node.test))
         self._visit_body(node)
-        turns = self._call(f"{LOOPS}.turns", node.test, self._key(node))
+        turns = report(f"{LOOPS}.turns", node.test, self._key(node))
         return ast.copy_location(ast.For(ast.Name("__memfit_turn__", ast.Store()), turns, node.body, []), node)
 
     def visit_If(self, node: ast.If) -> ast.AST:
@@ -249,7 +247,7 @@ class _Reporting(ast.NodeTransformer):
         if isinstance(node, ast.UnaryOp):
             node.operand = self._test(node.operand, exits)
             return node
-        if any(_is_remainder(each) for each in ast.walk(node)):
+        if any(map(is_remainder, ast.walk(node))):
             return node if exits else self._remainder(self.visit(node), 0)
         is_opaque = any(not _FIXED.fullmatch(_name(each)) for each in ast.walk(node) if isinstance(each, ast.Call))
         is_named = bool(_COUNTER.search(ast.unparse(node)))
@@ -258,27 +256,21 @@ class _Reporting(ast.NodeTransformer):
             operands = node.left, _COMPARISONS[type(node.ops[0])], node.comparators[0]
             is_reset = any(getattr(each, "id", "") in self._reset for each in ast.walk(node))
             ends = ("loop" if is_reset else "training") if exits else None
-            node = self._call(f"{BRANCHES}.compare", node, self._key(node), *operands, is_named, ends)
+            node = report(f"{BRANCHES}.compare", node, self._key(node), *operands, is_named, ends)
         if is_opaque and self._in_loop and evaluates is not None:
-            node = self._call(f"{BRANCHES}.opaque", node, self._key(node), node, evaluates)
+            node = report(f"{BRANCHES}.opaque", node, self._key(node), node, evaluates)
         return node
 
     def _remainder(self, node: ast.expr, wanted: ast.expr | int) -> ast.expr:
-        if not (isinstance(node, ast.BinOp) and _is_remainder(node)):
+        if not (isinstance(node, ast.BinOp) and is_remainder(node.op)):
             return node
         is_named = bool(_COUNTER.search(ast.unparse(node.left)))
         if not (self._in_training or is_named):
             return node
-        return self._call(f"{BRANCHES}.remainder", node, self._key(node), node.left, node.right, wanted, is_named)
+        return report(f"{BRANCHES}.remainder", node, self._key(node), node.left, node.right, wanted, is_named)
 
-    def _key(self, node: ast.stmt | ast.expr) -> tuple[str, int, int]:
+    def _key(self, node: ast.stmt | ast.expr) -> Key:
         return self._file.name, node.lineno, next(self._numbers)
-
-    def _call(self, name: str, place: ast.expr, *arguments: Any) -> ast.expr:
-        owner, _, method = name.partition(".")
-        values = [each if isinstance(each, ast.expr) else ast.Constant(each) for each in arguments]
-        function = ast.Attribute(ast.Name(owner, ast.Load()), method, ast.Load())
-        return ast.copy_location(ast.Call(function, values, []), place)
 
 
 def _noting_items(node: ast.expr) -> ast.expr:
@@ -286,8 +278,7 @@ def _noting_items(node: ast.expr) -> ast.expr:
     if isinstance(node, ast.Call) and _WRAPS_ITEMS.fullmatch(_name(node)) and node.args:
         node.args[0] = node.args[0] if isinstance(node.args[0], ast.Starred) else _noting_items(node.args[0])
         return node
-    note = ast.Attribute(ast.Name(LOOPS, ast.Load()), "note_items", ast.Load())
-    return ast.copy_location(ast.Call(note, [node], []), node)
+    return report(f"{LOOPS}.note_items", node, node)
 
 
 def _name(call: ast.Call) -> str:
@@ -313,10 +304,6 @@ def _sets_rate(statements: list[ast.stmt]) -> bool:
     calls = (_name(node) for node in nodes if isinstance(node, ast.Call))
     has_other = any(re.search(r"batch|size|len|seq", target) for target in targets)
     return any(map(_RATE.search, targets)) and not has_other and all(map(_HARMLESS.fullmatch, calls))
-
-
-def _is_remainder(node: ast.AST) -> bool:
-    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod)
 
 
 def _exits(node: ast.AST) -> bool:
