@@ -19,7 +19,7 @@ from pathlib import Path
 from benchmarks import ROOT
 from benchmarks.running import Options
 
-# These need downloads or root, take hours, or change files in the repository. They run only when they are named.
+# These need downloads or root, take very long, or replace the docs' images. They run only when they are named.
 _ON_REQUEST = {
     ("estimation", "peers"),
     ("parallel", "hosts"),

@@ -1,4 +1,4 @@
-"""Jobs fail on the simulated GPU, and `memfit explain` must find their sequence lengths from the error alone.
+"""`memfit explain` finds the sequence lengths of simulated OOMs from the error alone.
 
 Both sides are the same simulator, so this tests the search, and not its match with real GPUs.
 """

@@ -24,14 +24,13 @@ def run(options: Options) -> Lines:
     read = [all(getattr(found, key) == label[key] for key in _FIGURES) for label, found, _ in logs]
     named = [found.cause == cause for cause, found in evident]
     wrong = [found.cause != cause and found.confidence != "low" for cause, found in others]
+    equal = [_has_the_summed_peaks(row, file) for row, file in snapshots.recorded()]
     counts = {
         "Backend and all figures right": read,
         "Cause right, where the text shows it": named,
         "Elsewhere, a wrong cause above low confidence": wrong,
         "Elsewhere, the labelled cause among the candidates": [cause in found.candidates for cause, found in others],
-        "Snapshots whose peaks equal an independent sum": [
-            _has_the_summed_peaks(*each) for each in snapshots.recorded()
-        ],
+        "Snapshots whose peaks equal an independent sum": equal,
     }
     rows = ((what, f"{sum(each)} of {len(each)}") for what, each in counts.items())
     yield from table("The causes are model-labelled, and these logs were in view", "what | count", rows)

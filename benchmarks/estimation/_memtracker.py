@@ -14,7 +14,7 @@ from transformers.initialization import no_init_weights
 
 from memfit.api.request import Request
 from memfit.core.catalogue import find_device
-from memfit.tasks.batches import example_batch
+from memfit.tasks.base.resolve import resolve
 from memfit.training.step import TrainingStep
 from memfit.training.workload import Workload
 
@@ -39,9 +39,10 @@ def peak_bytes(run: Run, has_fused_attention: bool) -> int:
         flags["attention"] = "sdpa"
         flags["set"] = flags.get("set", {}) | dict.fromkeys(_ATTENTION_DROPOUTS & CONFIGS[run.model].keys(), 0.0)
     request = Request.read(config_folder(run.model), flags)
+    resolved = resolve(request.source, request.job, request.recipe)
     with torch.device("meta"), no_init_weights():
-        workload = Workload.build(request.source, request.job, request.recipes[0], find_device(run.card))
-    real_batch = example_batch(workload.job, workload.base_model.config, flags["batch"])
+        workload = Workload.build(resolved, find_device(run.card))
+    real_batch = resolved.task.worst_batch(workload.job, workload.base_model.config, flags["batch"])
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         _make_fake(workload.model)

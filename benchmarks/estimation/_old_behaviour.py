@@ -29,12 +29,12 @@ def forecast_with(causes: list[str], request: Request, device: Device) -> Foreca
     with ExitStack() as patches:
         for cause in filter(_PATCHES.__contains__, causes):
             _PATCHES[cause](patches)
-        return estimator.forecast_job(request.source, request.job, request.recipes[0], device)
+        return estimator.forecast_job(request.source, request.job, request.recipe, device)
 
 
 def peaks_with_older_loading(request: Request, card: Device, leads: Sequence[float]) -> list[int | None]:
     """The whole device's peak for each lead, or None where it runs out of memory."""
-    trace = estimator.simulate_job(request.source, request.job, request.recipes[0], card).trace
+    trace = estimator.simulate_job(request.source, request.job, request.recipe, card).trace
     replays = (judge(_loaded_ahead(trace, lead), card, AllocatorSettings()).on_card for lead in leads)
     return [None if each.out_of_memory else each.peak_reserved_bytes + card.context_bytes for each in replays]
 

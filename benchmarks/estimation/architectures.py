@@ -8,13 +8,13 @@ import json
 import textwrap
 from dataclasses import dataclass
 
+from measuring import cpu_peak_bytes
 from small_configs import small_case
 
 from benchmarks import ROOT
 from benchmarks.running import Lines, Options, isolated, table, target
 from memfit.core.catalogue import find_device
 from memfit.estimation.estimator import forecast_job
-from memfit.measurement.steps import cpu_peak_bytes
 from memfit.tasks.base.task import model_types
 
 _TOLERANCE = 0.01

@@ -8,6 +8,7 @@ from measured_runs import LIMITS, OOM_ERRORS, RUNS, Limit, Result, Run, errors, 
 
 import memfit
 from benchmarks.running import Lines, Options, mib, signed, table, target
+from memfit.core.device import Device
 from memfit.estimation.verdict import margin_bytes
 
 _GROUPS: dict[str, Callable[[Run], bool]] = {
@@ -37,11 +38,7 @@ def run(options: Options) -> Lines:
         yield from table(f"LED-large's OOM, predicted in {failure.site.module}", "figure | logged | predicted", rows)
 
     scored = [result for result in results if result.run.is_scored]
-    needed = {card: measured_runs.needed_margin_bytes(scored, card) for card in memfit.devices()}
-    rows = (
-        (card.name, mib(size), f"{size / card.memory_bytes:.1%}", mib(margin_bytes(card)))
-        for card, size in needed.items()
-    )
+    rows = (_margin_row(card, measured_runs.needed_margin_bytes(scored, card)) for card in memfit.devices())
     yield from table("The margin", "card | needed MiB | of the card | margin MiB", rows)
     yield target("Worst error in allocated memory", abs(worst(errors(scored, "allocated"))), at_most=0.02)
     yield target("Median error in reserved memory", median(errors(scored, "reserved")), at_most=0.02)
@@ -57,9 +54,8 @@ def _run_row(result: Result) -> tuple[str, ...]:
 def _by_source(results: list[Result]) -> dict[str, list[Result]]:
     sources: dict[str, list[Result]] = {}
     for result in results:
-        sources.setdefault(result.run.id.partition("-")[0] + ", several GPUs" * result.run.is_parallel, []).append(
-            result
-        )
+        name = result.run.id.partition("-")[0] + ", several GPUs" * result.run.is_parallel
+        sources.setdefault(name, []).append(result)
     return sources
 
 
@@ -68,6 +64,10 @@ def _summary_row(name: str, results: list[Result]) -> tuple[object, ...]:
     for found in (errors(results, "allocated", "forward_allocated"), errors(results, "reserved", "device")):
         cells += (f"{median(found):.2%}", signed(worst(found))) if found else ("", "")
     return name, len(results), *cells, sum(result.verdict_is_wrong for result in results)
+
+
+def _margin_row(card: Device, needed_bytes: float) -> tuple[str, ...]:
+    return card.name, mib(needed_bytes), f"{needed_bytes / card.memory_bytes:.1%}", mib(margin_bytes(card))
 
 
 def _limit_row(limit: Limit) -> tuple[str, ...]:

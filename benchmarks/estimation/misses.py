@@ -18,6 +18,11 @@ with lazy_imports():
 
 _PATCHED = {*CAUSES_OF_MISSES, "no-head", "autocast"}
 _OPTIONS = {"forced-mask": {"padding": "padded"}, "zeroed-gradients": {"optimizer_impl": "single"}}
+_QUICK = (  # Between them, these small runs take most of the patches.
+    "preflight-distilbert-base-uncased-b4-s128",
+    "hfdocs-bert-large-b4",
+    "fms-gpt_bigcode-santacoder-full-b4-g1",
+)
 _LEADS = 1, 1.25, 1.5
 """How many weights the loader's threads have read for each one that is quantized. The real lead was not recorded."""
 
@@ -26,10 +31,7 @@ def run(options: Options) -> Lines:
     yield from table("Causes", "cause | what differs", CAUSES_OF_MISSES.items())
     runs = [each for each in RUNS.values() if each.differences & _PATCHED]
     runs = [each for each in runs if not (each.is_parallel or each.ran_out_of_memory)]
-    if options.quick:  # One run for each patch.
-        runs = list(
-            {each.id: each for each in {cause: each for each in runs for cause in each.differences}.values()}.values()
-        )
+    runs = [RUNS[name] for name in _QUICK] if options.quick else runs
     yield from table("Predicted again", "run | causes | errors, before and after", map(_run_row, runs))
     header = f"model | measured MiB | predicted, at leads of {_LEADS} | the same for the batch that ran out"
     yield from table("QLoRA, loaded as transformers 5.0 does", header, map(_limit_row, options.some(LIMITS)))

@@ -1,6 +1,6 @@
-"""The measured runs as other estimators predict them without a GPU. CASE: a peer's name. It takes hours.
+"""The measured runs as other estimators predict them without a GPU. CASE: a peer's name.
 
-torch-preflight is left out unless it is installed.
+MemTracker is slow on the large models. torch-preflight is left out unless it is installed.
 """
 
 import dataclasses
@@ -8,15 +8,12 @@ import textwrap
 from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 
-import torch
 from accelerate.commands.estimate import estimate_training_usage
-from measured_runs import CONFIGS, RUNS, Run, config_folder, median, predict, worst
+from measured_runs import CONFIGS, RUNS, Run, median, predict, worst
 
 from benchmarks.estimation import _memtracker
 from benchmarks.running import Lines, Options, signed, table
-from memfit.api.request import Request
 from memfit.core.catalogue import find_device
-from memfit.training.workload import Workload
 
 Figures = dict[str, int]
 
@@ -119,10 +116,7 @@ def _preflight(run: Run) -> Figures:
 
 def _parameter_counts(run: Run) -> tuple[int, int]:
     """All, and the trainable. The formulas are given exact counts, in place of their own."""
-    job = {name: value for name, value in run.options.items() if not name.startswith("optimizer")}
-    request = Request.read(config_folder(run.model), job)
-    with torch.device("meta"):
-        model = Workload.build(request.source, request.job, request.recipes[0], find_device(run.card)).summary()
+    model = predict(run.id).forecast.model
     return model.parameters, model.trainable_parameters
 
 

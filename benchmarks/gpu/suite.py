@@ -174,7 +174,7 @@ def _failure(name: str, error: MemfitError) -> Outcome:
 
 
 def _forecast(runner: Runner, hardware: Hardware, request: Request) -> Forecast:
-    return runner.simulator.call(forecast_job, request.source, request.job, request.recipes[0], hardware.modelled_as)
+    return runner.simulator.call(forecast_job, request.source, request.job, request.recipe, hardware.modelled_as)
 
 
 def _shrunk_to_fit(runner: Runner, hardware: Hardware, model: str, options: Options) -> tuple[Request, Forecast | None]:
@@ -193,7 +193,7 @@ def _shrunk_to_fit(runner: Runner, hardware: Hardware, model: str, options: Opti
 def _measure(
     runner: Runner, hardware: Hardware, request: Request, forecast: Forecast | None, steps: int | None = None
 ) -> Row:
-    trial = pending(request.job, request.recipes[0], hardware, hardware.memory_bytes, forecast)
+    trial = pending(request.job, request.recipe, hardware, hardware.memory_bytes, forecast)
     with runner.on_device(warm_up, trial.recipe.alloc_conf) as worker:
         result = worker.call(measure, request.source, trial, runner.settings.scratch, steps)
     if not is_evidence(result):
@@ -220,6 +220,11 @@ def _case(name: str, check: Callable[..., Iterator[Outcome]], model: str, option
     )
 
 
+def _savers(name: str, cases: Iterable[str], compare: Callable[..., list]) -> Case:
+    check = functools.partial(check_savers, cases=cases, compare=compare)
+    return Case(name, check, needs_prediction=False, is_group=True)
+
+
 _JOBS = [_case(f"job {name}", check_job, *job) for name, job in JOBS.items()]
 _RUNS = [_case(f"train {name}", check_training, *run) for name, run in TRAINING_RUNS.items()]
 _FIRST_JOBS = 4
@@ -233,17 +238,9 @@ CASES = [
     *_JOBS[1:_FIRST_JOBS],
     Case("op", check_ops, is_group=True),
     Case("calibrate", check_calibration),
-    Case(
-        "saver equivalence",
-        functools.partial(check_savers, cases=SAVER_EQUIVALENCES, compare=saver_equivalence),
-        (),
-        False,
-        is_group=True,
-    ),
+    _savers("saver equivalence", SAVER_EQUIVALENCES, saver_equivalence),
     *_RUNS[1:3],
     *_JOBS[_FIRST_JOBS:],
     *_RUNS[3:],
-    Case(
-        "saver cost", functools.partial(check_savers, cases=SAVER_COSTS, compare=saver_cost), (), False, is_group=True
-    ),
+    _savers("saver cost", SAVER_COSTS, saver_cost),
 ]

@@ -14,25 +14,26 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 
 import memfit
 from benchmarks.planning._jobs import Case
-from memfit.tasks.batches import example_batch
-from memfit.tasks.task import auto_class
+from memfit.tasks.base.task import task_of
 
 _STEPS = 2
 _SPECIAL = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>", "mask_token": "<mask>"}
 
 
 def through_apply(case: Case, plan: memfit.Plan) -> int:
+    task = task_of(plan.job)
+
     def loop() -> None:
         config = AutoConfig.from_pretrained(case.folder)
         config.update({"image_size": plan.job.image_size} if plan.job.image_size else {})
-        model = auto_class(plan.job.task).from_config(config).train()
+        model = task.auto_class.from_config(config).train()
         with warnings.catch_warnings(action="ignore", category=memfit.PlanWarning):
             memfit.apply(model, plan)
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         for _ in range(_STEPS):
             for _ in range(plan.recipe.grad_accum):
                 batch = {
-                    name: rows.clone() for name, rows in example_batch(plan.job, config, plan.recipe.batch).items()
+                    name: rows.clone() for name, rows in task.worst_batch(plan.job, config, plan.recipe.batch).items()
                 }
                 (model(**batch).loss / plan.recipe.grad_accum).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -16,6 +16,7 @@ from benchmarks.planning._jobs import Case
 from memfit import Job, Recipe
 from memfit.core.catalogue import find_device
 from memfit.models.sources import find_model
+from memfit.tasks.base.resolve import resolve
 from memfit.training.devices import keeping_freed_memory
 from memfit.training.workload import Workload
 
@@ -25,8 +26,8 @@ _CPU = torch.device("cpu")
 
 
 def real_step(case: Case, recipe: Recipe) -> Callable[[], object]:
-    job = Job(case.folder, **case.options)
-    workload = Workload.build(find_model(case.folder), job, recipe, find_device("cpu")).loaded(_CPU)
+    resolved = resolve(find_model(case.folder), Job(case.folder, **case.options), recipe, "cpu")
+    workload = Workload.build(resolved, find_device("cpu")).loaded(_CPU)
     step = workload.training_step(_CPU)
     return lambda: step(workload.load_batches(_CPU))
 

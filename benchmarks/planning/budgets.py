@@ -35,9 +35,8 @@ def run(options: Options) -> Lines:
         for case in options.some(job for job in jobs if job.family in (options.cases or [job.family])):
             planned += (own := _plan_and_time(case, options))
             predicted = {each.plan.recipe: each.plan.forecast.step_seconds for each in own}
-            errors += (
-                abs(seconds / timed(case, [recipe], steps=4)[recipe] - 1) for recipe, seconds in predicted.items()
-            )
+            for recipe, seconds in predicted.items():  # Each alone, as it would run.
+                errors.append(abs(seconds / timed(case, [recipe], steps=4)[recipe] - 1))
 
         def row(each: _Planned) -> tuple[object, ...]:
             peak_bytes = max(through_train(each.case, each.plan), through_apply(each.case, each.plan))

@@ -68,9 +68,5 @@ def _all_recipes(case: Case) -> Iterator[dict[str, Any]]:
     ]
     knobs = case.splits(), attentions, losses, (False, True), [{}, *modes]
     for split, attention, loss, tiling, checkpointing in itertools.product(*knobs):
-        yield (
-            split
-            | loss
-            | checkpointing
-            | {"attention": attention, "tiling": tiling, "lean_dropout": case.family != "llama"}
-        )
+        savers = {"attention": attention, "tiling": tiling, "lean_dropout": case.family != "llama"}
+        yield split | savers | loss | checkpointing

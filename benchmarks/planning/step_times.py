@@ -1,4 +1,7 @@
-"""Predicted step times beside real ones that take turns with the calibration, so that both see the same machine."""
+"""Predicted step times beside real ones.
+
+The steps take turns with the calibration, so that both see the machine at the same speed.
+"""
 
 import dataclasses
 import itertools

@@ -18,9 +18,8 @@ def run(options: Options) -> Lines:
 
 
 def measure(device: str, quick: bool = False) -> list[Ratio]:
-    ids = torch.randint(_WORDS, (1, 16) if quick else (_ROWS, _SEQ), generator=torch.Generator().manual_seed(1)).to(
-        device
-    )
+    shape = (1, 16) if quick else (_ROWS, _SEQ)
+    ids = torch.randint(_WORDS, shape, generator=torch.Generator().manual_seed(1)).to(device)
     return [*_head(ids, device), _whole_model(ids, device)]
 
 

@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any
 
+from measuring import cpu_peak_bytes
 from savers_equivalence import TOLERANCE, small_model, train, worst_difference
 from small_configs import small_case
 
 from benchmarks.running import Lines, Options, signed, table, target
 from memfit.core.catalogue import find_device
 from memfit.estimation.estimator import forecast_job
-from memfit.measurement.steps import cpu_peak_bytes
 
 _SAVERS: dict[str, dict[str, Any]] = {
     "windowed attention": {"attention": "windowed"},

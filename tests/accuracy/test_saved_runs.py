@@ -1,6 +1,6 @@
 """Runs that the GPU check or `--save-run` saved, against today's predictions.
 
-Those in `gpu/` were measured on real GPUs. Those in `cpu/` were measured on a CPU, and say nothing about CUDA's kernels.
+Those in `gpu/` were measured on real GPUs. Those in `cpu/` come from a CPU, and say nothing about CUDA's kernels.
 """
 
 from types import SimpleNamespace

@@ -10,6 +10,7 @@ from small_configs import small_case
 import memfit
 from memfit.core.catalogue import find_device
 from memfit.tasks.base.batches import Batch
+from memfit.tasks.base.resolve import resolve
 from memfit.training.workload import Workload
 
 TOLERANCE = 1e-4
@@ -21,7 +22,8 @@ def small_model(model_type: str, device: str = "cpu", dropout: bool = False, **j
     """A seeded model in training mode, and a batch whose rows differ."""
     case = small_case(model_type, **job)
     torch.manual_seed(0)
-    workload = Workload.build(case.source, case.job, case.recipe, find_device("cpu")).loaded(torch.device(device))
+    workload = Workload.build(resolve(case.source, case.job, case.recipe, "cpu"), find_device("cpu"))
+    workload = workload.loaded(torch.device(device))
     (batch,) = workload.load_batches(torch.device(device))
     for name in {"input_ids", "pixel_values"} & batch.keys():
         batch[name][1, ..., :20] = batch[name][1, ..., :20].flip(-1)

@@ -9,7 +9,7 @@ import transformers
 from memfit.core.job import Job, Recipe
 from memfit.models.config import make_config
 from memfit.models.sources import ModelSource
-from memfit.tasks.task import choose_task
+from memfit.tasks.base.task import choose_task
 
 WRITTEN_FOR_TRANSFORMERS = "5.27.1"  # In another release, a few of the small configs may not build.
 BATCH, SEQ, TARGET_SEQ = 2, 128, 32
@@ -92,10 +92,10 @@ def small_case(model_type: str, **options: Any) -> Case:
     source = ModelSource(small_config(model_type))
     job = Job(model_type, **options)
     task = choose_task(make_config(source, job), job.task)
-    if task != "image-classification":
-        target_seq = TARGET_SEQ if task == "seq2seq" else None
+    if "seq" in task.lengths:
+        target_seq = TARGET_SEQ if "target_seq" in task.lengths else None
         job = dataclasses.replace(job, seq=job.seq or SEQ, target_seq=target_seq, extend_positions=True)
-    return Case(source, dataclasses.replace(job, task=task), Recipe(batch=BATCH))
+    return Case(source, dataclasses.replace(job, task=task.name), Recipe(batch=BATCH))
 
 
 def small_config(model_type: str) -> dict[str, Any]:
