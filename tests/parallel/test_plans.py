@@ -8,8 +8,8 @@ from memfit.core.job import Job
 from memfit.core.plan import Advice, FoundJob, Goal
 from memfit.core.trainer_options import changes_to_learning
 from memfit.models.sources import ModelSource
-from memfit.planning.knobs import Problem
-from memfit.planning.planner import layouts, on_fewest_devices
+from memfit.planning.knobs import Problem, layouts
+from memfit.planning.planner import on_fewest_devices
 
 WIDE = {"hidden_size": 1024, "intermediate_size": 8192, "num_hidden_layers": 8}  # 3.4 GiB with AdamW.
 EXPERTS = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "num_local_experts": 8}

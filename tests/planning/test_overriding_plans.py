@@ -5,7 +5,7 @@ import pytest
 import memfit
 from memfit.api.request import Request
 from memfit.core.plan import Advice, Goal, Plan
-from memfit.reports.showing import plain_text
+from memfit.reports.render import plain_text
 
 
 @pytest.fixture(scope="module")

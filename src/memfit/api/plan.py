@@ -198,7 +198,7 @@ class Question:
                 f"{found.peculiarity}, so a plan must be confirmed on that trainer as it stands, which rules out job "
                 "flags, --devices, --allow and --maximize seq. Make the change in the trainer, and plan again."
             )
-        problem = dataclasses.replace(problem, rehearse=functools.partial(_on_the_trainer, rehearse))
+        problem = dataclasses.replace(problem, simulate_trainer=functools.partial(_on_the_trainer, rehearse))
         note = f"{found.peculiarity}, so the plan was tried on a simulation of that trainer."
         return cls(Planner(problem, devices, goal), found.config, None, (note,), found.warnings, found.peculiarity)
 

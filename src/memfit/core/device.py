@@ -202,9 +202,9 @@ class Device:
             return replace(self, memory_bytes=self.memory_bytes // recipe.devices, sources=sources)
         if recipe.devices == 1 or self.backend == "cpu":
             return replace(self, collective_bytes=0)
-        groups = 2 if 1 < recipe.shards < recipe.devices else 1
-        if recipe.parallel == "pipeline":  # All ranks; those with the same stage; and those that share a tied weight.
-            groups = communicators or 1 + (recipe.copies > 1) + (recipe.devices > 2 * recipe.copies)
+        data, shard, pipeline = recipe.mesh
+        # One for each axis. A long pipeline has one more, for the ranks that share a tied weight.
+        groups = communicators or (data > 1) + (shard > 1) + (pipeline > 1) + (pipeline > 2)
         may_use_nvlink = self.nvlink_bytes_per_second is not None and self.links.link != "pcie"
         return replace(self, collective_bytes=collective_bytes(may_use_nvlink, groups))
 

@@ -238,7 +238,7 @@ def _read(fields: dict[str, Any]) -> Plan:
     for switch in ("checkpointing", "tiling"):
         if fields["recipe"].get(switch) is False and getattr(recipe, switch):
             raise InputError(f"recipe.{switch}: it is false, and {_IMPLIED_BY[switch]} switches it on. Change both.")
-    if fields.get("partition") is not None and recipe.parallel == "pipeline":
+    if fields.get("partition") is not None and recipe.mesh.pipeline > 1:
         with naming_field("partition"):
             recipe = dataclasses.replace(recipe, partition=Partition.read(fields["partition"]))
     with naming_field("recipe"):

@@ -12,9 +12,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from memfit.core.forecast import Forecast
-from memfit.core.job import Job, Recipe
+from memfit.core.job import STRATEGIES, Job, Recipe
 from memfit.core.partition import Mesh
-from memfit.core.registry import Registry
 
 if TYPE_CHECKING:
     import torch
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 
-STRATEGIES: Registry[Any] = Registry("parallel.strategies", "STRATEGY", pipeline="pipeline.strategy")  # TEMP
 BUCKETS = "(DDP's buckets)"
 """In a trace, it stands for the module of the buffers in which gradients are sent."""
 

@@ -13,9 +13,8 @@ from memfit.core.job import Job, Recipe
 from memfit.core.partition import Partition, Stage, step_seconds
 from memfit.core.units import format_bytes
 from memfit.estimation.findings import worse_padding
-from memfit.estimation.forecast import make_forecast
+from memfit.estimation.forecast import allowed_bytes, make_forecast, margin_bytes, shortfall
 from memfit.estimation.timing import saver_overhead
-from memfit.estimation.verdict import allowed_bytes, margin_bytes, shortfall
 from memfit.models.sources import ModelSource
 from memfit.pipeline.dataflow import Dataflow
 from memfit.pipeline.graph import measure_graph, trace_dataflow

@@ -9,12 +9,14 @@ from memfit.core.forecast import Forecast
 from memfit.core.job import Recipe, reconcile
 from memfit.core.limits import MAX_PIPELINE_MICRO_BATCHES, check_tokens
 from memfit.planning.knobs import Problem, Setting, Split
-from memfit.process.worker import call_simulator
+from memfit.process.lazy import lazy_imports
 
-_MODULE = "memfit.pipeline.forecast"
+with lazy_imports():
+    from memfit.pipeline.forecast import forecast_pipeline, outline_pipeline
+
 _WORTHWHILE_GAIN = 0.02
 _SLACK = 1.05  # An outline's time is this near a simulation's, for the same cut.
-# From the cheapest up. A model with no vocabulary refuses the chunked loss.
+# From the fastest to the leanest. A model with no vocabulary refuses the chunked loss.
 _SAVERS: tuple[Setting, ...] = (
     {},
     {"loss": "chunked"},
@@ -30,7 +32,7 @@ class _Outlined(NamedTuple):
     seconds: float
 
 
-def fastest_pipeline(problem: Problem, splits: list[Split], known_seconds: float = math.inf) -> Forecast | None:
+def fastest_pipeline(problem: Problem, splits: list[Split], known_seconds: float) -> Forecast | None:
     """If none fits, the leanest. None if no pipeline looks faster than `known_seconds`."""
     allowed = [split for split in splits if split[1] <= MAX_PIPELINE_MICRO_BATCHES] or splits
     *smaller, best = _ever_faster(problem, allowed)
@@ -49,10 +51,10 @@ def fastest_pipeline(problem: Problem, splits: list[Split], known_seconds: float
 
 def _ever_faster(problem: Problem, splits: list[Split]) -> list[_Outlined]:
     """From the smallest micro-batch up, for as long as a larger one fits and is worth it."""
-    found = [_cheapest(problem, splits[0])]
+    found = [_with_fewest_savers(problem, splits[0])]
     for split in splits[1:] if found[0].fullness <= 1 else ():
         try:
-            larger = _cheapest(problem, split)
+            larger = _with_fewest_savers(problem, split)
         except InputError:  # Too few micro-batches for the schedule.
             break
         gain = found[-1].seconds / larger.seconds - 1
@@ -66,10 +68,10 @@ def _ever_faster(problem: Problem, splits: list[Split]) -> list[_Outlined]:
 
 def _confirm(problem: Problem, recipe: Recipe) -> Forecast:
     problem.progress(f"Simulating each card of a pipeline at batch {recipe.batch}")
-    return call_simulator(f"{_MODULE}:forecast_pipeline", problem.source, problem.job, recipe, problem.device, True)
+    return problem.simulate(forecast_pipeline, recipe, any_padding=True)
 
 
-def _cheapest(problem: Problem, split: Split) -> _Outlined:
+def _with_fewest_savers(problem: Problem, split: Split) -> _Outlined:
     """With the first savers that fit, or else the leanest."""
     tried = []
     for outlined in _outlines(problem, split):
@@ -84,10 +86,10 @@ def _outlines(problem: Problem, split: Split) -> Iterator[_Outlined]:
     usual: Setting = {"parallel": "pipeline", **({"attention": "windowed"} if has_windows else {})}
     recipes = dict.fromkeys(Recipe(*split, **usual | savers | problem.pinned) for savers in _SAVERS)
     for number, recipe in enumerate(recipes):
-        problem.progress(f"Cutting a pipeline at batch {recipe.batch}")
+        problem.progress(f"Partitioning a pipeline at batch {recipe.batch}")
         try:
             check_tokens(*reconcile(problem.job, recipe))
-            figures = call_simulator(f"{_MODULE}:outline_pipeline", problem.source, problem.job, recipe, problem.device)
+            figures = problem.simulate(outline_pipeline, recipe)
         except InputError:
             if number == 0:
                 raise

@@ -3,21 +3,24 @@
 import dataclasses
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
 from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.errors import InputError, SimulationError
-from memfit.core.job import Recipe, chosen_blocks, reconcile
+from memfit.core.job import Recipe, reconcile
 from memfit.core.limits import check_tokens
-from memfit.core.options import naming_flag
+from memfit.core.options import chosen_blocks, naming_flag
+from memfit.estimation.forecast import allowed_bytes, margin_bytes
 from memfit.estimation.timing import saver_overhead
-from memfit.estimation.verdict import allowed_bytes, margin_bytes
 from memfit.planning.knobs import Problem, Setting, Split, Tier, attention_choices, combined, tiers
 from memfit.planning.outline import Outline, Probe, Traits
-from memfit.process.worker import call_simulator
+from memfit.process.lazy import lazy_imports
+
+with lazy_imports():
+    from memfit.planning.probes import probe
 
 _PAGE_SHARE = 0.005
 """What rounding to blocks and pages adds on a card, at the least."""
@@ -35,6 +38,8 @@ class Candidate:
 
 
 class _Choice(NamedTuple):
+    """One knob's setting, with the recipe in which it was probed."""
+
     setting: Setting
     recipe: Recipe
     outline: Outline
@@ -54,15 +59,15 @@ class Candidates:
         """Evaluation's whole logits have proved too large."""
         self.unseen_bytes_per_row = 0
         """What the user's own trainer holds beyond the probes."""
-        self._probes: dict[Recipe, Probe | None] = {}
+        self._outlines: dict[Recipe, Outline | None] = {}
         self._shortens = True
-        recipe = _whole(self._checked(Recipe(batch, grad_accum, **problem.pinned)))
+        recipe = _on_all_blocks(self._checked(Recipe(batch, grad_accum, **problem.pinned)))
         try:
-            first = self._run(recipe)
+            first = self._probe(recipe)
         except InputError:  # A few models cannot lose blocks.
             self._shortens = False
-            first = self._run(recipe)
-        self._probes[recipe] = first
+            first = self._probe(recipe)
+        self._outlines[recipe] = first.outline
         self.traits: Traits = first.traits
 
     def load(self, candidate: Candidate) -> float:
@@ -78,36 +83,35 @@ class Candidates:
         self, batch: int, grad_accum: int, to_beat_seconds: float = math.inf, may_tile: bool = True
     ) -> list[Candidate]:
         """The next tier is opened only while it may hold something better. Some of the result may not fit."""
-        opened: list[Tier] = []
-        for tier in tiers(self.traits, self.problem.device, self.problem.bounds, batch, grad_accum):
-            opened.append(tier if may_tile else tier.without_tiles())
-            found = list(self._combinations((batch, grad_accum), opened))
+        opened = Tier()
+        for count, tier in enumerate(
+            tiers(self.traits, self.problem.device, self.problem.bounds, batch, grad_accum), 1
+        ):
+            opened += tier if may_tile else tier.without("tiling", "tile_tokens")
+            found = self._combinations((batch, grad_accum), opened)
             fastest_seconds = min((each.seconds for each in found), default=math.inf)
             best = min((each for each in found if self.load(each) <= 1), key=lambda each: each.seconds, default=None)
-            has_winner = best is not None and (best.seconds == fastest_seconds or self._is_settled(best, len(opened)))
-            if has_winner or fastest_seconds >= to_beat_seconds:
-                break
-            if len(opened) > 1 and self._is_hopeless(found):
+            has_winner = best is not None and (best.seconds == fastest_seconds or self._is_settled(best, count))
+            if has_winner or fastest_seconds >= to_beat_seconds or (count > 1 and self._is_hopeless(found)):
                 break
         return found
 
     def leanest(self, batch: int, grad_accum: int) -> Candidate:
-        first, *_, last = tiers(self.traits, self.problem.device, self.problem.bounds, batch, grad_accum)
-        plain = Tier(first.blocks, ({},), ({},))
-        if self._is_hopeless(list(self._combinations((batch, grad_accum), [plain, Tier(updates=last.updates)]))):
-            # Tiles are slow to simulate, and cannot change this answer.
-            last = dataclasses.replace(last, blocks=tuple(each for each in last.blocks if "tile_tokens" not in each))
+        last = tiers(self.traits, self.problem.device, self.problem.bounds, batch, grad_accum)[-1]
+        plain = Tier(({},), ({},), ({},))
+        if self._is_hopeless(self._combinations((batch, grad_accum), plain + Tier(updates=last.updates))):
+            last = last.without("tile_tokens")  # Tiles are slow to simulate, and cannot change this answer.
         offloading = dataclasses.replace(last, blocks=tuple(each for each in last.blocks if "offload" in each))
         found: list[Candidate] = []
         for tier in (offloading, last):  # Keeping activations on the card is leaner only for the host.
-            found += self._combinations((batch, grad_accum), [plain, tier], all_blocks=True)
+            found += self._combinations((batch, grad_accum), plain + tier, all_blocks=True)
             best = min(found, key=lambda each: (self.load(each), each.peak_bytes))
             if "activations" in best.recipe.offload and best.peak_bytes >= self.load(best) * self.budget_bytes - 1:
                 break
         return best
 
     def sized(self, recipe: Recipe) -> Candidate | None:
-        whole = self._outline(_whole(recipe))
+        whole = self._outline(_on_all_blocks(recipe))
         plain = self._outline(_without_checkpointing(recipe)) if recipe.checkpoint_blocks else whole
         if whole is None or plain is None:
             return None
@@ -117,7 +121,7 @@ class Candidates:
         """Fragmentation does not add up from knob to knob, so this takes a probe of the candidate's own."""
         if self.problem.device.backend == "cpu":
             return 0
-        return self._run(_whole(candidate.recipe), replays=True).stranded_bytes
+        return self._probe(_on_all_blocks(candidate.recipe), replays=True).stranded_bytes
 
     def _is_hopeless(self, found: list[Candidate]) -> bool:
         return all(
@@ -129,38 +133,48 @@ class Candidates:
         recomputes_most = 2 * len(self._blocks(best.recipe)) > self.traits.blocks and not best.recipe.checkpoint_mode
         return tiers_open > 2 or (tiers_open == 2 and not recomputes_most)
 
-    def _combinations(self, split: Split, opened: list[Tier], all_blocks: bool = False) -> Iterator[Candidate]:
-        """Blocks are probed under each attention. Heads and updates act elsewhere, so one probe of each will do."""
-        choices = attention_choices(self.traits, self.problem.device, self.problem.bounds)
-        attentions = next(filter(None, (self._usable(split, {}, settings) for settings in choices)), None)
-        if attentions is None:
-            return
+    def _combinations(self, split: Split, tier: Tier, all_blocks: bool = False) -> list[Candidate]:
+        """Each attention kernel, with each of the tier's settings for the blocks, for the loss and for the update."""
+        attentions = self._attentions(split)
+        if not attentions:
+            return []
+        # The loss and the update lie outside the blocks, so they are probed only under the usual attention.
         usual = attentions[0]
-        heads = self._usable(split, usual.setting, [setting for tier in opened for setting in tier.heads])
-        heads = [head for head in heads if head.recipe.loss == "chunked" or not self.must_chunk] or heads
-        updates = self._usable(split, usual.setting, [setting for tier in opened for setting in tier.updates])
+        losses, updates = (
+            self._usable(split, usual.setting, tier.losses),
+            self._usable(split, usual.setting, tier.updates),
+        )
+        if self.must_chunk:
+            losses = [loss for loss in losses if loss.recipe.loss == "chunked"] or losses
+        found = []
         for attention in _unbeaten(attentions):
-            bodies = self._usable(split, attention.setting, [setting for tier in opened for setting in tier.blocks])
-            for body, head, update in product(bodies, heads, updates):
-                if recipe := self._recipe(split, attention.setting, body.setting, head.setting, update.setting):
-                    yield self._added_up(recipe, body, usual, (head, update), all_blocks)
+            for blocks, loss, update in product(self._usable(split, attention.setting, tier.blocks), losses, updates):
+                if recipe := self._recipe(split, attention.setting, blocks.setting, loss.setting, update.setting):
+                    found.append(self._added_up(recipe, blocks, usual, (loss, update), all_blocks))
+        return found
 
-    def _usable(self, split: Split, beside: Setting, settings: list[Setting]) -> list[_Choice]:
+    def _attentions(self, split: Split) -> list[_Choice]:
+        for settings in attention_choices(self.traits, self.problem.device, self.problem.bounds):
+            if usable := self._usable(split, {}, settings):
+                return usable
+        return []
+
+    def _usable(self, split: Split, beside: Setting, settings: Iterable[Setting]) -> list[_Choice]:
         """Settings that come to one recipe, given what the user fixed, count once."""
         by_recipe: dict[Recipe, _Choice] = {}
         for setting in settings:
-            if (recipe := self._recipe(split, beside, setting)) and (outline := self._outline(_whole(recipe))):
+            if (recipe := self._recipe(split, beside, setting)) and (outline := self._outline(_on_all_blocks(recipe))):
                 by_recipe[recipe] = _Choice(setting, recipe, outline)
         return list(by_recipe.values())
 
     def _added_up(
-        self, recipe: Recipe, body: _Choice, usual: _Choice, others: tuple[_Choice, ...], all_blocks: bool
+        self, recipe: Recipe, blocks: _Choice, usual: _Choice, others: tuple[_Choice, ...], all_blocks: bool
     ) -> Candidate:
-        """The body's outline, with the difference that each of the others makes to the usual one."""
+        """The outline of `blocks`, with the difference that each of the others makes to the usual one."""
         searches_count = recipe.checkpointing and not (all_blocks or self._pins_checkpointing())
-        whole = plain = body.outline
+        whole = plain = blocks.outline
         if searches_count or recipe.checkpoint_blocks:
-            plain = self._outline(_without_checkpointing(body.recipe)) or whole
+            plain = self._outline(_without_checkpointing(blocks.recipe)) or whole
         for other in others:
             whole, plain = whole.shifted(usual.outline, other.outline), plain.shifted(usual.outline, other.outline)
         whole = whole.holding(self.unseen_bytes_per_row * recipe.batch)
@@ -204,20 +218,18 @@ class Candidates:
         return recipe if recipe.grad_accum > 1 else dataclasses.replace(recipe, sync_each_batch=False)
 
     def _outline(self, recipe: Recipe) -> Outline | None:
-        if recipe not in self._probes:
+        if recipe not in self._outlines:
             try:
-                self._probes[recipe] = self._run(recipe)
+                self._outlines[recipe] = self._probe(recipe).outline
             except (InputError, SimulationError):  # A saver or a kernel refuses this model.
-                self._probes[recipe] = None
-        probe = self._probes[recipe]
-        return probe.outline if probe else None
+                self._outlines[recipe] = None
+        return self._outlines[recipe]
 
-    def _run(self, recipe: Recipe, replays: bool = False) -> Probe:
+    def _probe(self, recipe: Recipe, replays: bool = False) -> Probe:
         problem = self.problem
         length = f" of {problem.job.seq:,} tokens" if problem.job.seq else ""
         problem.progress(f"Trying recipes for batch {recipe.batch}{length} on {problem.device.name}")
-        arguments = problem.source, problem.job, recipe, problem.device, self._shortens, replays
-        return call_simulator("memfit.planning.probes:probe", *arguments)
+        return problem.simulate(probe, recipe, self._shortens, replays)
 
 
 def _candidate(recipe: Recipe, outline: Outline) -> Candidate:
@@ -225,7 +237,7 @@ def _candidate(recipe: Recipe, outline: Outline) -> Candidate:
     return Candidate(recipe, *sizes, outline.seconds * saver_overhead(recipe))
 
 
-def _whole(recipe: Recipe) -> Recipe:
+def _on_all_blocks(recipe: Recipe) -> Recipe:
     return dataclasses.replace(recipe, checkpoint_blocks=None)
 
 

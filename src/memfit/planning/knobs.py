@@ -1,44 +1,42 @@
-"""The settings that the search may turn, in tiers from the free to the dear. None changes what is learned."""
+"""A planning Problem, and the choices that it leaves: layouts, splits of the batch, and savers in tiers.
+
+None of them changes what is learned.
+"""
 
 import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from memfit.core.device import Device
 from memfit.core.errors import InputError
 from memfit.core.forecast import Forecast
-from memfit.core.job import TOKEN_TASKS, Job
+from memfit.core.job import LAYOUT_OPTIONS, STRATEGIES, Job, Recipe, reconcile
 from memfit.core.limits import MAX_GRAD_ACCUM
 from memfit.core.units import ceil_div
 from memfit.models.sources import ModelSource
 from memfit.planning.outline import Traits
+from memfit.process.worker import call_simulator
 
 Setting = dict[str, Any]
 """Some fields of a Recipe."""
+Split = tuple[int, int]
+"""A micro-batch, and the number of them in a step."""
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
-FULL: Setting = {"checkpointing": True}
+_FULL: Setting = {"checkpointing": True}
 _SELECTIVE: Setting = {"checkpointing": True, "checkpoint_mode": "selective"}
 _OFFLOADED: Setting = {"checkpointing": True, "offload": ("activations",)}
 _TILED: Setting = {"tiling": True}
 
+_SIZES_OFFERED = 12
 _SMALL_TILES, _SMALLEST_TILE_TOKENS = 32, 128
 _SMALL_CHUNK_TOKENS = 32
 _LARGE_CHUNK_TOKENS = {"cpu": 512, "cuda": 4096, "rocm": 4096}
 _MOST_CHUNKS = 64  # More save little beside the activations of so many tokens, and are slow to simulate.
 _MOST_TARGETS_IN_USUAL_CHUNKS = 2**16
-
-
-@dataclass(frozen=True)
-class Tier:
-    blocks: tuple[Setting, ...] = ()
-    heads: tuple[Setting, ...] = ()
-    updates: tuple[Setting, ...] = ()
-
-    def without_tiles(self) -> "Tier":
-        untiled = tuple(each for each in self.blocks if each.keys().isdisjoint({"tiling", "tile_tokens"}))
-        return Tier(untiled, self.heads, self.updates)
 
 
 @dataclass(frozen=True)
@@ -51,77 +49,10 @@ class Bounds:
     """Beyond plain DDP."""
 
 
-def attention_choices(traits: Traits, device: Device, bounds: Bounds) -> list[list[Setting]]:
-    """Each list is for when nothing in the one before it can be used. Lean dropout is both faster and smaller."""
-    kernels = _kernels(traits, device, bounds)
-    lean = [kernel | {"lean_dropout": True} for kernel in (*kernels, {})]
-    return [*[lean] * (traits.has_dropout and device.backend == "cpu"), kernels, [{}]]
-
-
-def _kernels(traits: Traits, device: Device, bounds: Bounds) -> list[Setting]:
-    job = traits.job
-    if job.dense_attention or job.dilation or traits.kernels_differ:
-        return [{}]
-    if traits.has_windows:
-        return [{"attention": "windowed"}, {}]
-    if traits.attention != "sdpa":
-        return [{}]
-    if device.backend == "cpu":
-        return [{}, {"attention": "eager"}]
-    if traits.may_lack_fused_kernel:  # Plain sdpa would then depend on whether a batch happens to hold padding.
-        return [{"attention": "efficient"}, {"attention": "eager"}]
-    mask_is_needless = bounds.may_drop_mask and job.task == "causal-lm" and job.padding == "padded"
-    return [{}, *[{"attention": "flash"}] * mask_is_needless]
-
-
-def tiers(traits: Traits, device: Device, bounds: Bounds, batch: int, grad_accum: int) -> list[Tier]:
-    """The last tier alone holds the leanest setting of every knob."""
-    job, on_card = traits.job, device.backend != "cpu"
-    tokens, targets = batch * (job.seq or 0), batch * (job.target_seq or job.seq or 0)
-    heads: list[Setting] = []
-    small_heads: list[Setting] = []
-    if job.task in TOKEN_TASKS:
-        large = min(_LARGE_CHUNK_TOKENS[device.backend], _power_of_two(targets) // 2)
-        heads += [{"loss": "chunked"}] * (targets <= _MOST_TARGETS_IN_USUAL_CHUNKS)
-        heads += [{"chunk_tokens": large}] * (large > _SMALL_CHUNK_TOKENS)
-        small_heads = [{"chunk_tokens": max(_SMALL_CHUNK_TOKENS, _power_of_two(targets // _MOST_CHUNKS))}]
-
-    updates: list[Setting] = [{"optimizer_impl": "single"}] * (on_card and job.optimizer in ("adam", "sgd"))
-    updates += [{"offload": ("optimizer",)}] * on_card
-    if bounds.may_step_in_backward and grad_accum == 1 and not job.max_grad_norm and job.precision != "amp-fp16":
-        updates += [setting | {"step_in_backward": True} for setting in ({}, *updates)]
-    fused: list[Setting] = [{"optimizer_impl": "fused"}] * (job.optimizer in ("adam", "sgd"))
-
-    if traits.has_batch_norm:  # Recomputing a block would update its running statistics twice.
-        return [Tier(({},), ({},), ({}, *fused)), Tier(({},), (), tuple(updates))]
-    small_tiles = {"tile_tokens": max(_SMALLEST_TILE_TOKENS, _power_of_two(ceil_div(tokens, _SMALL_TILES)))}
-    wholes = [FULL, *[_OFFLOADED] * on_card]
-    return [
-        Tier(({},), ({}, *heads), ({}, *fused)),
-        Tier((_SELECTIVE, FULL, _TILED), (), tuple(updates)),
-        Tier((_SELECTIVE | _TILED, *wholes, *(whole | _TILED for whole in wholes))),
-        Tier((*wholes, *(whole | small_tiles for whole in wholes)), tuple(small_heads), tuple(updates)),
-    ]
-
-
-def combined(*settings: Setting) -> Setting:
-    """Later ones win, but offloads add up."""
-    result: Setting = {}
-    for setting in settings:
-        offload = (*result.get("offload", ()), *setting.get("offload", ()))
-        result |= setting | ({"offload": offload} if offload else {})
-    return result
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
-
-
-# JOINED: A Problem: one job on one device, and what the search may not change.
-
-
 @dataclass(frozen=True)
 class Problem:
+    """One job on one kind of device, and what the search may not change."""
+
     source: ModelSource
     job: Job
     device: Device
@@ -129,8 +60,8 @@ class Problem:
     """The fields of the recipe that the user fixed, apart from the batch and accumulation."""
     bounds: Bounds = field(default_factory=Bounds)
     progress: Callable[[str], None] = lambda _: None
-    rehearse: Callable[[Forecast], Forecast] | None = None
-    """Simulates the user's own trainer with a recipe, where a job's flags do not describe all that it does."""
+    simulate_trainer: Callable[[Forecast], Forecast] | None = None
+    """Tries a forecast's recipe on the user's own trainer, where a job's flags do not describe all that it does."""
 
     def with_job(self, **options: Any) -> "Problem":
         return dataclasses.replace(self, job=dataclasses.replace(self.job, **options))
@@ -138,13 +69,31 @@ class Problem:
     def pinning(self, setting: Setting) -> "Problem":
         return dataclasses.replace(self, pinned=self.pinned | setting)
 
+    def simulate(
+        self,
+        function: Callable[Concatenate[ModelSource, Job, Recipe, Device, _P], _R],
+        recipe: Recipe,
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> _R:
+        return call_simulator(function, self.source, self.job, recipe, self.device, *args, **kwargs)
 
-# JOINED: The ways to cut a global batch into micro-batches.
 
-Split = tuple[int, int]
-"""A micro-batch, and the number of them in a step."""
-
-_SIZES_OFFERED = 12
+def layouts(problem: Problem, accumulates: bool) -> list[Problem]:
+    """The strategies' variants that agree with what the user fixed, roughly from the fastest to the leanest."""
+    devices, node_devices = problem.pinned.get("devices", 1), problem.device.links.node_devices
+    if devices == 1 or not problem.bounds.may_choose_layout:
+        return [problem]
+    found: dict[Recipe, Problem] = {}
+    for name, strategy in sorted(STRATEGIES.items(), key=lambda item: item[1].splits_model):
+        for variant in strategy.variants(devices, node_devices, accumulates):
+            try:
+                recipe = reconcile(problem.job, Recipe(**{"parallel": name} | variant | problem.pinned))[1]
+            except InputError:
+                continue
+            layout = {option: getattr(recipe, option) for option in LAYOUT_OPTIONS if getattr(recipe, option)}
+            found.setdefault(recipe, problem.pinning(layout))
+    return list(found.values()) or [problem]
 
 
 def splits_of(global_batch: int) -> list[Split]:
@@ -167,6 +116,83 @@ def splits_that_agree(global_batch: int, copies: int, batch: int | None, grad_ac
     )
 
 
-def shared_out(splits: list[Split], devices: int) -> list[Split]:
-    """Those whose micro-batches the devices can share evenly, as each device then has them."""
-    return [(batch, grad_accum // devices) for batch, grad_accum in splits if grad_accum % devices == 0]
+def attention_choices(traits: Traits, device: Device, bounds: Bounds) -> list[list[Setting]]:
+    """Each list is for when nothing in the one before it can be used. Lean dropout is both faster and smaller."""
+    kernels = _kernels(traits, device, bounds)
+    lean = [kernel | {"lean_dropout": True} for kernel in (*kernels, {})]
+    return [*[lean] * (traits.has_dropout and device.backend == "cpu"), kernels, [{}]]
+
+
+def _kernels(traits: Traits, device: Device, bounds: Bounds) -> list[Setting]:
+    job = traits.job
+    if job.dense_attention or job.dilation or traits.kernels_differ:
+        return [{}]
+    if traits.has_windows:
+        return [{"attention": "windowed"}, {}]
+    if traits.attention != "sdpa":
+        return [{}]
+    if device.backend == "cpu":
+        return [{}, {"attention": "eager"}]
+    if traits.may_lack_fused_kernel:  # Plain sdpa would then depend on whether a batch happens to hold padding.
+        return [{"attention": "efficient"}, {"attention": "eager"}]
+    mask_is_needless = bounds.may_drop_mask and traits.is_causal and job.padding == "padded"
+    return [{}, *[{"attention": "flash"}] * mask_is_needless]
+
+
+@dataclass(frozen=True)
+class Tier:
+    """Settings for each of the three parts of a step. A recipe takes one for each."""
+
+    blocks: tuple[Setting, ...] = ()
+    losses: tuple[Setting, ...] = ()
+    updates: tuple[Setting, ...] = ()
+
+    def __add__(self, other: "Tier") -> "Tier":
+        return Tier(self.blocks + other.blocks, self.losses + other.losses, self.updates + other.updates)
+
+    def without(self, *options: str) -> "Tier":
+        """Less the settings for the blocks that use any of those options."""
+        return dataclasses.replace(self, blocks=tuple(each for each in self.blocks if each.keys().isdisjoint(options)))
+
+
+def tiers(traits: Traits, device: Device, bounds: Bounds, batch: int, grad_accum: int) -> list[Tier]:
+    """From the fastest to the slowest. The last tier alone holds the leanest setting of every knob."""
+    job, on_card = traits.job, device.backend != "cpu"
+    tokens, targets = batch * (job.seq or 0), batch * (job.target_seq or job.seq or 0)
+    losses: list[Setting] = []
+    small_losses: list[Setting] = []
+    if traits.predicts_tokens:
+        large = min(_LARGE_CHUNK_TOKENS[device.backend], _power_of_two(targets) // 2)
+        losses += [{"loss": "chunked"}] * (targets <= _MOST_TARGETS_IN_USUAL_CHUNKS)
+        losses += [{"chunk_tokens": large}] * (large > _SMALL_CHUNK_TOKENS)
+        small_losses = [{"chunk_tokens": max(_SMALL_CHUNK_TOKENS, _power_of_two(targets // _MOST_CHUNKS))}]
+
+    updates: list[Setting] = [{"optimizer_impl": "single"}] * (on_card and job.optimizer in ("adam", "sgd"))
+    updates += [{"offload": ("optimizer",)}] * on_card
+    if bounds.may_step_in_backward and grad_accum == 1 and not job.max_grad_norm and job.precision != "amp-fp16":
+        updates += [setting | {"step_in_backward": True} for setting in ({}, *updates)]
+    fused: list[Setting] = [{"optimizer_impl": "fused"}] * (job.optimizer in ("adam", "sgd"))
+
+    if traits.has_batch_norm:  # Recomputing a block would update its running statistics twice.
+        return [Tier(({},), ({},), ({}, *fused)), Tier(({},), (), tuple(updates))]
+    small_tiles = {"tile_tokens": max(_SMALLEST_TILE_TOKENS, _power_of_two(ceil_div(tokens, _SMALL_TILES)))}
+    wholes = [_FULL, *[_OFFLOADED] * on_card]
+    return [
+        Tier(({},), ({}, *losses), ({}, *fused)),
+        Tier((_SELECTIVE, _FULL, _TILED), (), tuple(updates)),
+        Tier((_SELECTIVE | _TILED, *wholes, *(whole | _TILED for whole in wholes))),
+        Tier((*wholes, *(whole | small_tiles for whole in wholes)), tuple(small_losses), tuple(updates)),
+    ]
+
+
+def combined(*settings: Setting) -> Setting:
+    """Later ones win, but offloads add up."""
+    result: Setting = {}
+    for setting in settings:
+        offload = (*result.get("offload", ()), *setting.get("offload", ()))
+        result |= setting | ({"offload": offload} if offload else {})
+    return result
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()

@@ -90,6 +90,8 @@ class Traits:
 
     job: Job
     """With every default filled in."""
+    is_causal: bool
+    predicts_tokens: bool
     blocks: int
     attention: str
     has_windows: bool

@@ -16,16 +16,16 @@ from memfit.core.device import Device
 from memfit.core.forecast import Forecast
 from memfit.core.job import Job, Recipe
 from memfit.core.trace import Section, Trace
-from memfit.estimation.estimator import BUCKETS, SimulatedJob, forecast_job, simulate_job, simulating
+from memfit.estimation.estimator import SimulatedJob, forecast_job, simulate_job, simulating
 from memfit.estimation.findings import mask_may_help
-from memfit.estimation.forecast import make_forecast
+from memfit.estimation.forecast import make_forecast, roomiest_settings
 from memfit.estimation.host import SHARD_BYTES
+from memfit.estimation.labels import BUCKETS
 from memfit.estimation.timing import launching_seconds, seconds_in_layout
-from memfit.estimation.verdict import roomiest_settings
-from memfit.models.config import longest_seq
 from memfit.models.parts import find_blocks
-from memfit.models.positions import has_global_attention
+from memfit.models.positions import has_global_attention, longest_seq
 from memfit.models.sources import ModelSource
+from memfit.parallel.strategy import strategy_of
 from memfit.planning.outline import Outline, Probe, Stretch, Traits, kept_and_rise_bytes
 from memfit.simulator.internals import local
 from memfit.simulator.recorder import Recorder
@@ -91,7 +91,8 @@ def confirm(source: ModelSource, job: Job, recipe: Recipe, device: Device, tunes
 def probe(source: ModelSource, job: Job, recipe: Recipe, device: Device, shorten: bool, replays: bool) -> Probe:
     stacks: list[Stack] = []
     simulated = dataclasses.replace(recipe, grad_accum=min(recipe.grad_accum, _MICRO_BATCHES))
-    lead = 2 if recipe.parallel == "fsdp" else 1  # FSDP's backward gathers ahead, and near the first block cannot.
+    # Sharded weights are gathered one block ahead in backward, which near the first block cannot be done.
+    lead = 2 if strategy_of(recipe).shards_weights else 1
     with simulating(
         source, job, simulated, device, lambda model: stacks.extend(find_stacks(model, shorten, lead))
     ) as run:
@@ -228,10 +229,12 @@ def _traits(run: SimulatedJob, stacks: list[Stack]) -> Traits:
     ops = (kernel for section in run.recorder.trace().sections for kernel in section.kernels)
     return Traits(
         job=workload.job,
+        is_causal=workload.resolved.task.is_causal,
+        predicts_tokens=workload.resolved.task.predicts_tokens,
         blocks=sum(len(stack.stand_ins) for stack in stacks),
-        attention=workload.recipe.attention or "eager",
+        attention=workload.resolved.attention,
         has_windows=has_global_attention(model.config),
-        longest_seq=longest_seq(workload.job, model.config, model),
+        longest_seq=longest_seq(workload.job, model),
         kernels_differ=bool(getattr(config, "attn_logit_softcapping", None)),
         may_lack_fused_kernel="math" in kernels or mask_may_help(workload, kernels),
         has_dropout=any(each.family == "random" and each.work > 1 for each in ops),  # LayerDrop draws one number.

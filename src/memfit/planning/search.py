@@ -1,18 +1,23 @@
-"""The fastest recipe for one job on one device. Outlines propose, and only a full simulation says "fits"."""
+"""The fastest recipe for one job in one layout. Outlines propose, and only a full simulation says "fits"."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from memfit.core.errors import InputError
 from memfit.core.forecast import Forecast
 from memfit.core.job import Recipe
 from memfit.core.plan import Sketch
+from memfit.parallel.strategy import strategy_of
 from memfit.planning.candidates import Candidate, Candidates
-from memfit.planning.knobs import Problem, Split
-from memfit.process.worker import call_simulator
+from memfit.planning.knobs import Problem, Split, layouts
+from memfit.process.lazy import lazy_imports
 
-_ATTEMPTS = 4
-_EXTRA_CUT_SHARE = 0.005
+with lazy_imports():
+    from memfit.planning.probes import confirm
+
+ATTEMPTS = 4
+EXTRA_CUT_SHARE = 0.005
 
 
 @dataclass
@@ -34,7 +39,7 @@ class Search:
             self.splits = self.splits[-1:]
         self._forecasts: dict[Recipe, Forecast] = {}
         self._unseen_bytes: dict[Recipe, int] = {}
-        self._weighed: dict[Recipe, Candidate] = {}
+        self._considered: dict[Recipe, Candidate] = {}
 
     @property
     def confirmed(self) -> list[Forecast]:
@@ -47,7 +52,7 @@ class Search:
         device = self.problem.device
         return tuple(
             Sketch(recipe, each.peak_bytes + device.in_layout(recipe).outside_bytes, each.seconds)
-            for recipe, each in self._weighed.items()
+            for recipe, each in self._considered.items()
         )
 
     def ranked(self, known_seconds: float = math.inf) -> list[Candidate]:
@@ -57,14 +62,14 @@ class Search:
         for split in self.splits:
             to_beat_seconds = min(fitting[0].seconds if fitting else math.inf, known_seconds)
             found = self.candidates.at(*split, to_beat_seconds, may_tile)
-            self._weighed |= {each.recipe: each for each in found}
+            self._considered |= {each.recipe: each for each in found}
             new = [each for each in found if self.candidates.load(each) <= 1]
             fitting = sorted([*fitting, *new], key=lambda each: each.seconds)
             self.promising = fitting[0] if fitting else None
             # Tiles are slow to probe, and trade time for memory at much the same price whatever the batch.
             if new and any(each.recipe.tiling and each.recipe.checkpointing for each in found):
                 may_tile = fitting[0].recipe.tiling
-            # Memory grows with the batch. Once it has forced savers that cost more than the batch gains, that is that.
+            # Memory grows with the batch. Once it forces savers that cost more than it gains, no larger one can win.
             is_cramped = not new or min(each.seconds for each in new) > min(each.seconds for each in found)
             if is_cramped and (not fitting or fitting[0].seconds >= to_beat_seconds):
                 break
@@ -74,10 +79,10 @@ class Search:
         return self.candidates.leanest(*self.splits[0])
 
     def least_load(self) -> float:
-        """Above 1, the outlines hold out no hope."""
+        """Above 1, the outlines say that nothing fits."""
         return self.candidates.load(self.leanest())
 
-    def run(self, runners_up: int = 0, attempts: int = _ATTEMPTS) -> list[Forecast]:
+    def run(self, runners_up: int = 0, attempts: int = ATTEMPTS) -> list[Forecast]:
         """The winner and the runners-up, all with their margin. Failing that, the one that needs the least."""
         least_tried_bytes = math.inf
         for _ in range(attempts):
@@ -102,11 +107,10 @@ class Search:
         problem, recipe = self.problem, candidate.recipe
         if recipe not in self._forecasts:
             problem.progress(f"Simulating batch {recipe.batch} in full on {problem.device.name}")
-            arguments = problem.source, problem.job, recipe, problem.device, "alloc_conf" not in problem.pinned
-            by_flags = forecast = call_simulator("memfit.planning.probes:confirm", *arguments)
-            if problem.rehearse and forecast.is_worth_trying:
+            by_flags = forecast = problem.simulate(confirm, recipe, tunes_allocator="alloc_conf" not in problem.pinned)
+            if problem.simulate_trainer and forecast.is_worth_trying:
                 problem.progress(f"Simulating the trainer itself at batch {recipe.batch}")
-                forecast = max(forecast, problem.rehearse(forecast), key=_need)
+                forecast = max(forecast, problem.simulate_trainer(forecast), key=_need)
             self._forecasts[recipe] = forecast
             self._unseen_bytes[recipe] = max(forecast.peak_allocated_bytes - by_flags.peak_allocated_bytes, 0)
         return self._forecasts[recipe]
@@ -123,7 +127,7 @@ class Search:
         elif unseen_bytes_per_row > candidates.unseen_bytes_per_row:
             candidates.unseen_bytes_per_row = unseen_bytes_per_row
         else:
-            candidates.budget_bytes = int(candidate.peak_bytes * (1 - _EXTRA_CUT_SHARE)) - over_bytes
+            candidates.budget_bytes = int(candidate.peak_bytes * (1 - EXTRA_CUT_SHARE)) - over_bytes
 
     def _may_chunk(self) -> bool:
         return any(each.recipe.loss == "chunked" for each in self.candidates.at(*self.splits[0]))
@@ -143,6 +147,50 @@ class Search:
                     self.confirm(candidate)
                 except InputError:  # A saver that took the shortened model refuses the whole one.
                     continue
+
+
+def searches(problem: Problem, splits: list[Split]) -> Iterator[Search]:
+    """One for each layout that the model can take. If it can take none, the first refusal is raised."""
+    refusals, choices = [], layouts(problem, accumulates=splits[0][1] > 1)
+    for choice in choices:
+        try:
+            yield Search(choice, splits)
+        except InputError as refusal:
+            refusals.append(refusal)
+    if len(refusals) == len(choices):
+        raise refusals[0]
+
+
+def leanest_search(problem: Problem, splits: list[Split]) -> Search:
+    """If the model cannot be split, in the leanest layout that copies it."""
+    *others, last = layouts(problem, accumulates=splits[0][1] > 1)
+    try:
+        return Search(last, splits)
+    except InputError:
+        if copying := list(filter(_copies_model, others)):
+            return Search(copying[-1], splits)
+        raise
+
+
+def promising_searches(problem: Problem, splits: list[Split]) -> list[Search]:
+    """For the layouts in which something should fit, fastest first. The leanest is there in any case."""
+    timed: list[tuple[float, Search]] = []
+    for search in searches(problem, splits):
+        ranked = search.ranked(min((seconds for seconds, _ in timed), default=math.inf))
+        timed.append((ranked[0].seconds if ranked else math.inf, search))
+        if ranked and _copies_model(search.problem) and _is_unhindered(ranked[0].recipe):
+            break
+    fitting = [search for seconds, search in sorted(timed, key=lambda each: each[0]) if seconds < math.inf]
+    return fitting + [timed[-1][1]] * (timed[-1][0] == math.inf)
+
+
+def _copies_model(problem: Problem) -> bool:
+    return not strategy_of(Recipe(**problem.pinned)).splits_model
+
+
+def _is_unhindered(recipe: Recipe) -> bool:
+    """Memory then costs it no time, and sharding would only add traffic."""
+    return recipe.grad_accum == 1 and not (recipe.checkpointing or recipe.tiling or recipe.offload)
 
 
 def lacking_bytes(forecast: Forecast) -> int:
