@@ -1,26 +1,23 @@
-import json
 import math
 
 import pytest
 import torch
 import transformers
-from memory_errors import DATA, needs_shared_data
+from measured_runs import CONFIGS
 
 from memfit import InputError, Job, Recipe
-from memfit.models.build import build_model
 from memfit.models.config import make_config
 from memfit.models.sources import find_model, preset_for_hub_id, presets
-from memfit.tasks.batches import example_batch
+from memfit.tasks.base.resolve import resolve
 
 
 def build(name, attention=None, **options):
-    with torch.device("meta"):
-        return build_model(find_model(name), Job(name, **options), Recipe(attention=attention))
+    return resolve(find_model(name), Job(name, **options), Recipe(attention=attention))
 
 
 @pytest.mark.parametrize("name", presets())
 def test_a_preset_has_its_checkpoints_parameter_count(name):
-    assert build(name)[0].num_parameters() == presets()[name].parameters
+    assert build(name).outline.num_parameters() == presets()[name].parameters
 
 
 @pytest.mark.parametrize(
@@ -28,19 +25,24 @@ def test_a_preset_has_its_checkpoints_parameter_count(name):
     [("gpt2", "causal-lm"), ("bert-base", "masked-lm"), ("led-base", "seq2seq"), ("vit-base", "image-classification")],
 )
 def test_the_task_is_inferred(name, task):
-    assert build(name)[1].task == task
+    assert build(name).job.task == task
 
 
 def test_overrides_follow_aliases_and_resize_per_layer_lists():
-    assert len(build("gpt2", set="num_hidden_layers=3")[0].transformer.h) == 3
-    assert build("longformer-base", set="num_hidden_layers=2", window=64)[0].config.attention_window == [64, 64]
-    assert build("led-base", set="encoder_layers=1")[0].config.attention_window == [1024]
-    assert build("vit-base", set="num_labels=10", image_size=384)[0].classifier.out_features == 10
+    assert len(build("gpt2", set="num_hidden_layers=3").outline.transformer.h) == 3
+    assert build("longformer-base", set="num_hidden_layers=2", window=64).outline.config.attention_window == [64, 64]
+    assert build("led-base", set="encoder_layers=1").outline.config.attention_window == [1024]
+    assert build("vit-base", set="num_labels=10", image_size=384).outline.classifier.out_features == 10
 
 
 def test_extended_positions_are_counted_in_the_weights():
-    model, _ = build("roberta-base", seq=1024, extend_positions=True)
+    model = build("roberta-base", seq=1024, extend_positions=True).outline
     assert model.roberta.embeddings.position_embeddings.num_embeddings == 1026
+
+
+def test_positions_are_extended_to_the_largest_need_and_keep_their_reserved_rows():
+    model = build("roberta-base", task="causal-lm", seq=600, eval_generate=2, extend_positions=True).outline
+    assert model.roberta.embeddings.position_embeddings.num_embeddings == 604
 
 
 @pytest.mark.parametrize(
@@ -84,15 +86,16 @@ def test_an_encoder_is_never_dropped_silently(model_folder):
 def test_weights_have_the_dtypes_that_from_pretrained_gives_them(tmp_path, precision):
     config = transformers.T5Config(vocab_size=32, d_model=8, d_ff=8, d_kv=4, num_heads=2, num_layers=1)
     transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
-    ours = build(str(tmp_path), precision=precision)[0]
+    ours = build(str(tmp_path), precision=precision).outline
     loaded = transformers.T5ForConditionalGeneration.from_pretrained(tmp_path, dtype=ours.dtype)
     assert [weight.dtype for weight in ours.parameters()] == [weight.dtype for weight in loaded.parameters()]
     assert precision != "fp16" or torch.float32 in {weight.dtype for weight in ours.parameters()}
 
 
 def test_a_share_of_global_tokens_rounds_up():
-    model, job = build("led-base", seq=2048, global_tokens="1%")
-    assert example_batch(job, model.config, 2)["global_attention_mask"].sum(1).tolist() == [21, 21]
+    resolved = build("led-base", seq=2048, global_tokens="1%")
+    batch = resolved.task.worst_batch(resolved.job, resolved.outline.config, 2)
+    assert batch["global_attention_mask"].sum(1).tolist() == [21, 21]
 
 
 @pytest.mark.parametrize("model_type", ["mamba2", "bamba", "falcon_h1", "granitemoehybrid", "nemotron_h"])
@@ -107,27 +110,19 @@ def test_transformers_chooses_the_class_of_a_config(model_folder):
     folder = model_folder(
         model_type="mistral", head_dim=8, layer_types=["sliding_attention", "full_attention"], num_hidden_layers=2
     )
-    assert type(build(folder)[0]).__name__ == "MinistralForCausalLM"
+    assert type(build(folder).outline).__name__ == "MinistralForCausalLM"
 
 
 def test_a_config_may_point_to_another_for_this_release(model_folder, tmp_path):
     folder = model_folder(num_hidden_layers=3)
     (tmp_path / "config.json").rename(tmp_path / "config.4.0.0.json")
     model_folder(num_hidden_layers=1, configuration_files=["config.4.0.0.json"])
-    assert build(folder)[0].config.num_hidden_layers == 3
+    assert build(folder).outline.config.num_hidden_layers == 3
 
 
-def preset_of(folder):
-    return preset_for_hub_id(folder.name.replace("--", "/"))
-
-
-@needs_shared_data
-@pytest.mark.parametrize(
-    "folder", [each for each in sorted(DATA.glob("configs/*")) if preset_of(each)], ids=lambda f: f.name
-)
-def test_a_preset_starts_from_scratch_as_its_hub_model_would(folder):
-    ours = make_config(find_model(preset_of(folder).name), Job("preset")).to_dict()
-    theirs = json.loads((folder / "config.json").read_text())
+@pytest.mark.parametrize("hub_id", [name for name in CONFIGS if preset_for_hub_id(name)])
+def test_a_preset_starts_from_scratch_as_its_hub_model_would(hub_id):
+    ours, theirs = make_config(find_model(preset_for_hub_id(hub_id).name), Job("preset")).to_dict(), CONFIGS[hub_id]
     words = "init", "drop", "eps", "act", "bias"
     matters = {key: value for key, value in theirs.items() if key in ours and any(word in key for word in words)}
     assert matters and matters == {key: ours[key] for key in matters}
@@ -135,10 +130,10 @@ def test_a_preset_starts_from_scratch_as_its_hub_model_would(folder):
 
 def test_evaluation_takes_the_beams_that_generate_would(model_folder, tmp_path):
     folder = model_folder(num_beams=2)
-    assert build(folder, eval_generate=8)[1].eval_beams == 2
+    assert build(folder, eval_generate=8).job.eval_beams == 2
     (tmp_path / "generation_config.json").write_text('{"num_beams": 4}')
-    assert build(folder, eval_generate=8)[1].eval_beams == 4
+    assert build(folder, eval_generate=8).job.eval_beams == 4
     (tmp_path / "generation_config.json").write_text("{")
     with pytest.raises(InputError, match="Give --eval-beams"):
         build(folder, eval_generate=8)
-    assert build(folder, eval_generate=8, eval_beams=3)[1].eval_beams == 3
+    assert build(folder, eval_generate=8, eval_beams=3).job.eval_beams == 3

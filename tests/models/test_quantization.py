@@ -12,6 +12,7 @@ from memfit.core.errors import InputError
 from memfit.core.job import Job, Recipe
 from memfit.measurement.steps import cpu_peak_bytes
 from memfit.models.sources import find_model
+from memfit.tasks.base.resolve import resolve
 from memfit.training.step import TrainingStep
 from memfit.training.workload import Workload
 
@@ -39,7 +40,8 @@ def folder(tmp_path):
 
 
 def build(model, **options):
-    return Workload.build(find_model(model), Job(model, seq=16, **options), Recipe(batch=2), find_device("cpu", None))
+    resolved = resolve(find_model(model), Job(model, seq=16, **options), Recipe(batch=2), "cpu")
+    return Workload.build(resolved, find_device("cpu", None))
 
 
 @pytest.mark.parametrize(
@@ -110,14 +112,7 @@ def test_says_that_fused_experts_are_not_quantized(folder):
 @pytest.mark.parametrize(
     ("model_type", "options", "message"),
     [
-        pytest.param(
-            "falcon",
-            QLORA,
-            "only plain Linear",
-            marks=pytest.mark.skipif(
-                transformers.__version__.startswith("5.0."), reason="5.0 quantizes subclasses too"
-            ),
-        ),
+        ("falcon", QLORA, "only plain Linear"),
         ("gpt2", QLORA | {"no_upcast": True}, "Add --precision bf16"),
         ("bert", QLORA | {"no_upcast": True, "precision": "amp-fp16", "task": "question-answering"}, "head in fp16"),
         ("gpt2", {"optimizer": "adamw-8bit", "optimizer_impl": "fused"}, "no fused implementation"),

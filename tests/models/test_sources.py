@@ -1,11 +1,10 @@
+import functools
 import http.server
 import json
-import os
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 
 from memfit import InputError
@@ -73,33 +72,36 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def ask_hub(tmp_path):
-    """The hub's client reads its address on import, so each question takes a process."""
+def hub(tmp_path, monkeypatch):
     server = http.server.HTTPServer(("127.0.0.1", 0), Hub)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-
-    def ask(hub_id, revision=None, **environment):
-        code = f"from memfit.models.sources import find_model; print(find_model({hub_id!r}, {revision!r}).warning)"
-        environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
-        environment |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
-        run = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
-        return (run.stdout or run.stderr).splitlines()[-1]
-
-    yield ask
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    place = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path}
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", functools.partial(huggingface_hub.hf_hub_download, **place))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    for name in ("NO_PROXY", "no_proxy"):
+        monkeypatch.setenv(name, "127.0.0.1")
+    huggingface_hub.close_session()  # A session keeps the proxies that it started with.
+    yield
+    huggingface_hub.close_session()
     server.shutdown()
     server.server_close()
 
 
-def test_a_gated_id_falls_back_to_its_preset_and_says_so(ask_hub):
-    answer = ask_hub("meta-llama/Llama-3.2-1B")
-    assert "is gated" in answer and "preset llama-3.2-1b stands in" in answer
+def test_a_gated_id_falls_back_to_its_preset_and_says_so(hub):
+    warning = find_model("meta-llama/Llama-3.2-1B").warning
+    assert "is gated" in warning and "preset llama-3.2-1b stands in" in warning
 
 
-def test_other_hub_failures_offer_the_nearest_presets(ask_hub):
-    assert "InputError: 'gated/llama-3.2-9b' is gated" in ask_hub("gated/llama-3.2-9b")
-    assert "Nearest presets: llama-3.2-1b" in ask_hub("lama-3.2-1b")
-    assert "could not be reached" in ask_hub("some/model", HF_HUB_OFFLINE="1")
+def test_other_hub_failures_offer_the_nearest_presets(hub, monkeypatch):
+    with pytest.raises(InputError, match=r"'gated/llama-3.2-9b' is gated"):
+        find_model("gated/llama-3.2-9b")
+    with pytest.raises(InputError, match=r"Nearest presets: llama-3.2-1b"):
+        find_model("lama-3.2-1b")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match="could not be reached"):
+        find_model("some/model")
 
 
-def test_a_preset_does_not_stand_in_for_a_revision_that_does_not_exist(ask_hub):
-    assert "openai-community/gpt2 has no branch, tag or commit 'v9'" in ask_hub("gpt2", "v9")
+def test_a_preset_does_not_stand_in_for_a_revision_that_does_not_exist(hub):
+    with pytest.raises(InputError, match="openai-community/gpt2 has no branch, tag or commit 'v9'"):
+        find_model("gpt2", "v9")

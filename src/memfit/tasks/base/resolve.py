@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from transformers.initialization import no_init_weights
 
 from memfit.core.errors import InputError
 from memfit.core.job import Attention, Job, OptimizerImpl, Recipe, default_optimizer_impl, reconcile
@@ -71,7 +72,7 @@ def resolve(source: ModelSource, asked: Job, recipe: Recipe | None = None, backe
 
 def _on_meta(build_model: Callable[[], Any]) -> Any:
     """Some models draw random numbers on the CPU even so, which must not change a seeded run."""
-    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+    with torch.random.fork_rng(devices=[]), torch.device("meta"), no_init_weights():
         return build_model()
 
 
