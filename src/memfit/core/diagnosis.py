@@ -9,7 +9,30 @@ from memfit.core.plan import TradeOff
 from memfit.core.result import Result
 from memfit.core.trace import Phase, Site
 
-# JOINED: What one device's part of a PyTorch memory snapshot shows.
+Cause = Literal[
+    "weights",
+    "optimizer-state",
+    "activations",
+    "attention",
+    "logits",
+    "fragmentation",
+    "other-process",
+    "leak",
+    "eval-accumulation",
+    "shape-bug",
+    "host-memory",
+    "not-device-memory",
+]
+Stage = Literal["load", "forward", "loss", "backward", "optimizer", "eval", "checkpoint", "unknown"]
+Confidence = Literal["high", "medium", "low"]
+STAGE_OF_PHASE: dict[Phase | None, Stage] = {
+    "load": "load",
+    "forward": "forward",
+    "backward": "backward",
+    "optimizer": "optimizer",
+    "evaluation": "eval",
+}
+"""A stack tells more phases apart than a trace does."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +69,7 @@ class SettingsReplay:
 
 @dataclass(frozen=True)
 class SnapshotSummary:
-    """Allocated bytes are those that were asked for, before the allocator rounds them."""
+    """One device's part of a memory snapshot. Allocated bytes are as requested, before the allocator rounds them."""
 
     file: str
     device_index: int
@@ -70,32 +93,6 @@ class SnapshotSummary:
     peak_bytes_by_device: dict[int, int]
 
 
-Cause = Literal[
-    "weights",
-    "optimizer-state",
-    "activations",
-    "attention",
-    "logits",
-    "fragmentation",
-    "other-process",
-    "leak",
-    "eval-accumulation",
-    "shape-bug",
-    "host-memory",
-    "not-device-memory",
-]
-Stage = Literal["load", "forward", "loss", "backward", "optimizer", "eval", "checkpoint", "unknown"]
-Confidence = Literal["high", "medium", "low"]
-STAGE_OF_PHASE: dict[Phase | None, Stage] = {
-    "load": "load",
-    "forward": "forward",
-    "backward": "backward",
-    "optimizer": "optimizer",
-    "evaluation": "eval",
-}
-"""A stack tells more phases apart than a trace does."""
-
-
 @dataclass(frozen=True)
 class Match:
     """Settings under which the simulated run makes the request that failed."""
@@ -110,9 +107,9 @@ class Match:
     allocated_bytes: int
     reserved_bytes: int | None = None
     is_exact: bool = False
-    """The simulated card fails at that request, and with the log's totals. Otherwise they are only near."""
+    """The simulated GPU fails at that request, and with the log's totals. Otherwise they are only near."""
     shortest_seq: int | None = None
-    """Every length from this one up is padded to `seq`."""
+    """Every sequence length from this one up is padded to `seq`."""
     largest_part: Cause | None = None
     """Of what is in use at an exact match's failure, with the request."""
 
@@ -120,7 +117,7 @@ class Match:
 @dataclass(frozen=True)
 class Reproduction:
     device: Device | None
-    """The card that the fixes are for, less whatever else the log shows on it."""
+    """The GPU that the fixes are for, less whatever else the log shows on it."""
     matches: tuple[Match, ...] = ()
     """The best first."""
     assumptions: tuple[str, ...] = ()
@@ -129,7 +126,7 @@ class Reproduction:
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis(Result):
-    """A figure that the error does not state is None."""
+    """Why memory ran out. A figure that the error does not state is None."""
 
     backend: str
     requested_bytes: int | None = None
@@ -145,6 +142,7 @@ class Diagnosis(Result):
     """Every cause that remains possible, the likeliest first."""
     summary: str
     deciding_fact: str | None = None
+    """What to check to tell the candidates apart."""
     evidence: tuple[str, ...] = ()
     remedies: tuple[str, ...] = ()
     """What usually helps with the cause. Unlike `results`, they have not been simulated."""
@@ -158,8 +156,8 @@ class Diagnosis(Result):
     snapshots: tuple[SnapshotSummary, ...] = ()
     """The one that is explained, and the one that it is compared with."""
     seq: int | None = None
-    """The length of the best match."""
+    """The sequence length of the best match."""
     reproduction: Reproduction | None = None
     results: tuple[Forecast, ...] = ()
-    """Fixes that keep the global batch, the fastest first. If none fits, the recipe that needs the least."""
+    """Fixes that keep the global batch, the fastest first. If none fits, the one that needs the least memory."""
     trade_offs: tuple[TradeOff, ...] = ()

@@ -1,29 +1,21 @@
-"""An Incident: all that is known of one failure, before anything is concluded from it."""
+"""An Incident: all that a log tells of one failure, before anything is concluded from it.
+
+Besides the message and its traceback, that is the Trainer's settings, how far the run got, and whether memory grew.
+"""
 
 import re
 import traceback
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 from memfit.core.diagnosis import Stage
 from memfit.core.trainer_options import OPTIMIZERS
-from memfit.diagnosis.messages import (
-    Figures,
-    Wording,
-    best_message,
-    clean_lines,
-    frames_around,
-    squeeze,
-    with_backend,
-    wordings,
-)
-from memfit.diagnosis.opening import outputs_and_code, pieces_of
-from memfit.diagnosis.stacks import Frame, phase_of, traits_of
-
-# JOINED: What a log prints before its error: the Trainer's settings, how far the run got, and whether memory grew.
+from memfit.diagnosis.logs import clean_lines, outputs_and_code, pieces_of
+from memfit.diagnosis.messages import Figures, Wording, best_message, scan, with_backend, wordings
+from memfit.diagnosis.stacks import Frame, frames_around, phase_of, traits_of
 
 _IS = r"""["']?(?: {0,30}[=:] {0,3}| {1,3})["']?"""
 _COUNT = r"(\d{1,3}(?:,\d{3}){1,4}|\d{1,12})(?![\d.])"
@@ -63,6 +55,9 @@ _OTHER_BAR = re.compile(r"Map|Download|Fetching|Generating|Loading|Filter|[Tt]ok
 _MEMORY = re.compile(r"(?:mem(?:ory)?|allocated|vram|gpu)[a-z_ ()]{0,20}[:= ] {0,3}(\d{2,12}(?:\.\d+)?|\d\.\d+)", re.I)
 _LONGEST_LINE = 400
 _MIN_READINGS, _MIN_RISE, _MIN_RISING_SHARE = 4, 1.1, 0.8
+_MOST_FRAMES = 400
+_LINES_AROUND = 8
+_BAD_INDEX = "srcIndex < srcSelectDimSize", "device-side assert triggered", "t < n_classes", "index out of bounds"
 
 
 @dataclass(frozen=True)
@@ -73,75 +68,6 @@ class Progress:
     epochs: float = 0
     readings: tuple[float, ...] = ()
     """A figure for memory that the run printed again and again, if it kept rising."""
-
-
-def settings_in(text: str) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for name, spellings in _COUNTS.items():
-        counts = re.findall(rf"\b(?:{spellings}){_IS}{_COUNT}", text)
-        if counts and (count := int(counts[-1].replace(",", ""))):
-            settings[name] = count
-    if _OLD_AMP.search(text):
-        settings["autocast"] = True
-    for name, implied in _SWITCHES.items():
-        if re.search(rf"\b{name}{_IS}[Tt]rue\b|--{name}(?= --| \\|$)", text, re.MULTILINE):
-            settings |= implied
-    for optim in re.findall(rf"\boptim{_IS}(?:<?OptimizerNames\.)?(\w{{1,40}})", text)[-1:]:
-        optimizer, impl = OPTIMIZERS.get(optim.lower().removeprefix("paged_"), (None, None))
-        impl = "foreach" if optimizer == "adamw" and impl is None else impl
-        settings |= {name: value for name, value in (("optimizer", optimizer), ("optimizer_impl", impl)) if value}
-    if _EXPANDABLE.search(text) and "expandable_segments not supported" not in text:
-        settings["alloc_conf"] = "expandable_segments:True"
-    devices, rest = divmod(settings.get("global_batch", 0), settings.get("batch", 1) * settings.get("grad_accum", 1))
-    return settings | ({"devices": devices} if devices > 1 and not rest and "batch" in settings else {})
-
-
-def progress_in(lines: Sequence[str]) -> Progress:
-    phase: Stage = "unknown"
-    steps, epochs = None, 0.0
-    for line in (line[:_LONGEST_LINE] for line in lines):
-        bar = _BAR.search(line) or (re.search(r"(\d{1,9})/(\d{1,9})", line) if _LOADING.search(line) else None)
-        is_unfinished = bar is not None and bar[1] != bar[2]
-        if _LOADING.search(line):
-            phase = "load" if is_unfinished else "unknown"
-        elif _EVALUATING.search(line):
-            phase = "eval" if is_unfinished or not bar else "unknown"
-        elif "Running training" in line:
-            phase, steps, epochs = "unknown", 0, 0
-        elif phase == "eval" and "eval_loss" not in line and (bar or not _STEP.search(line)):
-            continue  # Trainer's bar for evaluation has no label.
-        elif (count := _STEP.search(line) or bar) and not _OTHER_BAR.search(line):
-            phase, steps = "unknown", int(count[1])
-        elif "'loss'" in line or "eval_loss" in line:
-            phase, steps = "unknown", max(steps or 0, 1)
-        if epoch := _EPOCH.search(line):
-            epochs = float(epoch[1])
-    return Progress(phase, steps, epochs, max(_rising_series(lines), key=len, default=()))
-
-
-def says_loading_failed(around: str) -> bool:
-    """Programs that catch the error often say so beside it, and drop the frames that would show it."""
-    return _LOAD_FAILED.search(around) is not None
-
-
-def _rising_series(lines: Sequence[str]) -> Iterator[tuple[float, ...]]:
-    """Only lines that count steps or epochs: memory rises from layer to layer, and while loading, with no leak."""
-    series = defaultdict(list)
-    for line in (line[:_LONGEST_LINE] for line in lines):
-        if _STEP.search(line) or _EPOCH.search(line):
-            for reading in _MEMORY.finditer(line):
-                series[re.sub(r"[^a-z]", "", line[: reading.start(1)].lower())].append(float(reading[1]))
-    for readings in series.values():
-        later = readings[1:]  # The first step makes the optimizer's state.
-        rises = sum(after > before for before, after in pairwise(later))
-        is_steady = len(readings) >= _MIN_READINGS and rises >= _MIN_RISING_SHARE * (len(later) - 1)
-        if is_steady and later[-1] >= _MIN_RISE * later[0]:
-            yield tuple(readings)
-
-
-_MOST_FRAMES = 400
-_LINES_AROUND = 8
-_BAD_INDEX = "srcIndex < srcSelectDimSize", "device-side assert triggered", "t < n_classes", "index out of bounds"
 
 
 @dataclass(frozen=True)
@@ -167,35 +93,32 @@ def read_log(pieces: Iterator[str]) -> Incident | None:
     texts = [line.text for line in lines]
     before, after = texts[: message.line_index + 1], texts[message.line_index + 1 :]
     frames = frames_around(lines, message.line_index)[-_MOST_FRAMES:]
-    progress, phase = progress_in(before), phase_of(frames)
+    progress, phase = _progress_in(before), phase_of(frames)
     around = "\n".join(text[:2000] for text in [*before[-_LINES_AROUND:], *after[:_LINES_AROUND]])
     wording = with_backend(message.wording, around)
-    if phase == "unknown":
-        phase = "load" if says_loading_failed(around) else progress.phase
+    if phase == "unknown":  # Programs that catch the error often say what failed, and drop the frames.
+        phase = "load" if _LOAD_FAILED.search(around) else progress.phase
     # A short log is all in the excerpt, and its preamble would run on past the message.
     preamble = [] if excerpt.preamble[:200] == excerpt.text[:200] else clean_lines(excerpt.preamble)
     earlier = "\n".join([code, *(line.text for line in preamble), *before])
-    settings = settings_in(earlier) or settings_in("\n".join(after))
-    traits = traits_of(frames)
-    several = f"The log holds {excerpt.requests:,} failed requests. This explains the first that is complete."
+    settings = _settings_in(earlier) or _settings_in("\n".join(after))
+    several = f"The log holds {excerpt.requests:,} failed requests. This explains the first whose message is complete."
     return Incident(
         wording=wording,
         figures=message.figures,
         frames=tuple(frames),
         phase=phase,
-        settings=traits | settings,
+        settings=traits_of(frames) | settings,
         progress=progress,
         has_bad_index=any(mark in excerpt.text for mark in _BAD_INDEX),
         lacks_expandable_segments="expandable_segments not supported" in earlier,
-        notes=(*[wording.note] * bool(wording.note), *[several] * (excerpt.requests > 1)),
+        notes=tuple(filter(None, [wording.note, several * (excerpt.requests > 1)])),
     )
 
 
 def read_exception(error: BaseException) -> Incident | None:
-    errors = reversed(chain_of(error))
-    return read_log(
-        pieces_of("".join(line for each in errors for line in traceback.format_exception(each, chain=False)))
-    )
+    lines = (line for each in reversed(chain_of(error)) for line in traceback.format_exception(each, chain=False))
+    return read_log(pieces_of("".join(lines)))
 
 
 def chain_of(error: BaseException) -> list[BaseException]:
@@ -208,55 +131,60 @@ def chain_of(error: BaseException) -> list[BaseException]:
     return chain
 
 
-# JOINED: Pass once over a log of any size, and keep only the few pieces that matter.
-
-_OVERLAP = 8192
-_PIECES_BEFORE = 3
-_PATIENCE = 16
-"""After this many pieces with a message, only a stronger wording is looked for, and no longer a more complete one."""
-_REQUEST = "triedtoallocate"
-_SETTINGS_MARKS = "train_batch_size", "batchsizeperdevice"
-
-
-@dataclass(frozen=True)
-class Excerpt:
-    text: str
-    """Around the message."""
-    preamble: str
-    """The start of the log, and the last pieces before the message that print a Trainer's settings."""
-    requests: int
-    """How many failed requests the whole log holds."""
-
-
-def scan(pieces: Iterable[str]) -> Excerpt | None:
-    before: deque[str] = deque([""], _PIECES_BEFORE)
-    preamble: dict[str, str] = {}
-    best: tuple[str, str] | None = None
-    rank, looks, requests = (-1, 0), 0, 0
-    for piece, following in pairwise(chain(pieces, [""])):
-        own = squeeze(piece)
-        squeezed = own + squeeze(following[:256])
-        requests += squeezed.count(_REQUEST, 0, len(own) + len(_REQUEST) - 1)
-        weakest = rank[0] + (looks >= _PATIENCE)
-        if suspects := _suspects(piece + following[:256], squeezed, weakest):
-            message = best_message(clean_lines(before[-1][-_OVERLAP:] + piece + following[:_OVERLAP]), suspects)
-            looks += message is not None
-            if message and message.rank > rank:
-                looks = looks if message.rank[0] == rank[0] else 1
-                rank, best = message.rank, ("".join([*before, piece, following]), "\n".join(preamble.values()))
-        for mark in ("", *_SETTINGS_MARKS):
-            if mark in squeezed and (mark or not preamble):
-                preamble[mark] = before[-1][-_OVERLAP:] + piece + following[:_OVERLAP]
-        before.append(piece)
-    return Excerpt(*best, requests) if best else None
+def _settings_in(text: str) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name, spellings in _COUNTS.items():
+        counts = re.findall(rf"\b(?:{spellings}){_IS}{_COUNT}", text)
+        if counts and (count := int(counts[-1].replace(",", ""))):
+            settings[name] = count
+    if _OLD_AMP.search(text):
+        settings["autocast"] = True
+    for name, implied in _SWITCHES.items():
+        if re.search(rf"\b{name}{_IS}[Tt]rue\b|--{name}(?= --| \\|$)", text, re.MULTILINE):
+            settings |= implied
+    for optim in re.findall(rf"\boptim{_IS}(?:<?OptimizerNames\.)?(\w{{1,40}})", text)[-1:]:
+        optimizer, impl = OPTIMIZERS.get(optim.lower().removeprefix("paged_"), (None, None))
+        impl = "foreach" if optimizer == "adamw" and impl is None else impl
+        settings |= {name: value for name, value in (("optimizer", optimizer), ("optimizer_impl", impl)) if value}
+    if _EXPANDABLE.search(text) and "expandable_segments not supported" not in text:
+        settings["alloc_conf"] = "expandable_segments:True"
+    devices, rest = divmod(settings.get("global_batch", 0), settings.get("batch", 1) * settings.get("grad_accum", 1))
+    return settings | ({"devices": devices} if devices > 1 and not rest and "batch" in settings else {})
 
 
-def _suspects(text: str, squeezed: str, weakest: int) -> list[Wording]:
-    strong = [wording for wording in wordings() if wording.strength >= weakest]
-    present = {anchor for anchor in {anchor for wording in strong for anchor in wording.anchors} if anchor in squeezed}
-    return [
-        wording
-        for wording in strong
-        if present.intersection(wording.anchors)
-        or (not wording.anchors and "illed" in text and wording.pattern.search(text))
-    ]
+def _progress_in(lines: Sequence[str]) -> Progress:
+    phase: Stage = "unknown"
+    steps, epochs = None, 0.0
+    for line in (line[:_LONGEST_LINE] for line in lines):
+        bar = _BAR.search(line) or (re.search(r"(\d{1,9})/(\d{1,9})", line) if _LOADING.search(line) else None)
+        is_unfinished = bar is not None and bar[1] != bar[2]
+        if _LOADING.search(line):
+            phase = "load" if is_unfinished else "unknown"
+        elif _EVALUATING.search(line):
+            phase = "eval" if is_unfinished or not bar else "unknown"
+        elif "Running training" in line:
+            phase, steps, epochs = "unknown", 0, 0
+        elif phase == "eval" and "eval_loss" not in line and (bar or not _STEP.search(line)):
+            continue  # Trainer's bar for evaluation has no label.
+        elif (count := _STEP.search(line) or bar) and not _OTHER_BAR.search(line):
+            phase, steps = "unknown", int(count[1])
+        elif "'loss'" in line or "eval_loss" in line:
+            phase, steps = "unknown", max(steps or 0, 1)
+        if epoch := _EPOCH.search(line):
+            epochs = float(epoch[1])
+    return Progress(phase, steps, epochs, max(_rising_series(lines), key=len, default=()))
+
+
+def _rising_series(lines: Sequence[str]) -> Iterator[tuple[float, ...]]:
+    """Only lines that count steps or epochs: memory rises from layer to layer, and while loading, with no leak."""
+    series = defaultdict(list)
+    for line in (line[:_LONGEST_LINE] for line in lines):
+        if _STEP.search(line) or _EPOCH.search(line):
+            for reading in _MEMORY.finditer(line):
+                series[re.sub(r"[^a-z]", "", line[: reading.start(1)].lower())].append(float(reading[1]))
+    for readings in series.values():
+        later = readings[1:]  # The first step makes the optimizer's state.
+        rises = sum(after > before for before, after in pairwise(later))
+        is_steady = len(readings) >= _MIN_READINGS and rises >= _MIN_RISING_SHARE * (len(later) - 1)
+        if is_steady and later[-1] >= _MIN_RISE * later[0]:
+            yield tuple(readings)

@@ -1,120 +1,19 @@
-"""Find the messages of `wordings.toml` in a text, and read their figures."""
+"""Find the OOM messages of `wordings.toml` in a log, and read their figures."""
 
 import dataclasses
 import functools
-import html
 import re
-import string
 from bisect import bisect_right
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import accumulate, islice, pairwise
-from typing import Any, NamedTuple
+from itertools import accumulate, chain, islice, pairwise
+from typing import Any
 
 from memfit.core.diagnosis import Cause, Confidence
-from memfit.diagnosis.stacks import Frame, rows
-
-# JOINED: Strip what terminals, launchers, loggers and web pages put around a program's own lines.
-#
-# Every repetition in a pattern here is bounded, so that no text can take more than linear time.
-
-_ESCAPE = r"(?:\x1b|\\(?:x1[bB]|u001[bB]|033|e)|\^\[|#033|[\u241b\ufffd])"
-_CODES = re.compile(
-    rf"{_ESCAPE}(?:\[[0-9;?]{{0,40}}[A-Za-z]|\][^\x07\x1b\n]{{0,400}}(?:\x07|\x1b\\))"
-    r"|\[\d[\d;]{0,40}m|[\x00\ufeff\u200b]"  # Pasting loses the escape itself, and keeps the rest.
-    r"|<(?:/?(?:span|b|code|pre|font)|div|p)\b[^<>\n]{0,200}>"
-    r'|\{"log": ?"|", ?"stream": ?"std(?:err|out)", ?"time": ?"[^"\n]{1,40}"\}'  # Docker's log file.
-)
-# In JSON or a repr. A small letter after it is more likely a Windows path: torch\nn.
-_ESCAPED_BREAK = re.compile(r"\\{1,2}[nr](?:(?![a-z_])|(?=torch\.))|<br ?/?>|</(?:p|div)>")
-_ESCAPED_QUOTE = re.compile(r'\\{1,7}"')
-_ESCAPED_LETTER = re.compile(r"\\u([0-2][0-9a-f]{3})")
-_WINDOWS_PATH = re.compile(r"\\[A-Za-z]")
-_CUT_FRAME = re.compile(r'File "(?![^"]{0,900}", line \d{1,7}, in )')
-_ENTITY = re.compile(r"&(?:[a-z]{2,6}|#\d{2,5}|#x[0-9a-fA-F]{2,4});")
-_LINK = re.compile(r"\[([^\[\]\n]{1,300})\]\((?:https?|file|vscode[\w-]{0,30}):[^\s)]{0,900}\)")
-_SPEAKER = (
-    r"\[(?:rank|default) ?\d{1,5}\]:?|\([\w. -]{0,60}pid=\d{1,9}[^()]{0,60}\)|\[\d{1,4},\d{1,5}\]<std(?:err|out)>:"
-    r"|\d{1,4}:(?= )|(?!fp16|bf16)[a-z][\w.-]{0,40}\d:(?= )|[\w-]{1,40}\d +\||\[pod/[\w./-]{1,200}\]"
-)
-_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
-_PREFIX = re.compile(
-    rf"\s*(?:(?P<speaker>{_SPEAKER})|>|\[?(?:\d{{4}}[-/])?\d\d[-/]\d\d(?:[-/]\d{{4}})?[T ]{_CLOCK}\]?:?|\[?{_CLOCK}\]?"
-    rf"|[EWIF]\d{{4}} {_CLOCK} +\d{{1,20}} [^\s\]]{{1,200}}\]|\[?(?:ERROR|WARNING|INFO|CRITICAL|stderr|stdout)\b\]?:?"
-    rf"|[A-Z][a-z]{{2}} {{1,2}}\d\d? {_CLOCK} [\w.-]{{1,64}} [\w.@-]{{1,64}}(?:\[\d{{1,9}}\])?:"  # syslog
-    rf"|(?:[^\t]{{1,200}}\t){{2}}(?=\d{{4}}-\d\d-\d\dT{_CLOCK})"  # GitHub's job and step
-    r"|\d{1,7}\.\ds\s{1,9}\d{1,7}(?=\s|$)|(?<=stderr|stdout) [FP](?= |$)"  # Kaggle, and Kubernetes
-    r"|\[[A-Za-z][\w.-]{0,40}\]:?(?= |$)|#(?= )"
-    r"|\[[\w|]{1,40}\.py:\d{1,6}\]|\[ {0,8}\d{1,9}\.\d{6}\]|[E-](?= ))"
-)
-_MOST_PREFIXES = 12
-_BOX_ROW = re.compile(r"[│┃|]( .*)")
-_BOX_CODE = re.compile(r"(?:[❱>] *)?\d{1,6}(?: |$)")
-_BOX_HEADER = re.compile(r":\d{1,6} ?in ?[\w<]")
-_BOX_WITHOUT_FILE = re.compile(r"^in ([\w<>]{1,200}):(\d{1,6})$")
-_BOX_SPLIT_NUMBER = re.compile(r"\.py:\d{0,6}$")
-
-_KEPT = (string.ascii_letters + string.digits + ".,;:=()<_-").encode()
-_DROPPED = bytes(set(range(256)) - set(_KEPT))
-_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
-
-
-class Line(NamedTuple):
-    speaker: str
-    """The rank or worker that wrote it, where the log says."""
-    text: str
-
-
-def squeeze(text: str) -> str:
-    """Without spaces, case or markup, a message reads the same however it was wrapped."""
-    return text.encode("ascii", "ignore").translate(_LOWER, _DROPPED).decode()
-
-
-def clean_lines(text: str) -> list[Line]:
-    text = _ENTITY.sub(lambda match: html.unescape(match[0]), _CODES.sub("", text)).replace("\xa0", " ")
-    text = _LINK.sub(r"\1", _ESCAPED_QUOTE.sub('"', _ESCAPED_BREAK.sub("\n", text)))
-    text = _ESCAPED_LETTER.sub(lambda match: chr(int(match[1], 16)), text)
-    lines, speaker = [], ""
-    for row in filter(None, map(str.strip, _unwrapped(text.splitlines()))):
-        line = row.replace("\\_", "_") if "\\_" in row and not _WINDOWS_PATH.search(row) else row  # Markdown
-        start, named = 0, ""
-        for _ in range(_MOST_PREFIXES):
-            if not (prefix := _PREFIX.match(line, start)):
-                break
-            start, named = prefix.end(), named + (prefix["speaker"] or "")
-        speaker = named or speaker  # The rest of a wrapped line has no prefix.
-        lines.append(Line(speaker, line[start:].strip()))
-    return lines
-
-
-def _unwrapped(rows: list[str]) -> list[str]:
-    """A terminal breaks every line at one column. A frame's header that is cut at the widest row gives that away."""
-    width = max(map(len, rows), default=0)
-    if not any(len(row) == width and _CUT_FRAME.search(row) for row in rows):
-        return rows
-    return "".join(row if len(row) == width and not row.endswith("  ") else row + "\n" for row in rows).splitlines()
-
-
-def unboxed(lines: Iterable[str]) -> Iterator[str]:
-    """rich draws a traceback in a box, and breaks a frame's path, line number or function over its rows."""
-    header = ""
-    for line in lines:
-        box = _BOX_ROW.match(line)
-        row = box[1].strip("│┃| ") if box else line
-        row = _BOX_WITHOUT_FILE.sub(r"<string>:\2 in \1", row) if box else row
-        is_header = box and row and (not _BOX_CODE.match(row) or _BOX_SPLIT_NUMBER.search(header))
-        if is_header and (not _BOX_HEADER.search(header) or row.isidentifier()):
-            header = header[-500:] + row
-            continue
-        if header:
-            yield _BOX_HEADER.sub(lambda match: re.sub(" ?in ?", " in ", match[0], count=1), header)
-        header = row if is_header else ""
-        if not is_header:
-            yield row.replace("│", " ") if box else row
-    yield header
-
+from memfit.diagnosis.logs import Line, clean_lines, squeeze
+from memfit.diagnosis.stacks import toml_table
 
 _NUMBER = r"(?<!\d)(?<!\d[.,])(\d{1,24}(?:\.\d{0,6}|,\d\d)?)"
 _PLACEHOLDERS = {
@@ -125,6 +24,12 @@ _LONGEST_MESSAGE = 4000  # A line for each of a hundred processes.
 _MOST_MESSAGES = 64
 _UNDERFLOW_BYTES = 2**63
 _TEST_IN_CODE = re.compile(r"""["'] {1,3}(?:not )?in (?:str\(|[\w.]{1,30}(?:\[0\])?(?::(?!//)|\)| or | and ))""")
+_OVERLAP = 8192
+_PIECES_BEFORE = 3
+_PATIENCE = 16
+"""After this many pieces with a message, only a stronger wording is looked for, and no longer a more complete one."""
+_REQUEST = "triedtoallocate"
+_SETTINGS_MARKS = "train_batch_size", "batchsizeperdevice"
 
 
 @dataclass(frozen=True)
@@ -147,7 +52,7 @@ class Figures:
     """In place of a request that is too large to print."""
 
     @property
-    def stranded(self) -> int | None:
+    def unused(self) -> int | None:
         """Reserved but not allocated. Before it fails, the allocator has given back all that it could."""
         return None if self.reserved is None or self.allocated is None else max(self.reserved - self.allocated, 0)
 
@@ -160,6 +65,8 @@ class Figures:
 
 @dataclass(frozen=True)
 class Wording:
+    """A row of `wordings.toml`, which explains the fields."""
+
     backend: str
     strength: int = 3
     anchors: list[str] = field(default_factory=list)
@@ -179,7 +86,7 @@ class Wording:
 
     @functools.cached_property
     def pattern(self) -> re.Pattern[str]:
-        phrases = rows("wordings.toml")["phrases"]
+        phrases = toml_table("wordings.toml")["phrases"]
         return re.compile(re.sub(r"\{([a-z]+)\}", lambda name: phrases[name[1]], self.start or self.line), re.MULTILINE)
 
 
@@ -194,9 +101,54 @@ class Message:
         return self.wording.strength, self.figures.count
 
 
+@dataclass(frozen=True)
+class Excerpt:
+    text: str
+    """Around the message."""
+    preamble: str
+    """The start of the log, and the last pieces before the message that print a Trainer's settings."""
+    requests: int
+    """How many failed requests the whole log holds."""
+
+
 @functools.cache
 def wordings() -> list[Wording]:
-    return [Wording(**row) for row in rows("wordings.toml")["wording"]]
+    return [Wording(**row) for row in toml_table("wordings.toml")["wording"]]
+
+
+def scan(pieces: Iterable[str]) -> Excerpt | None:
+    """Pass once over a log of any size, and keep only the few pieces that matter."""
+    before: deque[str] = deque([""], _PIECES_BEFORE)
+    preamble: dict[str, str] = {}
+    best: tuple[str, str] | None = None
+    rank, looks, requests = (-1, 0), 0, 0
+    for piece, following in pairwise(chain(pieces, [""])):
+        own = squeeze(piece)
+        squeezed = own + squeeze(following[:256])
+        requests += squeezed.count(_REQUEST, 0, len(own) + len(_REQUEST) - 1)
+        weakest = rank[0] + (looks >= _PATIENCE)
+        if suspects := _suspects(piece + following[:256], squeezed, weakest):
+            message = best_message(clean_lines(before[-1][-_OVERLAP:] + piece + following[:_OVERLAP]), suspects)
+            looks += message is not None
+            if message and message.rank > rank:
+                looks = looks if message.rank[0] == rank[0] else 1
+                rank, best = message.rank, ("".join([*before, piece, following]), "\n".join(preamble.values()))
+        for mark in ("", *_SETTINGS_MARKS):
+            if mark in squeezed and (mark or not preamble):
+                preamble[mark] = before[-1][-_OVERLAP:] + piece + following[:_OVERLAP]
+        before.append(piece)
+    return Excerpt(*best, requests) if best else None
+
+
+def _suspects(text: str, squeezed: str, weakest: int) -> list[Wording]:
+    strong = [wording for wording in wordings() if wording.strength >= weakest]
+    present = {anchor for anchor in {anchor for wording in strong for anchor in wording.anchors} if anchor in squeezed}
+    return [
+        wording
+        for wording in strong
+        if present.intersection(wording.anchors)
+        or (not wording.anchors and "illed" in text and wording.pattern.search(text))
+    ]
 
 
 def best_message(lines: list[Line], among: Iterable[Wording]) -> Message | None:
@@ -213,7 +165,7 @@ def with_backend(wording: Wording, around: str) -> Wording:
     """Where the words fit several backends, take the one that the text `around` them shows, and say so."""
     if not wording.is_backend_assumed:
         return wording
-    marks = rows("wordings.toml")["marks"]
+    marks = toml_table("wordings.toml")["marks"]
     shown = next(((backend, mark[0]) for backend in marks if (mark := re.search(marks[backend], around))), None)
     backend, how = (
         (shown[0], f"it is taken from `{shown[1].strip()}`") if shown else (wording.backend, "CUDA is assumed")
@@ -268,73 +220,5 @@ def _patterns(table: str) -> dict[str, list[re.Pattern[str]]]:
     def compiled(pattern: str) -> re.Pattern[str]:
         return re.compile(re.sub(r"\{size\}|\{count\}", lambda match: _PLACEHOLDERS[match[0]], pattern))
 
-    figures = rows("wordings.toml")["figures"].get(table, {})
+    figures = toml_table("wordings.toml")["figures"].get(table, {})
     return {name: [compiled(pattern) for pattern in patterns] for name, patterns in figures.items()}
-
-
-# JOINED: Read the frames of the traceback that belongs to a message: Python's, IPython's, rich's or pytest's.
-
-_HEADER = re.compile(
-    r"(?:\.py|<(?:ipython-input-[\w-]{1,40}|stdin|string)>|(?:Cell|Input) In ?\[\d{1,6}\])[\"'”]?"
-    r"(?:,\s{0,3}line\s{0,3}(\d{1,7})|:(\d{1,7}))?(?:[,:]?\s{1,3}in\s{1,3}([\w.<>]{1,200})|(?<=\d)(?<!py:\d)$)",
-    re.MULTILINE,
-)
-_PATH = re.compile(r"[^\s\"'“]*")
-_MARKED = re.compile(r"^(?:-{1,6}>|❱|>) {0,6}(\d{1,7})(.*)", re.MULTILINE)
-_EXCEPTION = re.compile(r"[\w.]{0,80}(?:Error|Exception|Interrupt)(?::(?! Caught )|$)")
-_MESSAGE = re.compile(r"(?:CUDA|HIP|XPU|MPS backend) out of memory|\b\w{0,40}Error: ")
-_OPERATION = re.compile(r"\w\((?:.*\)|$| +#)| @ |^\s*[\w.]+ (?:= [a-z_][\w.]*(?:\[.*\])? [-+*/]|[-+*/]=) \w")
-"""A call, or arithmetic on a variable. A printed setting, as in `batch = 8`, is neither."""
-_LARGEST_GAP = 8000
-"""Frames that lie further apart than this many characters are not of one traceback."""
-_LINES_OF_A_FRAGMENT = 4
-
-
-def frames_around(lines: list[Line], index: int) -> list[Frame]:
-    """The outermost first. They come before the message, or failing that after it."""
-    speaker = lines[index].speaker
-    earlier = list(unboxed(line.text for line in lines[:index] if line.speaker == speaker))
-    later = list(unboxed(line.text for line in lines[index + 1 :] if line.speaker == speaker))
-    while earlier and (not earlier[-1] or _EXCEPTION.fullmatch(earlier[-1])):  # A class, with its message wrapped.
-        earlier.pop()
-    start = next((at + 1 for at in reversed(range(len(earlier))) if _EXCEPTION.match(earlier[at])), 0)
-    own = [*earlier[start:], lines[index].text]
-    end = next((at for at, line in enumerate(later) if _EXCEPTION.match(line)), len(later))
-    return _frames("\n".join(own), backwards=True) or _frames("\n".join(later[:end]), backwards=False) or _fragment(own)
-
-
-def _frames(text: str, backwards: bool) -> list[Frame]:
-    headers = [match for match in _HEADER.finditer(text) if match[3] or not match[0].startswith(".py")]
-    edges = [0, *(match.start() for match in headers), len(text)]
-    gaps = [at for at, (start, end) in enumerate(pairwise(edges)) if end - start > _LARGEST_GAP]
-    kept = range(max(gaps, default=0), len(headers)) if backwards else range(min(gaps, default=len(headers)))
-    frames = [_frame(text, headers[at], edges[at + 2]) for at in kept]
-    # A paste may begin inside a frame, below the line that names its file.
-    headless = _MARKED.search(text, 0, edges[1]) if frames and not gaps else None
-    return [Frame("", 0, "", headless[2].strip()[:300]), *frames] if headless else frames
-
-
-def _frame(text: str, header: re.Match[str], end: int) -> Frame:
-    reversed_stem = _PATH.match(text[max(header.start() - 300, 0) : header.start()][::-1])
-    stem = reversed_stem[0][::-1] if reversed_stem else ""
-    path = stem + ".py" if header[0].startswith(".py") else re.split('[,":]| in ', header[0])[0]
-    body = text[header.end() : min(end, header.end() + _LARGEST_GAP)]
-    number, above = int(header[1] or header[2] or 0), ""
-    if marked := _MARKED.search(body):
-        number, source = number or int(marked[1]), marked[2]
-        above = body[: marked.start()].rstrip().rpartition("\n")[2]
-    else:
-        rest_of_line, _, below = body.partition("\n")
-        source = rest_of_line if rest_of_line.startswith(" ") else below.partition("\n")[0]
-        source = "" if source.lstrip().startswith(("File ", "/")) else _MESSAGE.split(source)[0]
-    function = (header[3] or "<module>").rstrip(".")
-    return Frame(re.sub(r"\\+", "/", path), number, function, source.strip(" ^~")[:300], above.strip()[:300])
-
-
-def _fragment(lines: list[str]) -> list[Frame]:
-    """People often paste only the line that failed, and ranks that write at once can leave it inside the message."""
-    text = "\n".join(line[:1000] for line in lines[-_LINES_OF_A_FRAGMENT:])
-    marked = _MARKED.search(text)
-    calls = [line for line in _MESSAGE.split(text)[0].splitlines() if _OPERATION.search(line)]
-    source = marked[2] if marked else re.sub(r".*Error *:", "", calls[-1]) if calls else ""
-    return [Frame("", 0, "", source.strip()[:300])] if source.strip() else []

@@ -9,7 +9,7 @@ from memfit.core.errors import MemfitError, summarise
 from memfit.core.measurement import Measurement
 from memfit.diagnosis.causes import diagnose
 from memfit.diagnosis.incident import Incident, chain_of, read_exception, read_log
-from memfit.diagnosis.opening import pieces_of
+from memfit.diagnosis.logs import pieces_of
 
 _AROUND_THE_JOB = "other-process", "fragmentation", "host-memory", "not-device-memory"
 

@@ -1,4 +1,7 @@
-"""Name the cause that a snapshot shows. Unlike a log, it says who held the memory."""
+"""Summarise a snapshot and name the cause that it shows. Unlike a log, it says what held the memory.
+
+The summary has the peak, the growth from step to step, and replays with other allocator settings.
+"""
 
 import dataclasses
 import statistics
@@ -12,7 +15,7 @@ from memfit.core.diagnosis import STAGE_OF_PHASE, Cause, Diagnosis, Growth, Hold
 from memfit.core.errors import InputError
 from memfit.core.forecast import TimelinePoint
 from memfit.core.units import ceil_div, format_bytes
-from memfit.diagnosis.causes import Finding, diagnose
+from memfit.diagnosis.causes import Clue, diagnose
 from memfit.diagnosis.incident import Incident
 from memfit.diagnosis.messages import Figures, Wording
 from memfit.diagnosis.snapshots import BACKWARD_KIND, Recording, Request
@@ -27,73 +30,78 @@ _CAUSES: dict[str, Cause] = {
     "evaluation's outputs": "eval-accumulation",
 }
 _LEAK_SHARE, _GAIN_SHARE, _FRAGMENTED_SHARE = 0.02, 0.03, 0.1
+_MOST_HOLDERS = 50
+_TIMELINE_POINTS = 120
+_LARGEST_REPLAY_BYTES = 2**42  # An expandable segment is mapped page by page.
+_PHASES = {stage: phase for phase, stage in STAGE_OF_PHASE.items()}
+_MIN_VISITS = 3
+_MOST_UNEVEN = 1.6
+_MIN_COVERED = 0.6
+_MIN_SWING = 3
+_MIN_LAYERS = 4
 
 
-def choose(recordings: list[Recording], device_index: int | None, name: str) -> Recording:
+def diagnose_snapshot(recordings: list[Recording], device_index: int | None, name: str) -> tuple[Diagnosis, Incident]:
+    recording = _choose(recordings, device_index, name)
+    summary = _summarise(recording, name, recordings)
+    incident = _incident(recording)
+    diagnosis = diagnose(incident, list(_clues(recording, summary)))
+    helps, hint = _allocator_hint(summary)
+    if recording.oom is None:
+        remedies = diagnosis.remedies * (diagnosis.cause == "leak")
+        sizes = map(format_bytes, (summary.peak_allocated_bytes, summary.peak_reserved_bytes))
+        text = "The snapshot has no OOM in it. Its peak is {} allocated, and {} reserved.".format(*sizes)
+        diagnosis = dataclasses.replace(diagnosis, summary=text, remedies=remedies)
+    no_history = "The snapshot has only the final state. Call _record_memory_history() before the run to get more."
+    diagnosis = dataclasses.replace(diagnosis, snapshots=(summary,), notes=() if recording.events else (no_history,))
+    return dataclasses.replace(diagnosis, allocator_hint_helps=helps, allocator_hint=hint), incident
+
+
+def _choose(recordings: list[Recording], device_index: int | None, name: str) -> Recording:
     """When none is named, the device that ran out, or else the one with the most events."""
     if device_index is None:
-        return max(recordings, key=lambda each: (each.refusal is not None, len(each.events), each.end_reserved_bytes))
+        return max(recordings, key=lambda each: (each.oom is not None, len(each.events), each.end_reserved_bytes))
     for recording in recordings:
         if recording.device_index == device_index:
             return recording
     known = ", ".join(str(each.device_index) for each in recordings)
-    raise InputError(f"--device-index: {name} has nothing of device {device_index}. Choose from: {known}.")
-
-
-def diagnose_snapshot(recordings: list[Recording], device_index: int | None, name: str) -> tuple[Diagnosis, Incident]:
-    recording = choose(recordings, device_index, name)
-    summary = summarise_recording(recording, name, recordings)
-    incident = _incident(recording)
-    diagnosis = diagnose(incident, list(_findings(recording, summary)))
-    helps, hint = _allocator_hint(summary)
-    if recording.refusal is None:
-        remedies = diagnosis.remedies * (diagnosis.cause == "leak")
-        diagnosis = dataclasses.replace(diagnosis, summary=_without_failure(summary), remedies=remedies)
-    notes = ("The snapshot holds no events, only its last moment. Call _record_memory_history() before the run.",)
-    diagnosis = dataclasses.replace(
-        diagnosis,
-        allocator_hint_helps=helps,
-        allocator_hint=hint,
-        snapshots=(summary,),
-        notes=notes * (not recording.events),
-    )
-    return diagnosis, incident
+    raise InputError(f"--device-index: {name} has no data for device {device_index}. Choose from: {known}.")
 
 
 def _incident(recording: Recording) -> Incident:
-    """With no refusal, the figures are those of the peak."""
-    refusal, wording, levels = recording.refusal, Wording("cuda"), recording.levels()
-    if refusal is None:
+    """With no OOM, the figures are those of the peak."""
+    oom, wording, levels = recording.oom, Wording("cuda"), recording.levels()
+    if oom is None:
         return Incident(wording, Figures(allocated=max(levels), reserved=recording.peak_reserved_bytes))
-    reserved_bytes = recording.start_reserved_bytes + refusal.reserved_change_bytes
-    figures = Figures(refusal.request.size_bytes, None, levels[refusal.position], reserved_bytes, refusal.free_bytes)
-    origin = refusal.request.origin
+    reserved_bytes = recording.start_reserved_bytes + oom.reserved_change_bytes
+    figures = Figures(oom.request.size_bytes, None, levels[oom.position], reserved_bytes, oom.free_bytes)
+    origin = oom.request.origin
     settings = traits_of(origin.frames) | ({"alloc_conf": str(recording.settings)} if str(recording.settings) else {})
     return Incident(wording, figures, origin.frames, origin.phase, settings)
 
 
-def _findings(recording: Recording, summary: SnapshotSummary) -> Iterator[Finding]:
-    growth, refusal = summary.growth, recording.refusal
+def _clues(recording: Recording, summary: SnapshotSummary) -> Iterator[Clue]:
+    growth, oom = summary.growth, recording.oom
     if growth and growth.is_steady:
         grown_bytes = growth.allocated_bytes[-1] - growth.allocated_bytes[1]
         if grown_bytes >= _LEAK_SHARE * summary.peak_allocated_bytes:
             where = f", most of it from {growth.holders[0].where}" if growth.holders else ""
             evidence = f"Each step keeps {format_bytes(growth.bytes_per_step)} more than the last{where}."
             is_pile = bool(growth.holders) and _CAUSES.get(growth.holders[0].kind) == "eval-accumulation"
-            yield Finding(("eval-accumulation" if is_pile else "leak",), "medium", evidence)
-    live = [*recording.live_after(refusal.position), refusal.request] if refusal else []
+            yield Clue(("eval-accumulation" if is_pile else "leak",), "medium", evidence)
+    live = [*recording.live_after(oom.position), oom.request] if oom else []
     if (room_bytes := recording.room_bytes) is not None:
         spare_bytes = room_bytes - sum(request.size_bytes for request in live)
         if spare_bytes > _FRAGMENTED_SHARE * room_bytes:
-            evidence = f"The tensors and the request together leave {format_bytes(spare_bytes)} of the card unused."
-            yield Finding(("fragmentation",), "high", evidence)
-    by_kind = Counter({} if refusal else summary.bytes_by_kind)
+            evidence = f"The tensors and the request together leave {format_bytes(spare_bytes)} of the GPU unused."
+            yield Clue(("fragmentation",), "high", evidence)
+    by_kind = Counter({} if oom else summary.bytes_by_kind)
     for request in live:
         by_kind[request.origin.kind] += request.size_bytes
-    yield _by_holders(by_kind, "At the failure, with the request" if refusal else "At the peak")
+    yield _by_holders(by_kind, "At the OOM, counting the failed request" if oom else "At the peak")
 
 
-def _by_holders(by_kind: Counter[str], moment: str) -> Finding:
+def _by_holders(by_kind: Counter[str], moment: str) -> Clue:
     """What backward made counts for no cause: a stack does not tell a weight's gradient from an activation's."""
     by_cause: Counter[Cause] = Counter()
     for kind, size_bytes in by_kind.items():
@@ -103,17 +111,12 @@ def _by_holders(by_kind: Counter[str], moment: str) -> Finding:
     if by_cause.total() < max(total - by_kind[BACKWARD_KIND], total / 2) / 2:
         evidence = "The stacks do not say what most of the memory is for."
         fact = "A recording that starts before the model is built: _record_memory_history(stacks='python')."
-        return Finding(("activations", "weights", "optimizer-state"), "low", evidence, decided_by=fact)
+        return Clue(("activations", "weights", "optimizer-state"), "low", evidence, decided_by=fact)
     shares = ", ".join(f"{kind} {size_bytes / total:.0%}" for kind, size_bytes in by_kind.most_common(4))
     largest_bytes = max(by_cause.values())
     causes = tuple(cause for cause, size_bytes in by_cause.most_common() if size_bytes >= largest_bytes / 4)
     share = largest_bytes / total
-    return Finding(causes, "high" if share > 2 / 3 else "medium" if share > 0.4 else "low", f"{moment}: {shares}.")
-
-
-def _without_failure(summary: SnapshotSummary) -> str:
-    sizes = map(format_bytes, (summary.peak_allocated_bytes, summary.peak_reserved_bytes))
-    return "The snapshot holds no failure. Its peak is {} allocated, and {} reserved.".format(*sizes)
+    return Clue(causes, "high" if share > 2 / 3 else "medium" if share > 0.4 else "low", f"{moment}: {shares}.")
 
 
 def _allocator_hint(summary: SnapshotSummary) -> tuple[bool | None, str | None]:
@@ -121,15 +124,11 @@ def _allocator_hint(summary: SnapshotSummary) -> tuple[bool | None, str | None]:
         return None, None
     own, *others = summary.replays
     if own.serves_failed_request:
-        return (
-            None,
-            "From an empty cache the same settings serve the request, so what ran earlier left the cache split.",
-        )
+        return None, "From an empty cache the same settings avoid the OOM, so earlier work had fragmented the cache."
     if own.serves_failed_request is False:
-        if saviour := next((each for each in others if each.serves_failed_request), None):
-            settings = _spell(saviour)
-            return True, f"{settings} is predicted to serve the failed request. What would follow is not recorded."
-        return False, "No allocator setting that was replayed serves the failed request."
+        if better := next((each for each in others if each.serves_failed_request), None):
+            return True, f"{_spell(better)} is predicted to avoid this OOM. The snapshot does not show what follows."
+        return False, "None of the allocator settings that were replayed avoids the OOM."
     best = min(others, key=lambda each: each.peak_reserved_bytes)
     gain_bytes = own.peak_reserved_bytes - best.peak_reserved_bytes
     if gain_bytes < _GAIN_SHARE * own.peak_reserved_bytes:
@@ -141,18 +140,10 @@ def _spell(replay: SettingsReplay) -> str:
     return f"PYTORCH_ALLOC_CONF={replay.alloc_conf}" if replay.alloc_conf else "The default allocator"
 
 
-# JOINED: Sum a recording up: its peak and who held it, its growth, and what other allocator settings would make of it.
-
-HOLDERS = 50
-_TIMELINE_POINTS = 120
-_LARGEST_REPLAY_BYTES = 2**42  # An expandable segment is mapped page by page.
-_PHASES = {stage: phase for phase, stage in STAGE_OF_PHASE.items()}
-
-
-def summarise_recording(recording: Recording, file: str, others: Iterable[Recording]) -> SnapshotSummary:
+def _summarise(recording: Recording, file: str, others: Iterable[Recording]) -> SnapshotSummary:
     levels = recording.levels()
     peak = levels.index(max(levels))
-    holders = holders_of(recording.live_after(peak))
+    holders = _holders_of(recording.live_after(peak))
     by_kind: Counter[str] = Counter()
     for holder in holders:
         by_kind[holder.kind] += holder.size_bytes
@@ -169,7 +160,7 @@ def summarise_recording(recording: Recording, file: str, others: Iterable[Record
         largest_free_bytes=recording.largest_free_bytes,
         peak_where=recording.requests[recording.events[peak - 1]].origin.where if peak else "",
         bytes_by_kind=dict(by_kind.most_common()),
-        holders=tuple(holders[:HOLDERS]),
+        holders=tuple(holders[:_MOST_HOLDERS]),
         timeline=tuple(_timeline(recording, levels)),
         growth=_growth(recording, levels),
         replays=tuple(_replays(recording, levels[peak])),
@@ -177,7 +168,7 @@ def summarise_recording(recording: Recording, file: str, others: Iterable[Record
     )
 
 
-def holders_of(live: Iterable[Request], less: Iterable[Request] = ()) -> list[Holder]:
+def _holders_of(live: Iterable[Request], less: Iterable[Request] = ()) -> list[Holder]:
     sizes: Counter[tuple[str, str]] = Counter()
     blocks: Counter[tuple[str, str]] = Counter()
     for sign, requests in ((1, live), (-1, less)):
@@ -198,18 +189,18 @@ def _timeline(recording: Recording, levels: list[int]) -> Iterator[TimelinePoint
 
 
 def _growth(recording: Recording, levels: list[int]) -> Growth | None:
-    if not (boundaries := step_boundaries(recording, levels)):
+    if not (boundaries := _step_boundaries(recording, levels)):
         return None
     at_each = [levels[position] for position in boundaries]
     rises = [later - earlier for earlier, later in pairwise(at_each[1:])]
-    added = holders_of(recording.live_after(boundaries[-1]), less=recording.live_after(boundaries[-2]))
+    added = _holders_of(recording.live_after(boundaries[-1]), less=recording.live_after(boundaries[-2]))
     is_steady = len(rises) > 1 and min(rises) > 0
-    return Growth(tuple(at_each), statistics.median_low(rises), is_steady, tuple(added[:HOLDERS]))
+    return Growth(tuple(at_each), statistics.median_low(rises), is_steady, tuple(added[:_MOST_HOLDERS]))
 
 
 def _replays(recording: Recording, peak_bytes: int) -> Iterator[SettingsReplay]:
-    refusal = recording.refusal
-    if not recording.events or peak_bytes + (refusal.request.size_bytes if refusal else 0) > _LARGEST_REPLAY_BYTES:
+    oom = recording.oom
+    if not recording.events or peak_bytes + (oom.request.size_bytes if oom else 0) > _LARGEST_REPLAY_BYTES:
         return
     own = recording.settings
     plain = dataclasses.replace(own, expandable_segments=False, max_split_size_mb=None)
@@ -220,15 +211,11 @@ def _replays(recording: Recording, peak_bytes: int) -> Iterator[SettingsReplay]:
 
 
 def _replay(recording: Recording, settings: AllocatorSettings) -> SettingsReplay:
-    """On the card that refused a request, as far as that request. With no refusal, on a card that never fills."""
-    refusal, requests, events, room_bytes = (
-        recording.refusal,
-        recording.requests,
-        recording.events,
-        recording.room_bytes,
-    )
-    if refusal and room_bytes is not None:
-        requests, events = [*requests, refusal.request], [*events[: refusal.position], len(requests)]
+    """On the GPU that ran out, as far as the failed request. With no OOM, on a GPU that never fills."""
+    oom, room_bytes = recording.oom, recording.room_bytes
+    requests, events = recording.requests, recording.events
+    if oom and room_bytes is not None:
+        requests, events = [*requests, oom.request], [*events[: oom.position], len(requests)]
     allocator = CachingAllocator(room_bytes, dataclasses.replace(settings, per_process_memory_fraction=1.0))
     blocks, peak_bytes = {}, 0
     try:
@@ -243,20 +230,11 @@ def _replay(recording: Recording, settings: AllocatorSettings) -> SettingsReplay
     return SettingsReplay(str(settings), peak_bytes, None if room_bytes is None else True)
 
 
-# JOINED: Find the steps in a recording, which does not mark them, by the requests that come round again.
+def _step_boundaries(recording: Recording, levels: list[int]) -> list[int]:
+    """For the same point of each step, the number of events before it. Empty if nothing repeats.
 
-_MIN_VISITS = 3
-_MOST_UNEVEN = 1.6
-_MIN_COVERED = 0.6
-_MIN_SWING = 3
-_MIN_LAYERS = 4
-
-
-def step_boundaries(recording: Recording, levels: list[int]) -> list[int]:
-    """For the same point of each step, the number of events before it. Empty if nothing comes round.
-
-    A request that is made once a step returns at even intervals all through the recording. One that is made once a
-    layer does not, except in a lone forward or backward pass.
+    A recording does not mark steps. A request that is made once a step returns at even intervals all through it.
+    One that is made once a layer does not, except in a lone forward or backward pass.
     """
     for uses_size in (True, False):  # Sizes change with each batch's length, where lines do not.
         visits = defaultdict(list)

@@ -4,24 +4,21 @@ A trace may begin at any moment, and the segments are those of the end. What was
 trace frees without having allocated it, and whatever is in use at the end that it never allocated.
 """
 
-import gc
-import pickletools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from io import BytesIO
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from memfit.core.allocator_settings import SETTINGS_VARIABLES, AllocatorSettings
 from memfit.core.diagnosis import Stage
 from memfit.core.errors import InputError
-from memfit.core.units import MIB, format_bytes
-from memfit.diagnosis.stacks import Frame, asking, phase_of, site_of
+from memfit.diagnosis.stacks import Frame, asking_frames, phase_of, site_of
 
-# JOINED: Tell from an allocation's stack where it came from, and what kind of thing it is.
-
+_MAX_RECORDS = 5_000_000
+_RESERVED_SIGN = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+_Row = dict[Any, Any]
 _MOST_FRAMES = 512
 _LONGEST_NAME = 300
 _BACKWARD_NODE = re.compile(r"generated::(\w{1,80}Backward\w{0,20})::|(AccumulateGrad)")
@@ -40,17 +37,19 @@ _KINDS_OF_SITES = {"attention": "attention", "logits": "logits", "eval-accumulat
 
 
 class Origin(NamedTuple):
+    """What an allocation's stack says of it."""
+
     where: str
     kind: str
     phase: Stage = "unknown"
     frames: tuple[Frame, ...] = ()
 
 
-NO_STACK = Origin("(no stack was recorded)", "unknown")
-EARLIER = Origin("(allocated before the recording)", "from before the recording")
+_NO_STACK = Origin("(no stack was recorded)", "unknown")
+_EARLIER = Origin("(allocated before the recording)", "from before the recording")
 
 
-class Origins:
+class _Origins:
     """Stacks repeat, so each distinct one is judged once."""
 
     def __init__(self) -> None:
@@ -60,7 +59,7 @@ class Origins:
 
     def of(self, frames: Any) -> Origin:
         if type(frames) is not list or not frames:
-            return NO_STACK
+            return _NO_STACK
         if id(frames) not in self._by_list:
             stack = tuple(filter(None, map(self._frame, reversed(frames[:_MOST_FRAMES]))))
             if stack not in self._by_stack:
@@ -90,18 +89,13 @@ def _read_frame(row: dict[Any, Any]) -> Frame | None:
 
 def _judge(stack: tuple[Frame, ...]) -> Origin:
     if not stack:
-        return NO_STACK
-    phase, last = phase_of(stack), asking(stack)[0]
+        return _NO_STACK
+    phase, last = phase_of(stack), asking_frames(stack)[0]
     if phase == "unknown" and last.function in ("__init__", "reset_parameters"):
         phase = "load"
     site = site_of(stack, phase)
     kind = _KINDS_OF_SITES.get(site.causes[0] if site else "", _KINDS[phase])
     return Origin(f"backward, in {last.function}" if last.path == "torch/csrc" else str(last), kind, phase, stack)
-
-
-MAX_RECORDS = 5_000_000
-_RESERVED_SIGN = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
-Row = dict[Any, Any]
 
 
 class Request(NamedTuple):
@@ -110,7 +104,7 @@ class Request(NamedTuple):
     origin: Origin
 
 
-class Refusal(NamedTuple):
+class Oom(NamedTuple):
     request: Request
     position: int
     """How many events came before it."""
@@ -134,15 +128,15 @@ class Recording:
     peak_reserved_bytes: int = 0
     stranded_bytes: int = 0
     largest_free_bytes: int = 0
-    refusal: Refusal | None = None
+    oom: Oom | None = None
     """The last: a program may catch earlier ones and go on."""
 
     @property
     def room_bytes(self) -> int | None:
-        """All that the allocator could have reserved at the refusal. None if there is none, or it does not say."""
-        if self.refusal is None or self.refusal.free_bytes is None:
+        """All that the allocator could have reserved at the OOM. None if there is none, or it does not say."""
+        if self.oom is None or self.oom.free_bytes is None:
             return None
-        return self.start_reserved_bytes + self.refusal.reserved_change_bytes + self.refusal.free_bytes
+        return self.start_reserved_bytes + self.oom.reserved_change_bytes + self.oom.free_bytes
 
     def levels(self) -> list[int]:
         """What is allocated at the start, and after each event."""
@@ -164,7 +158,7 @@ def read_recordings(snapshot: Any, name: str) -> list[Recording]:
     try:
         recordings = list(_recordings(snapshot))
     except _Malformed as error:
-        raise InputError(f"{name} is not a whole memory snapshot: {error}.") from None
+        raise InputError(f"{name} is not a complete memory snapshot: {error}.") from None
     if not recordings:
         raise InputError(
             f"{name} is an empty snapshot. Call torch.cuda.memory._record_memory_history() before the run."
@@ -176,26 +170,26 @@ class _Malformed(Exception):
     pass
 
 
-def _recordings(snapshot: Row) -> Iterator[Recording]:
+def _recordings(snapshot: _Row) -> Iterator[Recording]:
     segments, traces = _rows(snapshot["segments"], "segments"), snapshot.get("device_traces", [])
     if type(traces) is not list:
         raise _Malformed("device_traces is not a list")
     lists = [*traces, *(segment.get("blocks") for segment in segments)]
-    if sum(len(each) for each in lists if type(each) is list) > MAX_RECORDS:  # One list may be named many times.
-        raise _Malformed(f"it is past the limit of {MAX_RECORDS:,} events and blocks")
-    by_device: dict[int, list[Row]] = {index: [] for index, trace in enumerate(traces) if trace}
+    if sum(len(each) for each in lists if type(each) is list) > _MAX_RECORDS:  # One list may be named many times.
+        raise _Malformed(f"it is past the limit of {_MAX_RECORDS:,} events and blocks")
+    by_device: dict[int, list[_Row]] = {index: [] for index, trace in enumerate(traces) if trace}
     for segment in segments:
         by_device.setdefault(_number(segment, "device", 0), []).append(segment)
-    origins, settings = Origins(), _settings(snapshot.get("allocator_settings"))
+    origins, settings = _Origins(), _settings(snapshot.get("allocator_settings"))
     for index, own in sorted(by_device.items()):
         recording = Recording(index, settings)
         live = _follow(recording, _rows(traces[index], "a trace") if index < len(traces) else [], origins)
         _add_segments(recording, own, live, origins)
-        if recording.requests or recording.refusal:
+        if recording.requests or recording.oom:
             yield recording
 
 
-def _follow(recording: Recording, trace: list[Row], origins: Origins) -> dict[int, int]:
+def _follow(recording: Recording, trace: list[_Row], origins: _Origins) -> dict[int, int]:
     """Returns what the trace leaves in use, by address."""
     live: dict[int, int] = {}
     requests, reserved = recording.requests, 0
@@ -209,12 +203,12 @@ def _follow(recording: Recording, trace: list[Row], origins: Origins) -> dict[in
         elif action in ("free_completed", "free"):
             if (index := live.pop(_number(row, "addr"), None)) is None:
                 recording.at_start.append(index := len(requests))
-                requests.append(_request(row, EARLIER))
+                requests.append(_request(row, _EARLIER))
             recording.events.append(~index)
         elif action == "oom":
             free_bytes = _number(row, "device_free") if "device_free" in row else None
             request = _request(row, origins.of(row.get("frames")))
-            recording.refusal = Refusal(request, len(recording.events), free_bytes, reserved)
+            recording.oom = Oom(request, len(recording.events), free_bytes, reserved)
         elif type(action) is str and action in _RESERVED_SIGN:
             reserved += _RESERVED_SIGN[action] * _number(row, "size")
             recording.peak_reserved_bytes = max(recording.peak_reserved_bytes, reserved)
@@ -224,7 +218,7 @@ def _follow(recording: Recording, trace: list[Row], origins: Origins) -> dict[in
     return live
 
 
-def _add_segments(recording: Recording, segments: list[Row], live: dict[int, int], origins: Origins) -> None:
+def _add_segments(recording: Recording, segments: list[_Row], live: dict[int, int], origins: _Origins) -> None:
     for segment in segments:
         address, free_sizes, is_used = _number(segment, "address"), [], False
         for block in _rows(segment.get("blocks"), "a segment's blocks"):
@@ -237,7 +231,7 @@ def _add_segments(recording: Recording, segments: list[Row], live: dict[int, int
                     origin = origins.of(block.get("frames"))
                     sizes = _number(block, "requested_size", size_bytes), _number(segment, "stream", 0)
                     recording.at_start.append(len(recording.requests))
-                    recording.requests.append(Request(*sizes, EARLIER if origin is NO_STACK else origin))
+                    recording.requests.append(Request(*sizes, _EARLIER if origin is _NO_STACK else origin))
             address += size_bytes
         recording.end_reserved_bytes += _number(segment, "total_size")
         recording.stranded_bytes += sum(free_sizes) * is_used
@@ -246,7 +240,7 @@ def _add_segments(recording: Recording, segments: list[Row], live: dict[int, int
     recording.peak_reserved_bytes += recording.start_reserved_bytes
 
 
-def _request(row: Row, origin: Origin) -> Request:
+def _request(row: _Row, origin: Origin) -> Request:
     return Request(_number(row, "size"), _number(row, "stream", 0), origin)
 
 
@@ -258,110 +252,14 @@ def _settings(table: Any) -> AllocatorSettings:
     return AllocatorSettings(expandable_segments=type(table) is dict and table.get("expandable_segments") is True)
 
 
-def _rows(value: Any, what: str) -> list[Row]:
+def _rows(value: Any, what: str) -> list[_Row]:
     if type(value) is not list or any(type(row) is not dict for row in value):
         raise _Malformed(f"{what} should be a list of records")
     return value
 
 
-def _number(row: Row, key: str, default: int | None = None) -> int:
+def _number(row: _Row, key: str, default: int | None = None) -> int:
     value = row.get(key, default)
     if type(value) is not int or not 0 <= value < 2**64:
         raise _Malformed(f"a record has no whole number for {key}")
     return value
-
-
-# JOINED: Load a stranger's pickle, as dicts, lists, tuples, text and numbers and nothing else.
-#
-# `pickle` itself is not safe even with no classes allowed: one memo index can take gigabytes, and hashing a deeply
-# nested key overflows the C stack. So `pickletools` parses the instructions, and only the harmless ones are obeyed.
-
-MAX_BYTES = 512 * MIB
-MAX_INSTRUCTIONS = 50_000_000
-MAX_DEPTH = 16
-
-_VALUES = {"SHORT_BINUNICODE", "BINUNICODE", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "NONE"}
-_FRESH: dict[str, Callable[[], Any]] = {
-    "EMPTY_DICT": dict,
-    "EMPTY_LIST": list,
-    "EMPTY_TUPLE": tuple,
-    "NEWTRUE": lambda: True,
-    "NEWFALSE": lambda: False,
-}
-_COUNTS = {"APPEND": 1, "SETITEM": 2, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
-_SINCE_MARK = {"APPENDS", "SETITEMS", "TUPLE"}
-
-
-def load_plain(pieces: Iterable[bytes], name: str) -> Any:
-    data = BytesIO()
-    for piece in pieces:
-        if data.tell() + len(piece) > MAX_BYTES:
-            raise InputError(f"{name} is past the limit of {format_bytes(MAX_BYTES)}. Record with a lower max_entries.")
-        data.write(piece)
-    data.seek(0)
-    was_collecting = gc.isenabled()
-    gc.disable()  # Millions of containers, and no garbage.
-    try:
-        value = _obey(data, name)
-    except InputError:
-        raise
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
-        raise InputError(f"{name} is a pickle that is cut off or damaged near byte {data.tell():,}.") from None
-    finally:
-        if was_collecting:
-            gc.enable()
-    _check_depth(value, name)
-    return value
-
-
-def _obey(data: BytesIO, name: str) -> Any:
-    stack: list[Any] = []
-    marks: list[int] = []
-    memo: dict[Any, Any] = {}
-    for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
-        instruction = opcode.name
-        if count > MAX_INSTRUCTIONS:
-            raise InputError(f"{name} has more than {MAX_INSTRUCTIONS:,} items. Record with a lower max_entries.")
-        if instruction in ("BINGET", "LONG_BINGET"):
-            stack.append(memo[argument])
-        elif instruction in _VALUES:
-            stack.append(argument)
-        elif instruction in ("MEMOIZE", "BINPUT", "LONG_BINPUT"):
-            memo[len(memo) if argument is None else argument] = stack[-1]
-        elif instruction == "MARK":
-            marks.append(len(stack))
-        elif instruction in _FRESH:
-            stack.append(_FRESH[instruction]())
-        elif instruction in _COUNTS or instruction in _SINCE_MARK:
-            _gather(instruction, stack, marks.pop() if instruction in _SINCE_MARK else -_COUNTS[instruction])
-        elif instruction not in ("PROTO", "FRAME", "STOP"):
-            raise InputError(
-                f"{name} is not a memory snapshot, which holds only plain data: it has the instruction {instruction}. "
-                "Nothing in it was run."
-            )
-    return stack[-1]
-
-
-def _gather(instruction: str, stack: list[Any], start: int) -> None:
-    items = stack[start:]
-    del stack[start:]
-    if instruction.startswith("TUPLE"):
-        stack.append(tuple(items))
-    elif instruction.startswith("APPEND"):
-        stack[-1].extend(items)
-    else:
-        keys = items[::2]
-        # Larger numbers can be chosen to collide, and a nested key can take for ever to hash.
-        if not all(type(key) is str or (type(key) is int and abs(key) < 2**60) for key in keys):
-            raise TypeError
-        stack[-1].update(zip(keys, items[1::2], strict=True))
-
-
-def _check_depth(value: Any, name: str) -> None:
-    """A level at a time, with no recursion. A cycle has no last level."""
-    level = [value] if type(value) in (dict, list, tuple) else []
-    for _ in range(MAX_DEPTH):
-        inner = (item for each in level for item in (each.values() if type(each) is dict else each))
-        level = list({id(item): item for item in inner if type(item) in (dict, list, tuple)}.values())
-    if level:
-        raise InputError(f"{name} is not a memory snapshot: its data is nested more than {MAX_DEPTH} deep.")

@@ -73,7 +73,7 @@ def _reasons(forecast: Forecast) -> Iterator[str]:
                 "Set preprocess_logits_for_metrics or eval_accumulation_steps to avoid that."
             )
     elif forecast.allocator_retries:
-        yield "The cache would fill the GPU, so PyTorch empties it and retries, which is slow. The figures include that."
+        yield "The cache would fill the GPU, so PyTorch empties it and retries. That is slow, and is in the figures."
     elif forecast.verdict == "tight":
         yield f"That leaves less than the safety margin of {format_bytes(forecast.margin_bytes)}, so it may still OOM."
     if conf := forecast.better_alloc_conf:

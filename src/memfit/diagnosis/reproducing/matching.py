@@ -1,4 +1,8 @@
-"""Compare a simulated run with the failure in a log."""
+"""Compare a simulated run with the failure in a log, at any sequence length and batch size.
+
+A step makes the same requests at every size, and each is constant, linear or quadratic in the length. So traces at two
+lengths and two batches stand for thousands, and the length at which a request has a given size is a quadratic's root.
+"""
 
 import math
 from collections import Counter
@@ -14,11 +18,13 @@ from memfit.core.units import GIB, KIB, MIB
 from memfit.diagnosis.messages import Figures
 from memfit.diagnosis.stacks import Frame
 
-# JOINED: A trace for any length and batch, from traces at two lengths and two batches.
-#
-# The step makes the same requests at every size, and each is constant, linear or quadratic in the length. So a few
-# simulations stand for thousands, and the length at which a request reaches a given size is the root of a quadratic.
-
+NEAR_SHARE = 0.15
+"""How far another release of the libraries, or another loop, may move the allocated total."""
+_SLIVER_SHARE = 0.03
+"""What the allocator may add to the tensors, by not splitting a block that is under 1 MiB too long."""
+SCALING_ERROR_BYTES = 64 * MIB
+"""Kernels pad some tensors to a multiple of 8 or 32, which no curve follows."""
+_STEPS_REPLAYED = 4  # The cache can go on splitting after the requests have begun to repeat.
 _QUADRATIC_RATIO = 3.2  # At twice the length. A count of chunks less one may nearly triple.
 
 
@@ -58,7 +64,7 @@ class Scaling:
         ]
 
 
-def requests(trace: Trace, curves: list[Curve]) -> Iterator[tuple[int, Curve]]:
+def _requests(trace: Trace, curves: list[Curve]) -> Iterator[tuple[int, Curve]]:
     """Each allocation in turn, with what is in use just before it."""
     square = linear = constant = 0.0
     for event in (event for step in trace.steps for event in step):
@@ -92,15 +98,6 @@ def _fitted(allocation: Allocation, seq: int, doubled_bytes: int) -> Curve:
     return Curve(0, (doubled_bytes - size_bytes) / seq, 2 * size_bytes - doubled_bytes)
 
 
-NEAR_SHARE = 0.15
-"""How far another release of the libraries, or another loop, may move the allocated total."""
-_SLIVER_SHARE = 0.03
-"""What the allocator may add to the tensors, by not splitting a block that is under 1 MiB too long."""
-SCALING_ERROR_BYTES = 64 * MIB
-"""Kernels pad some tensors to a multiple of 8 or 32, which no curve follows."""
-_STEPS_REPLAYED = 4  # The cache can go on splitting after the requests have begun to repeat.
-
-
 class Lead(NamedTuple):
     """The lengths at which one request of a run is the log's."""
 
@@ -108,10 +105,10 @@ class Lead(NamedTuple):
     held: Curve
     lengths: range
     close_lengths: range
-    """Those at which the log's allocated total may be met exactly, with nothing before it too large for the card."""
+    """Those at which the log's allocated total may be met exactly, with nothing before it too large for the GPU."""
 
 
-class Refusal(NamedTuple):
+class Oom(NamedTuple):
     event: int
     step: int
     allocated_bytes: int
@@ -120,6 +117,8 @@ class Refusal(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
+    """The failure to reproduce."""
+
     figures: Figures
     phase: Phase | None
     frame: Frame | None
@@ -134,7 +133,9 @@ class Target:
     def is_request(self, size_bytes: int) -> bool:
         """Other tools, and cudaMallocAsync, report the tensor itself."""
         requested = self.figures.requested or 0
-        return any(abs(size - requested) <= _blur_bytes(requested) for size in (self.printed(size_bytes), size_bytes))
+        return any(
+            abs(size - requested) <= _rounding_bytes(requested) for size in (self.printed(size_bytes), size_bytes)
+        )
 
     def cannot_load(self, trace: Trace) -> bool:
         sizes = trace.allocations
@@ -154,7 +155,7 @@ class Target:
         possible, allocated = self.possible_events(trace), self.figures.allocated
         smallest, largest = self._request_bounds()
         near_limit = close_limit = math.inf
-        for event, held in requests(trace, curves):
+        for event, held in _requests(trace, curves):
             size = curves[event]
             if event in possible and (fitting := _between(size, smallest, largest, lengths, near_limit)):
                 close = range(0)
@@ -168,8 +169,8 @@ class Target:
             close_limit = min(close_limit, after.reaches(self.room_bytes))
             near_limit = min(near_limit, after.reaches(self.room_bytes * (1 + NEAR_SHARE)))
 
-    def refusal(self, trace: Trace, sizes: Sequence[int], oldest_first: bool) -> tuple[Refusal | None, int]:
-        """Where the card refuses a run with these sizes, and how many events it took to find out."""
+    def replay(self, trace: Trace, sizes: Sequence[int], oldest_first: bool) -> tuple[Oom | None, int]:
+        """Where a run with these sizes runs out of memory, and how many events it took to find out."""
         allocator = CachingAllocator(self.room_bytes, self.settings, oldest_first=oldest_first)
         blocks: dict[int, Block] = {}
         work, handed_on = 0, trace.handed_on()
@@ -184,26 +185,26 @@ class Target:
                 try:
                     blocks[event] = allocator.allocate(sizes[event], trace.allocations[event].stream)
                 except CardFull:
-                    return Refusal(event, step, allocator.allocated_bytes, allocator.reserved_bytes), work + done
+                    return Oom(event, step, allocator.allocated_bytes, allocator.reserved_bytes), work + done
             work += len(events)
         return None, work
 
-    def distance(self, refusal: Refusal, size_bytes: int) -> float:
+    def distance(self, oom: Oom, size_bytes: int) -> float:
         """By how many bytes its totals would print otherwise than the log's. Infinite for another request."""
         allocated, reserved = self.figures.allocated, self.figures.reserved
         if allocated is None or not self.is_request(size_bytes):
             return math.inf
-        off_reserved = 0 if reserved is None else abs(refusal.reserved_bytes - reserved) - 2 * _blur_bytes(reserved)
-        return max(off_reserved, abs(refusal.allocated_bytes - allocated) - _blur_bytes(allocated), 0)
+        off_reserved = 0 if reserved is None else abs(oom.reserved_bytes - reserved) - 2 * _rounding_bytes(reserved)
+        return max(off_reserved, abs(oom.allocated_bytes - allocated) - _rounding_bytes(allocated), 0)
 
-    def agrees_to_the_digit(self, refusal: Refusal) -> bool:
+    def agrees_to_the_digit(self, oom: Oom) -> bool:
         """Since 2.1 the unused part is printed by itself, and under a GiB that is to a hundredth of a MiB."""
-        stranded = self.figures.stranded or 0
-        return 0 < stranded < GIB and abs(refusal.reserved_bytes - refusal.allocated_bytes - stranded) <= 64 * KIB
+        unused = self.figures.unused or 0
+        return 0 < unused < GIB and abs(oom.reserved_bytes - oom.allocated_bytes - unused) <= 64 * KIB
 
     def _request_bounds(self) -> tuple[float, float]:
         requested = self.figures.requested or 0
-        low, high = requested - _blur_bytes(requested), requested + _blur_bytes(requested)
+        low, high = requested - _rounding_bytes(requested), requested + _rounding_bytes(requested)
         if requested == self.printed(1):
             return 0, high
         if requested == self.printed(2 * MIB):
@@ -212,7 +213,7 @@ class Target:
         return low - 2 * MIB * may_be_rounded, high
 
 
-def _blur_bytes(size_bytes: int) -> float:
+def _rounding_bytes(size_bytes: int) -> float:
     """Half of the last digit that is printed."""
     return 0.00501 * (GIB if size_bytes >= GIB else MIB if size_bytes >= MIB else KIB)
 

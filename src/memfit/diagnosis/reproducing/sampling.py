@@ -11,51 +11,48 @@ from memfit.core.job import Job, Recipe
 from memfit.core.trace import Trace
 from memfit.diagnosis.reproducing.setups import ModelFacts
 from memfit.estimation.estimator import simulate_job, simulating
-from memfit.models.build import build_model, uses_sdpa
-from memfit.models.config import has_global_attention, longest_seq
-from memfit.models.lora import add_lora
+from memfit.models.lora import add_adapters
+from memfit.models.positions import has_global_attention, longest_seq
 from memfit.models.sources import ModelSource
+from memfit.tasks.base.resolve import resolve
 from memfit.training.workload import MIN_STEPS
 
 _MICRO_BATCHES = 2  # The second runs beside the first's gradients.
 
 
 def describe(source: ModelSource, job: Job, trainable_parameters: int | None) -> ModelFacts:
-    model, filled = _built(source, job)
+    resolved = resolve(source, job)
+    model = resolved.outline
     window = job.window or (model.config.attention_window if has_global_attention(model.config) else 0)
     is_partial = trainable_parameters is not None and 2 * trainable_parameters < model.num_parameters()
     return ModelFacts(
-        job=filled,
-        longest_seq=longest_seq(filled, model.config, model),
+        job=resolved.job,
+        longest_seq=longest_seq(resolved.job, model),
         window=window if isinstance(window, int) else max(window),
-        is_eager=not uses_sdpa(model),
+        is_eager=resolved.attention == "eager",
         adapters=_adapters(source, job, trainable_parameters or 0) if is_partial and not job.lora else {},
         is_partly_trained=is_partial,
     )
 
 
-def sample(source: ModelSource, job: Job, recipe: Recipe, device: Device) -> Trace:
+def sample_trace(source: ModelSource, job: Job, recipe: Recipe, device: Device) -> Trace:
     with simulating(source, job, recipe, device.in_layout(recipe)) as run:
         for _ in range(MIN_STEPS):
             run.train(_MICRO_BATCHES)
         return dataclasses.replace(run.recorder.trace(), sections=())
 
 
-def whole_trace(source: ModelSource, job: Job, recipe: Recipe, device: Device) -> Trace:
+def full_trace(source: ModelSource, job: Job, recipe: Recipe, device: Device) -> Trace:
     return dataclasses.replace(simulate_job(source, job, recipe, device).trace, sections=())
-
-
-def _built(source: ModelSource, job: Job) -> tuple[Any, Job]:
-    with torch.device("meta"):
-        return build_model(source, job, Recipe())
 
 
 def _adapters(source: ModelSource, job: Job, trainable_parameters: int) -> dict[str, Any]:
     """The rank and targets that train just so many parameters. The count is linear in the rank."""
 
     def count(rank: int, targets: tuple[str, ...]) -> int:
+        resolved = resolve(source, dataclasses.replace(job, lora=rank, lora_targets=targets))
         with torch.device("meta"):
-            model = add_lora(*_built(source, dataclasses.replace(job, lora=rank, lora_targets=targets)))[0]
+            model = add_adapters(resolved.outline, resolved.lora)
         return sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
 
     found: list[dict[str, Any]] = []

@@ -1,7 +1,7 @@
 """Search setups, batches and lengths for those that fail as the log did.
 
 Many lengths make one request of the right size with about the right total. Two things tell them apart: a replay on
-the log's card, which must fail at just that request with just those totals, and that people choose round lengths.
+the log's GPU, which must fail at just that request with just those totals, and that people choose round lengths.
 """
 
 import dataclasses
@@ -12,20 +12,22 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from memfit.core.device import Device
-from memfit.core.diagnosis import STAGE_OF_PHASE, Cause, Diagnosis, Match
+from memfit.core.diagnosis import Cause, Match
 from memfit.core.errors import InputError, SimulationError
 from memfit.core.job import Recipe
 from memfit.core.limits import MAX_TOKENS
 from memfit.core.trace import Kind, Trace
-from memfit.diagnosis.causes import Finding, conclusion, failed_in
 from memfit.diagnosis.reproducing.matching import NEAR_SHARE, SCALING_ERROR_BYTES, Lead, Scaling, Target
 from memfit.diagnosis.reproducing.setups import AGAINST_THE_STACK, ModelFacts, Setup, Sizes, job_and_recipe
 from memfit.models.sources import ModelSource
+from memfit.process.lazy import lazy_imports
 from memfit.process.worker import call_simulator
 from memfit.reports.flags import spell_options
 
-LISTED = 5
-_SAMPLING = "memfit.diagnosis.reproducing.sampling"
+with lazy_imports():
+    from memfit.diagnosis.reproducing.sampling import full_trace, sample_trace
+
+_LISTED = 5
 _SEARCHED = "batch", "seq", "precision", "attention", "checkpointing"
 _PROBE_SEQ = 1024
 _ALIGNED_SEQ = 8
@@ -34,6 +36,12 @@ _ROUND_EVENTS, _ANY_EVENTS = 400_000, 1_500_000
 """How many events may be replayed for each setup: at round lengths, and then at any."""
 # Costs, as of setups: what is added for each percent that the total is off, and taken for agreeing.
 _PER_PERCENT, _EXACT, _TO_THE_DIGIT, _AS_LIKELY = 0.5, -8.0, -8.0, 3.0
+_CAUSES: dict[Kind, Cause] = {
+    "weights": "weights",
+    "gradients": "optimizer-state",
+    "optimizer_state": "optimizer-state",
+    "logits": "logits",
+}
 
 
 class Size(NamedTuple):
@@ -68,7 +76,7 @@ class Search:
                 continue
             try:
                 scaling = self._scaling(setup)
-            except (InputError, SimulationError) as error:  # A setup that this model or card refuses.
+            except (InputError, SimulationError) as error:  # A setup that this model or GPU refuses.
                 errors.append(error)
                 continue
             close = self._follow_leads(setup, scaling)
@@ -99,16 +107,16 @@ class Search:
     def whole_trace(self, options: dict[str, Any]) -> Trace:
         key = repr(sorted(options.items()))
         if key not in self._traces:
-            self._traces[key] = self._simulated("whole_trace", options)
+            self._traces[key] = self._simulated(full_trace, options)
         return self._traces[key]
 
     def options_of(self, match: Match) -> dict[str, Any]:
         return self.known | match.options | {"batch": match.batch} | ({"seq": match.seq} if match.seq else {})
 
-    def _simulated(self, function: str, options: dict[str, Any]) -> Trace:
+    def _simulated(self, function: Callable[..., Trace], options: dict[str, Any]) -> Trace:
         self.progress(f"Simulating {spell_options({name: options.get(name) for name in _SEARCHED})}")
         arguments = self.source, *job_and_recipe(self.facts.job.model, options), self.device
-        return call_simulator(f"{_SAMPLING}:{function}", *arguments)
+        return call_simulator(function, *arguments)
 
     def _scaling(self, setup: Setup, is_aligned: bool = True) -> Scaling:
         facts, batch = self.facts, self.known.get("batch", 2)
@@ -119,9 +127,9 @@ class Search:
             seq = min(2 * facts.window or _PROBE_SEQ, 1 << (longest.bit_length() - 2), MAX_TOKENS // (4 * batch))
             seq -= not is_aligned
         options = self.known | setup.options | {"batch": batch} | ({"seq": seq} if is_free else {})
-        trace = self._simulated("sample", options)
-        longer = self._simulated("sample", options | {"seq": 2 * seq}) if is_free else None
-        wider = None if "batch" in self.known else self._simulated("sample", options | {"batch": 2 * batch})
+        trace = self._simulated(sample_trace, options)
+        longer = self._simulated(sample_trace, options | {"seq": 2 * seq}) if is_free else None
+        wider = None if "batch" in self.known else self._simulated(sample_trace, options | {"batch": 2 * batch})
         return Scaling(trace, seq, batch, longer, wider)
 
     def _follow_leads(self, setup: Setup, scaling: Scaling, is_aligned: bool = True) -> list[Size]:
@@ -156,20 +164,20 @@ class Search:
             chosen = sizes[:1]  # Scaling is not exact, so the roundest gets a whole simulation all the same.
         if "batch" in self.known:
             return any(self._confirm(setup, *size) for size in chosen[:_MOST_CONFIRMED])
-        confirmed = [size for size in chosen[:LISTED] if self._confirm(setup, *size)]  # Several may fail alike.
+        confirmed = [size for size in chosen[:_LISTED] if self._confirm(setup, *size)]  # Several may fail alike.
         return bool(confirmed)
 
     def _agreeing(self, scaling: Scaling, sizes: list[Size], most_events: int) -> list[Size]:
-        """Those whose scaled trace the card refuses about as it did in the log, the nearest first."""
+        """Those whose scaled trace runs out about as the log did, the nearest first."""
         curves = {batch: scaling.curves(batch) for batch in {batch for batch, _ in sizes}}
         distances: dict[Size, float] = {}
         for batch, seq in sizes:
             scaled, misses = [max(round(curve.at(seq)), 1) for curve in curves[batch]], []
             for oldest_first in (True, False) if self.sizes.is_round(seq) else (True,):
-                refusal, events = self.target.refusal(scaling.trace, scaled, oldest_first)
+                oom, events = self.target.replay(scaling.trace, scaled, oldest_first)
                 most_events -= events
-                if refusal and (distance := self.target.distance(refusal, scaled[refusal.event])) < SCALING_ERROR_BYTES:
-                    misses.append(distance - self.target.agrees_to_the_digit(refusal))  # Below zero, if it is exact.
+                if oom and (distance := self.target.distance(oom, scaled[oom.event])) < SCALING_ERROR_BYTES:
+                    misses.append(distance - self.target.agrees_to_the_digit(oom))  # Below zero, if it is exact.
             if misses:
                 distances[Size(batch, seq)] = min(misses)
             if most_events <= 0 or (min(misses, default=0) < 0 and "batch" in self.known):
@@ -181,13 +189,13 @@ class Search:
         trace = self.whole_trace(self.known | setup.options | {"batch": batch} | ({"seq": seq} if length else {}))
         sizes = [each.size_bytes for each in trace.allocations]
         for oldest_first in (True, False):
-            refusal = self.target.refusal(trace, sizes, oldest_first)[0]
-            if refusal and self.target.distance(refusal, sizes[refusal.event]) == 0:
-                site = trace.allocations[refusal.event].site._replace(step=refusal.step)
-                figures = self.target.printed(sizes[refusal.event]), refusal.allocated_bytes, refusal.reserved_bytes
-                to_the_digit = self.target.agrees_to_the_digit(refusal)
+            oom = self.target.replay(trace, sizes, oldest_first)[0]
+            if oom and self.target.distance(oom, sizes[oom.event]) == 0:
+                site = trace.allocations[oom.event].site._replace(step=oom.step)
+                figures = self.target.printed(sizes[oom.event]), oom.allocated_bytes, oom.reserved_bytes
+                to_the_digit = self.target.agrees_to_the_digit(oom)
                 cost = setup.cost + _EXACT + _TO_THE_DIGIT * to_the_digit
-                part = largest_part(trace, refusal.event, length)
+                part = _largest_part(trace, oom.event, length)
                 self._keep(Match(batch, length, setup.options, site, *figures, is_exact=True, largest_part=part), cost)
                 return to_the_digit or self.sizes.is_round(seq)
         return False
@@ -207,7 +215,7 @@ class Search:
 
     def _ranked(self) -> list[Match]:
         ranked = sorted(self._found.values(), key=lambda found: (found.cost, -(found.match.seq or 0)))
-        matches = [found.match for found in ranked[:LISTED] if found.cost <= ranked[0].cost + _AS_LIKELY]
+        matches = [found.match for found in ranked[:_LISTED] if found.cost <= ranked[0].cost + _AS_LIKELY]
         return [self._as_simulated(match) for match in matches[:1]] + matches[1:]
 
     def _as_simulated(self, match: Match) -> Match:
@@ -232,18 +240,8 @@ class Search:
         return _PER_PERCENT * 100 * abs(held_bytes / allocated - 1) if allocated else 0
 
 
-# JOINED: A failure that has been reproduced exactly settles what its text left open.
-
-_CAUSES: dict[Kind, Cause] = {
-    "weights": "weights",
-    "gradients": "optimizer-state",
-    "optimizer_state": "optimizer-state",
-    "logits": "logits",
-}
-
-
-def largest_part(trace: Trace, refused: int, seq: int | None) -> Cause:
-    """Of what is in use as an allocation is refused, with that allocation."""
+def _largest_part(trace: Trace, refused: int, seq: int | None) -> Cause:
+    """Of what is in use when an allocation fails, counting that allocation."""
     events = [event for step in trace.steps for event in step]
     events = events[: events.index(refused) + 1]
     sizes: Counter[Cause] = Counter()
@@ -253,12 +251,3 @@ def largest_part(trace: Trace, refused: int, seq: int | None) -> Cause:
         rest: Cause = "optimizer-state" if each.site.phase == "optimizer" else "activations"
         sizes[_CAUSES.get(each.kind, "attention" if is_square else rest)] += each.size_bytes
     return max(sizes, key=sizes.__getitem__)
-
-
-def revised(diagnosis: Diagnosis, match: Match) -> Diagnosis:
-    if not match.is_exact or diagnosis.confidence != "low" or match.largest_part is None:
-        return diagnosis
-    phase = STAGE_OF_PHASE[match.site.phase] if diagnosis.phase == "unknown" else diagnosis.phase
-    evidence = "The simulated job fails with the same figures, so nothing leaked. This is its largest part by then."
-    fields = conclusion([Finding((match.largest_part,), "medium", evidence)], failed_in(phase))
-    return dataclasses.replace(diagnosis, phase=phase, **fields)

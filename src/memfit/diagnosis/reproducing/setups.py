@@ -1,4 +1,7 @@
-"""The setups that a failed run may have had: what the flags and the log fix, and the likely values of the rest."""
+"""The setups that a failed run may have had: what the flags and the log fix, and the likely values of the rest.
+
+That covers its options, the batch sizes and sequence lengths that people tend to choose, and its GPU.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -16,6 +19,14 @@ _TAKEN_AS_THEY_ARE = "batch", "grad_accum", "devices", "optimizer", "optimizer_i
 _USUAL_RANK = 16
 # A setup's cost is about the logarithm of the odds against it.
 _LESS_USUAL, AGAINST_THE_STACK = 0.5, 4.0
+_LONGEST_SEQ = 2**18
+_ROUND_SEQ, _USUAL_SEQ = 32, 512
+_COST_OF_A_HALVING = 0.7  # Twice as many lengths are that round.
+_USUAL_BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
+_ANY_BATCHES = (*range(1, 65), *range(72, 513, 8))
+_SAME_SHARE = 0.03  # Drivers, ECC and operating systems each keep a different part of one GPU.
+_ALIKE_SHARE = 0.005
+_PRINTED_BYTES = 16 * MIB  # Three figures, each printed to a hundredth of a GiB.
 
 
 @dataclass(frozen=True)
@@ -90,15 +101,6 @@ def job_and_recipe(model: str, options: dict[str, Any]) -> tuple[Job, Recipe]:
     return job, Recipe(**{name: value for name, value in options.items() if name in of_recipe})
 
 
-# JOINED: The batches and lengths that a failed run may have had, and which of them people tend to choose.
-
-_LONGEST_SEQ = 2**18
-_ROUND_SEQ, _USUAL_SEQ = 32, 512
-_COST_OF_A_HALVING = 0.7  # Twice as many lengths are that round.
-_USUAL_BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
-_ANY_BATCHES = (*range(1, 65), *range(72, 513, 8))
-
-
 @dataclass(frozen=True)
 class Sizes:
     facts: ModelFacts
@@ -136,28 +138,21 @@ class Sizes:
         return seq == self.named_seq or len(self.lengths(1)) == 1
 
 
-# JOINED: Tell the card from its capacity, and what else the log shows on it.
-
-_SAME_SHARE = 0.03  # Drivers, ECC and operating systems each keep a different part of one card.
-_ALIKE_SHARE = 0.005
-_PRINTED_BYTES = 16 * MIB  # Three figures, each printed to a hundredth of a GiB.
-
-
-def is_the_logs(device: Device, figures: Figures) -> bool:
+def has_logged_capacity(device: Device, figures: Figures) -> bool:
     return abs(device.memory_bytes - (figures.capacity or 0)) <= _SAME_SHARE * device.memory_bytes
 
 
-def infer_card(figures: Figures, backend: str) -> tuple[Device, str]:
-    """With the sentence that owns up to it."""
+def infer_gpu(figures: Figures, backend: str) -> tuple[Device, str]:
+    """From the capacity in the log, with the sentence that states this assumption."""
     capacity_bytes = figures.capacity or 0
-    cards = [card for card in devices() if card.backend == backend and is_the_logs(card, figures)]
-    if not cards:
-        reason = f"No listed card has {format_bytes(capacity_bytes)}, so it is given a recent card's kernels and speed."
-        return find_device(None, f"{capacity_bytes}B"), f"{reason} --device names the nearest."
-    best = min(cards, key=lambda card: (abs(card.memory_bytes - capacity_bytes), card.capability))
-    alike = [card.name for card in cards if abs(card.memory_bytes / best.memory_bytes - 1) < _ALIKE_SHARE]
-    others = f" It could as well be {' or '.join(name for name in alike if name != best.name)}." * (len(alike) > 1)
-    reason = f"The card is taken as {best.name}, from its capacity.{others}"
+    gpus = [gpu for gpu in devices() if gpu.backend == backend and has_logged_capacity(gpu, figures)]
+    if not gpus:
+        reason = f"No listed GPU has {format_bytes(capacity_bytes)}, so a recent GPU's kernels and speed are assumed."
+        return find_device(None, f"{capacity_bytes}B"), f"{reason} Name the nearest with --device."
+    best = min(gpus, key=lambda gpu: (abs(gpu.memory_bytes - capacity_bytes), gpu.capability))
+    alike = [gpu.name for gpu in gpus if abs(gpu.memory_bytes / best.memory_bytes - 1) < _ALIKE_SHARE]
+    others = f" It could also be {' or '.join(name for name in alike if name != best.name)}." * (len(alike) > 1)
+    reason = f"From its capacity, the GPU is assumed to be {best.name}.{others}"
     return find_device(best.name), f"{reason} --device overrides it."
 
 
@@ -172,7 +167,7 @@ def room_at_failure(device: Device, figures: Figures) -> int:
 def as_found(device: Device, figures: Figures, unexplained_bytes: int) -> Device:
     """With no more room than the log shows, less what the real run held beyond the simulated one."""
     room_bytes, memory_bytes = device.usable_bytes, device.memory_bytes
-    if is_the_logs(device, figures):
+    if has_logged_capacity(device, figures):
         if abs(memory_bytes - (figures.capacity or 0)) > _PRINTED_BYTES:
             memory_bytes = figures.capacity or 0
         limits = (

@@ -1,0 +1,201 @@
+"""Reproduce a failure on the simulated GPU, and set up the planner's search for a recipe that avoids it."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from memfit.core.allocator_settings import AllocatorSettings
+from memfit.core.device import Device
+from memfit.core.diagnosis import STAGE_OF_PHASE, Diagnosis, Match, Reproduction, Stage
+from memfit.core.job import LAYOUT_OPTIONS, Job
+from memfit.core.plan import Goal
+from memfit.core.trace import Phase
+from memfit.core.units import MIB, format_bytes
+from memfit.diagnosis.causes import Clue, conclusion
+from memfit.diagnosis.incident import Incident
+from memfit.diagnosis.reproducing import setups
+from memfit.diagnosis.reproducing.matching import Target
+from memfit.diagnosis.reproducing.search import Search
+from memfit.diagnosis.reproducing.setups import ModelFacts, Sizes, job_and_recipe
+from memfit.estimation.forecast import judge
+from memfit.models.sources import ModelSource
+from memfit.planning.knobs import Bounds, Problem
+from memfit.planning.planner import Planner
+from memfit.process.lazy import lazy_imports
+from memfit.process.worker import call_simulator
+from memfit.reports.flags import spell_options
+
+with lazy_imports():
+    from memfit.diagnosis.reproducing.sampling import describe
+
+_PHASES: dict[Stage, Phase | None] = {stage: phase for phase, stage in STAGE_OF_PHASE.items() if stage != "eval"}
+_PHASES |= {"loss": "forward", "unknown": None}
+_NOT_THE_JOB = "host-memory", "shape-bug", "not-device-memory", "leak"
+_SAFE_TARGET_SEQ = 512
+_TRAINER_EVAL_BATCH = 8
+_IN_OWN_CODE = Bounds(may_drop_mask=False, may_step_in_backward=False, may_choose_layout=False)
+
+
+@dataclass
+class Reproducer:
+    incident: Incident
+    source: ModelSource
+    job: Job
+    flags: dict[str, Any]
+    """They describe the run that failed, and do not constrain a fix."""
+    device: Device | None
+    assumptions: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def run(
+        self, diagnosis: Diagnosis, plans: bool, progress: Callable[[str], None]
+    ) -> tuple[Diagnosis, Planner | None]:
+        """There is no planner unless it `plans`, and a fix could be trusted."""
+        device, settings = self._gpu(diagnosis), self.incident.settings
+        if device is None:
+            return self._added_to(diagnosis, None, []), None
+        facts = call_simulator(describe, self.source, self.job, settings.get("trainable_parameters"))
+        known = setups.stated_options(settings, facts) | self.flags
+        self.warnings += _doubts(settings, known, facts)
+        search, choices = self._search(device, facts, known, progress), setups.setups(known, settings, facts, device)
+        matches = self._matches(search, choices)
+        failed = self.failed_run(search, matches, choices[0].options)
+        gpu = self._gpu_for_fixes(device, matches)
+        planner = (
+            self._planner(failed, facts, gpu) if failed and plans and self._fails_too(search, failed, gpu) else None
+        )
+        return self._added_to(_revised(diagnosis, matches[0]) if matches else diagnosis, gpu, matches), planner
+
+    def _gpu(self, diagnosis: Diagnosis) -> Device | None:
+        if diagnosis.cause in _NOT_THE_JOB and diagnosis.confidence != "low":
+            self.warnings.append(f"Nothing was simulated: no recipe fixes a failure of this kind ({diagnosis.cause}).")
+            return None
+        if self.device:
+            return self.device
+        if diagnosis.backend not in ("cuda", "rocm") or not self.incident.figures.capacity:
+            self.warnings.append("Nothing was simulated: the log states no CUDA or ROCm GPU's capacity. Give --device.")
+            return None
+        device, reason = setups.infer_gpu(self.incident.figures, diagnosis.backend)
+        self.assumptions.append(reason)
+        return device
+
+    def _search(
+        self, device: Device, facts: ModelFacts, known: dict[str, Any], progress: Callable[[str], None]
+    ) -> Search:
+        incident, recipe = self.incident, job_and_recipe(facts.job.model, known)[1]
+        room_bytes = setups.room_at_failure(device.in_layout(recipe), incident.figures)
+        frame = next((each for each in reversed(incident.frames) if "/torch/" not in each.path), None)
+        settings = AllocatorSettings.parse(recipe.alloc_conf)
+        target = Target(incident.figures, _PHASES.get(incident.phase), frame, room_bytes, settings)
+        named_seq = incident.settings.get("max_seq") if facts.job.seq else None
+        named_seq = named_seq if named_seq and named_seq <= (facts.longest_seq or named_seq) else None
+        return Search(self.source, device, facts, known, target, Sizes(facts, known, named_seq), progress)
+
+    def _matches(self, search: Search, choices: list[setups.Setup]) -> list[Match]:
+        if (phase := self.incident.phase) not in _PHASES:
+            self.warnings.append(f"memfit reproduces only training steps, and this failed in the {phase} phase.")
+        elif self.incident.figures.requested is None:
+            self.warnings.append("The message does not say how much was requested, so there is nothing to match.")
+        elif matches := search.run(choices):
+            return matches
+        else:
+            self.warnings.append(
+                "No setting that was tried fails as the log did. The run may use LoRA, another task or optimizer, or a "
+                "loop that keeps more tensors, or it may leak. Describe it with flags like --lora and --keep-outputs."
+            )
+        return []
+
+    def failed_run(self, search: Search, matches: list[Match], likeliest: dict[str, Any]) -> dict[str, Any] | None:
+        """Its options, at the longest sequence that it may meet. None if too little is known to trust a fix."""
+        known, facts, logged = search.known, search.facts, self.incident.settings
+        options = search.options_of(matches[0]) if matches else likeliest | known
+        if facts.job.seq and "seq" not in known:
+            seq = max(options.get("seq", 0), search.sizes.named_seq or 0) or (facts.job.seq if matches else 0)
+            if not seq:
+                self.warnings.append("No fix is given, since the sequence length is unknown. Give --seq.")
+                return None
+            why = "The failure does not depend on the sequence length. " * (bool(matches) and matches[0].seq is None)
+            self.warnings.append(f"{why}The fixes hold up to {seq:,} tokens. If a batch may be longer, give --seq.")
+            options["seq"] = seq
+        if self.incident.phase == "eval":
+            if "eval_batch" in logged:
+                known = {"eval_batch": logged["eval_batch"]} | known
+            options["eval_batch"] = known.get("eval_batch", _TRAINER_EVAL_BATCH)
+        inferred = {name: value for name, value in options.items() if name not in known}
+        if len(matches) > 1:
+            self.warnings.append(
+                "Several settings match the log. The fixes are for the first. Give flags to pick another."
+            )
+        if inferred and not (matches and matches[0].is_exact):
+            self.assumptions.append(f"The run is assumed to have had {spell_options(inferred)}.")
+        if "16" in inferred.get("precision", "") and "precision" not in logged:
+            self.assumptions.append("fp16 and bf16 mostly need the same memory. If the run used the other, keep it.")
+        if "grad_accum" not in known:
+            self.assumptions.append("The log shows no gradient accumulation. If the run had it, give --grad-accum.")
+        return options
+
+    def _gpu_for_fixes(self, device: Device, matches: list[Match]) -> Device:
+        figures = self.incident.figures
+        is_near = matches and not matches[0].is_exact
+        unexplained_bytes = max((figures.allocated or 0) - matches[0].allocated_bytes, 0) if is_near else 0
+        gpu = setups.as_found(device, figures, unexplained_bytes)
+        if gpu.context_bytes > device.context_bytes + 16 * MIB:
+            self.assumptions.append(
+                f"The fixes leave {format_bytes(gpu.context_bytes)} of the GPU for what the log shows beyond the "
+                "simulated tensors: the CUDA context, other processes, and any difference in the allocated total."
+            )
+        return gpu
+
+    def _fails_too(self, search: Search, options: dict[str, Any], gpu: Device) -> bool:
+        """A simulation that has room where the real run had none cannot confirm any fix."""
+        figures = self.incident.figures
+        if self.device and figures.capacity and not setups.has_logged_capacity(self.device, figures):
+            self.assumptions.append(f"The fixes are for {gpu.name}, whose memory differs from the GPU in the log.")
+            return True
+        recipe = job_and_recipe(search.facts.job.model, options)[1]
+        if judge(search.whole_trace(options), gpu.in_layout(recipe), search.target.settings).verdict != "fits":
+            return True
+        self.warnings.append(
+            f"No fix is given: with {spell_options(options)} the simulated job fits, so the real one held something "
+            "more. Look for a leak, a longer batch or evaluation, with `memfit estimate --device D -- python train.py`."
+        )
+        return False
+
+    def _planner(self, failed: dict[str, Any], facts: ModelFacts, gpu: Device) -> Planner:
+        if facts.job.target_seq and "target_seq" not in failed:
+            failed = failed | {"target_seq": max(min(_SAFE_TARGET_SEQ, failed["seq"]), facts.job.target_seq)}
+            self.warnings.append(f"The fixes hold for targets of up to {failed['target_seq']} tokens (--target-seq).")
+        job, recipe = job_and_recipe(facts.job.model, failed)
+        layout = {name: failed[name] for name in LAYOUT_OPTIONS if name in failed}
+        problem = Problem(self.source.without_checkpointing(), job, gpu, layout, _IN_OWN_CODE)
+        return Planner(problem, [gpu], Goal(global_batch=recipe.global_batch))
+
+    def _added_to(self, diagnosis: Diagnosis, gpu: Device | None, matches: list[Match]) -> Diagnosis:
+        reproduction = Reproduction(gpu, tuple(matches), tuple(self.assumptions), tuple(self.warnings))
+        return dataclasses.replace(diagnosis, reproduction=reproduction, seq=matches[0].seq if matches else None)
+
+
+def _revised(diagnosis: Diagnosis, match: Match) -> Diagnosis:
+    """A failure that has been reproduced exactly settles what its text left open."""
+    if not match.is_exact or diagnosis.confidence != "low" or match.largest_part is None:
+        return diagnosis
+    phase = STAGE_OF_PHASE[match.site.phase] if diagnosis.phase == "unknown" else diagnosis.phase
+    evidence = "The simulated job fails with the same figures, so nothing leaked. This cause holds the most at the OOM."
+    fields = conclusion([Clue((match.largest_part,), "medium", evidence)], phase)
+    return dataclasses.replace(diagnosis, phase=phase, **fields)
+
+
+def _doubts(settings: dict[str, Any], known: dict[str, Any], facts: ModelFacts) -> Iterator[str]:
+    if settings.get("foreign_engine"):
+        yield "The stack shows DeepSpeed, Megatron, Unsloth or vLLM. The fixes are for plain PyTorch and transformers."
+    if "lora" in known and not (facts.adapters or facts.job.lora or "lora" in settings):
+        yield f"The stack shows LoRA adapters but not their rank, so {known['lora']} is assumed. Give --lora."
+    if facts.adapters:
+        yield f"The log's count of trainable parameters is assumed to mean {spell_options(facts.adapters)}."
+    if facts.is_partly_trained and "lora" not in known:
+        yield f"The run trained only {settings['trainable_parameters']:,} parameters. memfit trains all. Give --lora."
+    if "parallel" in settings and "devices" not in known:
+        yield "The stack shows FSDP but not how many GPUs, so one is assumed. Give --devices and --parallel fsdp."
+    if "global_tokens" in known and facts.job.global_tokens is None:
+        yield "The stack shows global tokens but not how many, so one is assumed. Give --global-tokens."
