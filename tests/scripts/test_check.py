@@ -13,13 +13,14 @@ import checked_trainers as sources
 import numpy
 import pytest
 import torch
+from memfit.scripts.check.subject import Subject
 from scripting import EXAMPLES, line_of, really, run_script
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 import memfit
 from memfit.core.units import GIB, MIB
-from memfit.scripts.check import cards, packing
-from memfit.scripts.check.subject import Subject
+from memfit.scripts.check import packing
+from memfit.scripts.check.simulation import choose_device
 from memfit.simulator.internals import backend_name, memory_changes
 
 CARD = "a100-40gb"
@@ -204,7 +205,7 @@ def test_bad_arguments(tmp_path):
     with pytest.raises(memfit.InputError, match="device=: 't5' is not in the catalogue"):
         memfit.check(make_trainer(tmp_path), "t5")
     with pytest.raises(memfit.InputError, match=r'runs on mps.*device="t4"'):
-        cards.choose_device(torch.device("mps"), None, None, None)
+        choose_device(torch.device("mps"), None, None, None)
 
 
 def test_the_real_card_loses_what_other_processes_hold_but_not_our_own_cache(monkeypatch):
@@ -212,7 +213,7 @@ def test_the_real_card_loses_what_other_processes_hold_but_not_our_own_cache(mon
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (8 * GIB, 15 * GIB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 3 * GIB)
-    device = cards.choose_device(torch.device("cuda", 1), None, None, None)
+    device = choose_device(torch.device("cuda", 1), None, None, None)
     assert (device.name, device.usable_bytes) == ("t4", 11 * GIB)
 
 

@@ -1,18 +1,20 @@
 """`memfit.apply` and `memfit.remove`."""
 
-import importlib
 import warnings
 from typing import Any, TypeVar
 
 from memfit.core.errors import InputError, PlanWarning, suggest
 from memfit.core.job import Job, Recipe, reconcile
 from memfit.core.plan import File, Plan, load_plan
+from memfit.process.lazy import lazy_imports
+
+with lazy_imports():
+    from memfit.savers.order import apply_to_own_model, remove_savers
+    from memfit.scripts.plans import apply_plan
 
 Model = TypeVar("Model")
 
-_SAVERS = "memfit.savers.order"  # It imports torch, so it is loaded on first use.
-_PLANNED = "memfit.scripts.plans"
-_RECIPE_OPTIONS = (
+_OPTIONS = (
     "attention",
     "loss",
     "chunk_tokens",
@@ -24,8 +26,8 @@ _RECIPE_OPTIONS = (
     "offload",
     "step_in_backward",
     "lean_dropout",
+    "dilation",
 )
-_OPTIONS = (*_RECIPE_OPTIONS, "dilation")
 
 
 def apply(model: Model, plan: Plan | File | None = None, *, optimizer: Any = None, **options: Any) -> Model:
@@ -42,7 +44,7 @@ def apply(model: Model, plan: Plan | File | None = None, *, optimizer: Any = Non
         if options:
             raise InputError(f"A plan chooses the savers. Leave out either it or {', '.join(options)}.")
         plan = load_plan(plan)
-        left = importlib.import_module(_PLANNED).apply_plan(model, plan, optimizer)
+        left = apply_plan(model, plan, optimizer)
         text = f"The plan is on the model. For it to hold, your loop or TrainingArguments must: {'; '.join(left)}."
         warnings.warn(" ".join([text, *plan.warnings]), PlanWarning, stacklevel=2)
         return model
@@ -51,7 +53,7 @@ def apply(model: Model, plan: Plan | File | None = None, *, optimizer: Any = Non
     options = {name: value for name, value in options.items() if value is not None}
     if not options:
         raise InputError('memfit.apply was given no saver. Name one, such as loss="chunked" or checkpointing=True.')
-    # Clipping and loss scaling are the caller's, so the saver that minds them refuses them as they happen.
+    # Clipping and loss scaling are the caller's, so a saver that cannot allow them refuses them as they happen.
     job = Job(type(model).__name__, dilation=options.pop("dilation", ()), max_grad_norm=0)
     job, recipe = reconcile(job, Recipe(**options))
     if recipe.attention not in (None, "windowed", "dense"):
@@ -59,11 +61,11 @@ def apply(model: Model, plan: Plan | File | None = None, *, optimizer: Any = Non
             f"memfit.apply takes windowed or dense attention, not {recipe.attention}. Choose eager or sdpa with "
             "model.set_attn_implementation, and a kernel with torch.nn.attention.sdpa_kernel."
         )
-    importlib.import_module(_SAVERS).apply_to_own_model(job, recipe, model, optimizer)
+    apply_to_own_model(job, recipe, model, optimizer)
     return model
 
 
 def remove(model: Model) -> Model:
     """Take every saver off a model, and off each optimizer that was given with it. Returns the model."""
-    importlib.import_module(_SAVERS).remove_savers(model)
+    remove_savers(model)
     return model

@@ -1,7 +1,6 @@
-"""`memfit.estimate_script`."""
+"""`memfit.estimate_script` and `memfit.check`."""
 
 import dataclasses
-import importlib
 import math
 import os
 import re
@@ -16,8 +15,12 @@ from memfit.core.errors import InputError
 from memfit.core.forecast import Forecast
 from memfit.core.options import naming_flag
 from memfit.core.units import parse_count
-from memfit.scripts.command import Command
-from memfit.scripts.launch import Order, Steps, run_script
+from memfit.process.lazy import lazy_imports
+from memfit.scripts.command import Command, Order, Steps
+from memfit.scripts.launch import run_script
+
+with lazy_imports():
+    from memfit.scripts.check.trainer import check_trainer
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -60,27 +63,6 @@ def estimate_script(
     return run_script(order, stdout)
 
 
-def _read_steps(steps: int | str | None) -> Steps:
-    if steps is None:
-        return None
-    with naming_flag("steps"):
-        return "all" if str(steps).strip().lower() == "all" else parse_count(steps)
-
-
-def _read_timeout(timeout: float | str | None) -> float:
-    if timeout is None:
-        return math.inf
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(|s|m|min|h)", str(timeout).strip())
-    if not match or not float(match[1]):
-        raise InputError(f"--timeout: {timeout!r} is not a time above zero. Give seconds, or a time such as 10m or 1h.")
-    return float(match[1]) * _SECONDS[match[2]]
-
-
-# JOINED: `memfit.check`.
-
-_TRAINER = "memfit.scripts.check.trainer"  # It imports torch, so it is loaded on first use.
-
-
 def check(
     trainer: Any,
     device: str | Device | None = None,
@@ -104,4 +86,20 @@ def check(
             "Give Lightning callbacks=[memfit.LightningCheck()], and run any other loop as a script: "
             "memfit estimate --device D -- python train.py"
         )
-    return importlib.import_module(_TRAINER).check_trainer(trainer, device, memory, host_memory, margin)
+    return check_trainer(trainer, (device, memory, host_memory, margin))
+
+
+def _read_steps(steps: int | str | None) -> Steps:
+    if steps is None:
+        return None
+    with naming_flag("steps"):
+        return "all" if str(steps).strip().lower() == "all" else parse_count(steps)
+
+
+def _read_timeout(timeout: float | str | None) -> float:
+    if timeout is None:
+        return math.inf
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(|s|m|min|h)", str(timeout).strip())
+    if not match or not float(match[1]):
+        raise InputError(f"--timeout: {timeout!r} is not a time above zero. Give seconds, or a time such as 10m or 1h.")
+    return float(match[1]) * _SECONDS[match[2]]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from memfit.core.errors import InputError, PlanWarning
-from memfit.core.job import Recipe
+from memfit.core.job import STRATEGIES, Recipe
 from memfit.core.plan import Plan
 from memfit.core.units import round_up
 
@@ -32,7 +32,7 @@ _AUTO_MULTIPLE = 128  # TRL's `pad_to_multiple_of="auto"`, which stays so only w
 
 def suits_trainer(recipe: Recipe) -> bool:
     """Trainer wraps a model only in plain DDP."""
-    return recipe.parallel in (None, "ddp") and not recipe.bucket_view
+    return recipe.parallel is None or STRATEGIES[recipe.parallel](recipe).suits_trainer
 
 
 def trainer_options(plan: Plan) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def trainer_options(plan: Plan) -> dict[str, Any]:
         raise InputError("Trainer cannot step in backward, as this plan does. Plan from it: memfit.plan(trainer).")
     if not suits_trainer(recipe):
         raise InputError(
-            "Trainer lays a model out in its own way, and this plan needs memfit's. Run it with `memfit train`, or "
+            "This plan needs a parallel strategy that Trainer does not have. Run it with `memfit train`, or "
             "plan from the trainer, which keeps to plain DDP: memfit.plan(trainer, devices=N)."
         )
     autocast = {"bf16": job.precision == "amp-bf16", "fp16": job.precision == "amp-fp16"}

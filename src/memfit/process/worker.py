@@ -1,12 +1,12 @@
 """Start a worker process, and call functions in it one at a time. Nothing here imports torch.
 
-The simulated device cannot be unregistered and takes over `torch.accelerator`, so it must stay out
-of the caller's process.
+The simulated device cannot be unregistered and takes over `torch.accelerator`, so it must stay out of the caller's
+process. Calls and replies are pickled over two pipes of their own, which leaves stdin and stdout to a user's script.
 """
 
 import atexit
-import contextlib
 import copy
+import fcntl
 import gc
 import os
 import pickle
@@ -17,18 +17,35 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from enum import Enum
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, ParamSpec, Self, TypeVar
 
 from memfit.core.errors import MemfitError, WorkerError, summarise
 from memfit.core.limits import host_memory_error, limit_advice
 from memfit.process.lazy import _LazyFunction  # TEMP
 
-_START = "import sys; sys.path.append(sys.argv[1]); from memfit.process.worker import serve; serve()"
-_PACKAGE_PARENT = str(Path(__file__).parents[2])
-_QUIET = {"TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore", "KINETO_LOG_LEVEL": "6"}
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+
+_QUIET = {"TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore", "KINETO_LOG_LEVEL": "6"}
+_PACKAGE = str(Path(__file__).parents[1])
+_UNSUITABLE_STATUS = 86
+# The interpreter may be another environment's, with its own torch: it gets this memfit, and nothing else of ours.
+_START = f"""
+import sys
+if sys.path and not sys.path[0]: del sys.path[0]
+if sys.version_info < (3, 11): sys.exit({_UNSUITABLE_STATUS})
+import importlib.util as util
+if not util.find_spec("torch"): sys.exit({_UNSUITABLE_STATUS})
+spec = util.spec_from_file_location("memfit", sys.argv[1] + "/__init__.py")
+sys.modules["memfit"] = util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["memfit"])
+from memfit.process.worker import serve
+serve(int(sys.argv[2]), int(sys.argv[3]))
+"""
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -38,26 +55,46 @@ class WorkerKilled(WorkerError):
     """The worker got SIGKILL, as a process does when the machine runs out of RAM."""
 
 
-class Event(NamedTuple):
+class UnsuitableInterpreter(WorkerError):
+    """It cannot run a worker."""
+
+
+class Notice(Enum):
+    """What a worker says of itself."""
+
+    STARTED = 1
+    HEARD_STOP = 2
+
+
+class _Event(NamedTuple):
     name: str
     arguments: tuple[Any, ...]
 
 
 class Worker:
-    def __init__(self, environment: Mapping[str, str | None], hears_terminal: bool = True) -> None:
+    name = "The worker process"
+
+    def __init__(
+        self,
+        environment: Mapping[str, str | None],
+        hears_terminal: bool = True,
+        interpreter: Sequence[str] = (sys.executable, "-P"),
+    ) -> None:
         """`environment` is laid over this process's own. None removes a variable."""
         self.listener: object = None
         """It gets the events that the worker sends during a call."""
-        variables = {**os.environ, **_QUIET, "USE_HUB_KERNELS": "0", **environment}
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the worker)
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, _PACKAGE_PARENT],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env={name: value for name, value in variables.items() if value is not None},
-            start_new_session=not hears_terminal,
-        )
+        self._interpreter, self._hears_terminal = interpreter[0], hears_terminal
+        self._notices: set[Notice] = set()
+        self._files, self._lock = ExitStack(), threading.Lock()  # A thread may wait in a call while another ends it.
+        (their_requests, requests), (replies, their_replies) = _pipe(), _pipe()
+        self._requests = self._files.enter_context(Connection(requests))
+        self._replies = self._files.enter_context(Connection(replies))
+        pipes = their_requests, their_replies
+        try:
+            self._process = self._start([*interpreter, "-c", _START, _PACKAGE, *map(str, pipes)], environment, pipes)
+        finally:
+            for pipe in pipes:
+                os.close(pipe)
 
     @property
     def alive(self) -> bool:
@@ -65,17 +102,11 @@ class Worker:
 
     def call(self, function: Callable[_P, _R], /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         """Import `function` under `lazy_imports` if its module loads torch. Its errors are raised again here."""
-        assert self._process.stdin is not None and self._process.stdout is not None
-        request = pickle.dumps(pickle.dumps((function, args, kwargs)))  # The worker's main thread opens the inner one.
+        request = pickle.dumps((function, args, kwargs))
         try:
-            self._process.stdin.write(request)
-            self._process.stdin.flush()
-            while isinstance(message := pickle.load(self._process.stdout), Event):
-                getattr(self.listener, message.name)(*message.arguments)
-            result, error = message
-        except (EOFError, OSError, pickle.UnpicklingError):
-            raise self._death() from None
-        except BaseException:  # Ctrl-C: its answer would reach the next call.
+            self._send(request)
+            result, error = self._await_reply()
+        except BaseException:  # After Ctrl-C, its answer would reach the next call.
             self.close()
             raise
         if error is not None:
@@ -86,11 +117,10 @@ class Worker:
         self._process.send_signal(number)
 
     def close(self) -> None:
-        self._process.kill()
+        self._kill()
         self._process.wait()
-        for stream in (self._process.stdin, self._process.stdout, self._log):
-            with contextlib.suppress(OSError):
-                stream.close()  # type: ignore[union-attr]
+        with self._lock:
+            self._files.close()
 
     def __enter__(self) -> Self:
         return self
@@ -98,19 +128,68 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _death(self) -> WorkerError:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout=5)
-        status = self._process.returncode
-        self._log.seek(0)
-        last_lines = self._log.read().decode(errors="replace").strip().splitlines()[-5:]
-        self.close()
-        how = (
-            f"was ended by {signal.Signals(-status).name}" if status and status < 0 else f"exited with status {status}"
+    def _start(
+        self, words: list[str], environment: Mapping[str, str | None], pipes: tuple[int, int]
+    ) -> "subprocess.Popen[bytes]":
+        self._log = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        variables = {**os.environ, **_QUIET, "USE_HUB_KERNELS": "0", **environment}
+        return subprocess.Popen(
+            words,
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            pass_fds=pipes,
+            env={name: value for name, value in variables.items() if value is not None},
+            start_new_session=not self._hears_terminal,
         )
-        if status == -9:  # It had no warning, so its last lines are not about its end.
-            return WorkerKilled(f"The worker process {how}. That usually means that this machine ran out of RAM.")
-        return WorkerError("\n".join([f"The worker process {how}.{limit_advice()}", *last_lines]))
+
+    def _kill(self) -> None:
+        self._process.kill()
+
+    def _send(self, message: object) -> None:
+        with self._lock, suppress(OSError):  # The worker has died, which waiting for its reply will show.
+            self._requests.send_bytes(pickle.dumps(message))
+
+    def _await_reply(self) -> tuple[Any, BaseException | None]:
+        while True:
+            try:
+                message = pickle.loads(self._replies.recv_bytes())
+            except (EOFError, OSError):
+                raise self._death() from None
+            if isinstance(message, Notice):
+                self._notices.add(message)
+            elif isinstance(message, _Event):
+                getattr(self.listener, message.name)(*message.arguments)
+            else:
+                return message
+
+    def _death(self) -> WorkerError:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=5)
+        status = self._process.returncode or 0
+        if status - 128 in list(signal.Signals):  # As a supervisor or a shell reports a signal.
+            status = 128 - status
+        if status == _UNSUITABLE_STATUS and Notice.STARTED not in self._notices:
+            return UnsuitableInterpreter(f"{self._interpreter} has no torch, or is older than Python 3.11")
+        how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        if status == -signal.SIGKILL:  # It had no warning, so its last words are not about its end.
+            return WorkerKilled(f"{self.name} {how}. That usually means that this machine ran out of RAM.")
+        return WorkerError(f"{self.name} {how}.{limit_advice()}{self._last_words(status)}")
+
+    def _last_words(self, status: int) -> str:
+        with suppress(ValueError):  # Another thread has closed the worker.
+            self._log.seek(0)
+            return "".join(f"\n{line}" for line in self._log.read().decode(errors="replace").strip().splitlines()[-5:])
+        return ""
+
+
+def _pipe() -> list[int]:
+    """Its ends never take the number of a standard stream, even of one that is closed."""
+    ends = os.pipe()
+    copies = [fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3) for end in ends]
+    for end in ends:
+        os.close(end)
+    return copies
 
 
 _lock = threading.Lock()
@@ -134,18 +213,23 @@ def close_simulator() -> None:
 
 # What follows runs in the worker.
 
-_replies: list[BinaryIO] = []
+stop_requests: "queue.SimpleQueue[Any]" = queue.SimpleQueue()
+"""Why the caller wants the current call to end. See `memfit.process.supervised`."""
+_callers: dict[int, Connection] = {}  # By process id: a forked child must not write to its parent's pipe.
+_replying = threading.RLock()
 
 
-def serve() -> None:
+def serve(requests_pipe: int, replies_pipe: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller gets Ctrl-C too, and ends this process itself.
-    _replies.append(os.fdopen(os.dup(1), "wb"))
-    os.dup2(2, 1)  # Whatever a library prints must not mix with the replies.
+    for pipe in (requests_pipe, replies_pipe):
+        os.set_inheritable(pipe, False)
+    _callers[os.getpid()] = Connection(replies_pipe)
+    _reply(Notice.STARTED)
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    threading.Thread(target=_listen, args=(Connection(requests_pipe), requests), daemon=True).start()
     while True:
         request, modules = requests.get(), len(sys.modules)
-        _send(_answer(request))
+        _reply(_answer(request))
         if len(sys.modules) != modules:  # A model's code is here to stay, and would slow every later collection.
             gc.collect()
             gc.freeze()
@@ -153,12 +237,42 @@ def serve() -> None:
 
 def tell_caller(name: str, *arguments: Any) -> None:
     """In the middle of a call, have the caller's listener run its method `name`."""
-    _send(Event(name, arguments))
+    _reply(_Event(name, arguments))
 
 
-def _send(message: object) -> None:
-    _replies[0].write(pickle.dumps(message))
-    _replies[0].flush()
+def exit_with(outcome: object) -> NoReturn:
+    """End the call with this result or error, from anywhere. No `finally` or bare `except` further up runs on."""
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with suppress(Exception):
+            stream.flush()  # type: ignore[union-attr]
+    _reply((None, outcome) if isinstance(outcome, BaseException) else (outcome, None))
+    os._exit(0)
+
+
+def explained(error: Exception) -> MemfitError:
+    """What the caller should raise for an error here."""
+    known = copy.copy(error) if isinstance(error, MemfitError) else None
+    unexpected = MemfitError(f"memfit failed unexpectedly. {summarise(error)} --debug shows where.")
+    return with_traceback(host_memory_error(error) or known or unexpected, error)
+
+
+def with_traceback(reply: MemfitError, error: BaseException) -> MemfitError:
+    """As a note, which survives pickling."""
+    reply.add_note(f"In the worker process:\n{''.join(traceback.format_exception(error))}")
+    return reply
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Importing torch makes a million objects and no garbage, so the collector need never look at them."""
+    modules = len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) != modules:
+            gc.freeze()
+        gc.enable()
 
 
 def take_signals() -> None:
@@ -167,40 +281,37 @@ def take_signals() -> None:
 
 def be_killed_first() -> None:
     """If RAM runs out, Linux then ends this process and spares the user's others."""
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _listen(requests: "queue.SimpleQueue[bytes]") -> None:
-    """Runs beside the work, so that the worker ends at once when its caller does."""
+def _reply(message: object) -> None:
+    if caller := _callers.get(os.getpid()):
+        data = pickle.dumps(message)
+        with _replying:
+            caller.send_bytes(data)
+
+
+def _listen(pipe: Connection, requests: "queue.SimpleQueue[bytes]") -> None:
+    """Runs beside the work, so that the worker hears a request to stop, and ends at once when its caller does."""
     try:
         while True:
-            requests.put(pickle.load(sys.stdin.buffer))
+            message = pickle.loads(pipe.recv_bytes())
+            if isinstance(message, bytes):  # A call. The main thread unpickles it, since that imports its modules.
+                requests.put(message)
+            else:
+                stop_requests.put(message)
+                _reply(Notice.HEARD_STOP)
     finally:
         os._exit(0)
 
 
 def _answer(request: bytes) -> tuple[Any, MemfitError | None]:
     try:
-        function, args, kwargs = _load(request)
-        if isinstance(function, str):  # TEMP
-            function = _load(pickle.dumps(_LazyFunction(function)))  # TEMP
+        with importing():
+            function, args, kwargs = pickle.loads(request)
+            if isinstance(function, str):  # TEMP
+                function = pickle.loads(pickle.dumps(_LazyFunction(function)))  # TEMP
         return function(*args, **kwargs), None
     except Exception as error:
-        known = isinstance(error, MemfitError)
-        reply = host_memory_error(error) or (
-            copy.copy(error) if known else MemfitError(f"memfit failed unexpectedly. {summarise(error)}")
-        )
-        reply.add_note(f"In the worker process:\n{traceback.format_exc()}")
-        return None, reply  # type: ignore[return-value]
-
-
-def _load(request: bytes) -> Any:
-    modules = len(sys.modules)
-    gc.disable()  # Importing torch makes a million objects and no garbage.
-    try:
-        return pickle.loads(request)
-    finally:
-        if len(sys.modules) != modules:
-            gc.freeze()
-        gc.enable()
+        return None, explained(error)

@@ -9,11 +9,16 @@ from typing import Any, Self
 from memfit.core.device import Device
 from memfit.core.errors import InputError
 from memfit.core.forecast import Forecast
+from memfit.process.lazy import lazy_imports
+
+with lazy_imports():
+    from memfit.scripts.check.lightning import check_fit
+    from memfit.scripts.check.trainer import check_trainer
 
 _LIGHTNING_PACKAGES = "lightning.pytorch", "pytorch_lightning"
 
 
-class Check:
+class _Check:
     def __new__(cls, *_: Any, **__: Any) -> Self:
         bases: list[Any] = [cls, *cls._framework_classes()]
         return object.__new__(_with_bases(*bases))
@@ -38,7 +43,7 @@ class Check:
         raise NotImplementedError
 
 
-class TrainerCheck(Check):
+class TrainerCheck(_Check):
     """For transformers' Trainer: before the first step, `train` raises DoesNotFitError unless the run is worth trying.
 
     >>> Trainer(model, args, train_dataset=data, callbacks=[memfit.TrainerCheck()])  # doctest: +SKIP
@@ -49,10 +54,10 @@ class TrainerCheck(Check):
         return [importlib.import_module("transformers").TrainerCallback]
 
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
-        self.forecast = _load("trainer").check_trainer(_calling_trainer(args), *self.target)
+        self.forecast = check_trainer(_calling_trainer(args), self.target)
 
 
-class LightningCheck(Check):
+class LightningCheck(_Check):
     """For Lightning: before the weights move to the card, `fit` raises DoesNotFitError unless the run is worth trying.
 
     >>> lightning.Trainer(callbacks=[memfit.LightningCheck()])  # doctest: +SKIP
@@ -68,13 +73,10 @@ class LightningCheck(Check):
             raise InputError("LightningCheck needs Lightning. Import it first, or run: pip install lightning") from None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit" and not _load("internals").is_lightning_tuning(trainer):
-            self.forecast = _load("lightning").check_fit(trainer, pl_module, *self.target)
-
-
-def _load(name: str) -> Any:
-    """These import torch."""
-    return importlib.import_module(f"memfit.scripts.check.{name}")
+        # `Tuner` works through a `fit` that it ends before training.
+        is_tuning = any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
+        if stage == "fit" and not is_tuning:
+            self.forecast = check_fit(trainer, pl_module, self.target)
 
 
 @functools.cache

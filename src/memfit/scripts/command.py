@@ -1,19 +1,24 @@
-"""Read the command that follows `--`. Nothing here imports torch."""
+"""The command that follows `--`, and the order to run it. Nothing here imports torch."""
 
+import math
 import os
 import re
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from memfit.core.device import Device
 from memfit.core.errors import InputError
+from memfit.core.plan import Plan
 from memfit.core.secrets import HIDDEN, Secrets
+from memfit.process.supervised import Stop
 
 Target = Literal["file", "module", "code"]
+Steps = int | Literal["all"] | None
 
 _EXAMPLE = "as in: memfit estimate --device t4 -- python train.py"
 _INTERPRETER = re.compile(r"python[\d.]*(\.exe)?", re.IGNORECASE)
@@ -30,14 +35,14 @@ _NO_DEEPSPEED = "deepspeed cannot be simulated: DeepSpeed has kernels and memory
 class Command:
     text: str
     """To be shown, so without its secrets."""
-    interpreter: str
-    may_use_own_interpreter: bool
-    """The user said only `python`, so memfit's own will do if that one has no torch."""
-    interpreter_flags: tuple[str, ...]
-    variables: dict[str, str]
     kind: Target
     target: str
     arguments: tuple[str, ...]
+    variables: dict[str, str] = field(default_factory=dict)
+    interpreter: str = sys.executable
+    interpreter_flags: tuple[str, ...] = ()
+    may_use_own_interpreter: bool = False
+    """The user said only `python`, so memfit's own will do if that one has no torch."""
     secrets: Secrets = field(default_factory=Secrets, compare=False)
 
     @classmethod
@@ -65,7 +70,7 @@ class Command:
         interpreter = _find_interpreter(program)
         flags, kind, target = _read_target(words)
         is_bare = program in ("python", "python3")
-        return cls(text, interpreter, is_bare, flags, variables, kind, target, tuple(words), secrets)
+        return cls(text, kind, target, tuple(words), variables, interpreter, flags, is_bare, secrets)
 
     @property
     def is_console_script(self) -> bool:
@@ -85,10 +90,51 @@ class Command:
         return started
 
 
-def count_cards(cards: int | None, variables: Mapping[str, str]) -> int | None:
-    """Those of a machine's that a command sees. None if nothing says."""
-    shown = len([name for name in variables.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()])
-    return min(filter(None, (cards, shown)), default=None)
+@dataclass(frozen=True)
+class Order:
+    """What a script's process is asked to do."""
+
+    command: Command
+    device: Device
+    steps: Steps = None
+    """None stops once the peak has settled."""
+    grows: bool = False
+    """The card grows in place of raising an OOM error, which finds all that the script needs."""
+    errors_first: int = 0
+    """With `grows`, the OOM errors that are raised all the same."""
+    assumptions: tuple[str, ...] = ()
+    seeks_job: bool = False
+    """Stop as a Trainer begins to train, and answer with its FoundJob."""
+    plan: Plan | None = None
+    """Apply it to a Trainer as that begins to train."""
+    cards: int | None = None
+    """Those of all machines, if the user has said. Once a launcher has been read, those of the first."""
+    processes: int = 1
+    """How many its launcher would start, on all machines."""
+    temporary_folders: tuple[str, ...] = ()
+    """The caller's, to which the script may write. They are removed if the caller is killed."""
+    timeout_seconds: float = math.inf
+    follows_handover: bool = True
+    """If it is a console script that only starts another script, run that one."""
+    stop: Stop | None = None
+    """An earlier process was told to stop. This one answers in its place, before the script's first line."""
+    known_peak_bytes: int = 0
+    """The allocated peak that the earlier process had reported."""
+    stretches: bool = False  # TEMP
+
+    def __post_init__(self) -> None:  # TEMP
+        vars(self)["grows"] = vars(self)["stretches"] = self.grows or self.stretches
+
+    def visible_cards(self, machines: int = 1) -> int | None:
+        """On one machine. None if nothing says."""
+        shown = [name for name in self.command.variables.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
+        return min(filter(None, ((self.cards or 0) // machines, len(shown))), default=None)
+
+    def assuming(self, *assumptions: str) -> "Order":
+        return replace(self, assumptions=(*self.assumptions, *assumptions))
+
+    def with_command(self, **changes: Any) -> "Order":
+        return replace(self, command=replace(self.command, **changes))
 
 
 def starts_python(command: str | Sequence[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Act when the script imports a module. Importing each library up front would be slow, and it may be absent."""
+"""Patch a library when the script imports it. Importing each one up front would be slow, and it may be absent."""
 
 import functools
 import importlib.abc
@@ -7,15 +7,16 @@ import pkgutil
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from memfit.core.patches import full_name, is_at_least, stop_at_moved
+from memfit.core.patches import around, full_name, is_at_least, stop_at_moved
 from memfit.simulator.recorder import is_users_own
 
-_Hook = TypeVar("_Hook", bound=Callable[[Any], None])
+_Hook = TypeVar("_Hook", bound=Callable[..., Any])
 Spec = importlib.machinery.ModuleSpec
 
 
@@ -41,9 +42,7 @@ class _Finder(importlib.abc.MetaPathFinder):
         execute = loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
-            with ExitStack() as stack:
-                if name in self.during:
-                    stack.enter_context(self.during.pop(name)())
+            with self.during.pop(name, nullcontext)():
                 execute(module)
             for hook in self.after.pop(name, ()):
                 _run(hook, module)
@@ -62,10 +61,26 @@ class _Ready(importlib.abc.Loader):
         """It has no code."""
 
 
+@functools.cache
 def _finder() -> _Finder:
-    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())
-    return next(finder for finder in sys.meta_path if isinstance(finder, _Finder))
+    sys.meta_path.insert(0, finder := _Finder())
+    return finder
+
+
+def patch(*targets: str, since: tuple[int, ...] = ()) -> Callable[[_Hook], _Hook]:
+    """`around`, for functions named as "module:Class.method", once their module is imported."""
+
+    def wrap(path: str, wrapper: _Hook, module: ModuleType) -> None:
+        owner, _, name = path.rpartition(".")
+        around(attrgetter(owner)(module) if owner else module, name)(wrapper)
+
+    def register(wrapper: _Hook) -> _Hook:
+        for target in targets:
+            module, _, path = target.partition(":")
+            when_imported(module, since=since)(functools.partial(wrap, path, wrapper))
+        return wrapper
+
+    return register
 
 
 def when_imported(*names: str, since: tuple[int, ...] = ()) -> Callable[[_Hook], _Hook]:
@@ -80,9 +95,9 @@ def when_imported(*names: str, since: tuple[int, ...] = ()) -> Callable[[_Hook],
             if name in sys.modules:
                 _run(hook, sys.modules[name])
                 continue
-            _finder().after[name].append(hook)
-            if "." in name:
+            if "." in name and name not in _finder().after:
                 when_imported(name.partition(".")[0])(functools.partial(_require_module, name, since))
+            _finder().after[name].append(hook)
         return hook
 
     return register

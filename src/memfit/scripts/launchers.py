@@ -1,6 +1,7 @@
-"""Let torchrun or `accelerate launch` read its own command, and stop it before it starts anything.
+"""Find the script that a launcher or a console script would start, and let it start nothing.
 
-What comes back is the order for rank 0: its script, its arguments and its environment.
+torchrun and `accelerate launch` read their own commands. What comes back is the order for rank 0: its script, its
+arguments and its environment.
 """
 
 import argparse
@@ -13,11 +14,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from memfit.core.errors import InputError, MemfitError, summarise
-from memfit.core.patches import answering, around, refusing, replace
+from memfit.core.patches import answering, around, refusing, replace, replacing
 from memfit.core.units import parse_count
-from memfit.scripts.command import ACCELERATE, TORCHRUN, Command, count_cards, starts_python
+from memfit.scripts.command import ACCELERATE, TORCHRUN, Command, Order, starts_python
 from memfit.scripts.imports import when_imported
-from memfit.scripts.launch import Order
 from memfit.scripts.libraries.unsupported import REASONS
 from memfit.simulator.cuda_shim import simulate_cuda
 
@@ -36,7 +36,11 @@ _OTHER_LAUNCHERS = {
 def first_rank(order: Order) -> Order:
     """For `accelerate launch`, the process is of no use afterwards: the script must be the first to import it."""
     try:
-        return _accelerate(order) if order.command.target == ACCELERATE else _torchrun(order)
+        with replacing(argparse.ArgumentParser, error=_complain):
+            if order.command.target == ACCELERATE:
+                return _accelerate(order)
+            launcher = importlib.import_module(order.command.target)
+            return _under_torchrun(order, launcher.parse_args(list(order.command.arguments)))
     except MemfitError:
         raise
     except SystemExit:
@@ -45,41 +49,31 @@ def first_rank(order: Order) -> Order:
         raise InputError(f"The launcher refuses its command. {summarise(error)}") from error
 
 
-def _torchrun(order: Order) -> Order:
-    launcher = importlib.import_module(order.command.target)
-    complain, argparse.ArgumentParser.error = argparse.ArgumentParser.error, _complain  # type: ignore[assignment,method-assign]
-    try:
-        return _under_torchrun(order, launcher.parse_args(list(order.command.arguments)))
-    finally:
-        argparse.ArgumentParser.error = complain  # type: ignore[method-assign]
-
-
 def _complain(_: Any, message: str) -> NoReturn:
     raise InputError(f"The launcher cannot read its command: {message}.")
 
 
 def _accelerate(order: Order) -> Order:
     found: list[Order] = []
-    argparse.ArgumentParser.error = _complain  # type: ignore[assignment,method-assign]
-    cards = count_cards(order.cards, order.command.variables)
+    cards = order.visible_cards()
     with simulate_cuda(order.device, cards or _UNCOUNTED):
         launcher: Any = importlib.import_module(ACCELERATE)
         launcher.logger.disabled = cards is None  # It would print that count.
-        catch_launchers(order, found.append)
+        _catch_launchers(order, found.append)
         arguments = launcher.launch_command_parser().parse_args(list(order.command.arguments))
         arguments.debug = False  # It would print a refusal and exit.
         launcher.launch_command(arguments)
     return found[0]
 
 
-def catch_launchers(order: Order, note: Callable[[Order], None]) -> None:
+def _catch_launchers(order: Order, note: Callable[[Order], None]) -> None:
     """From now on they start nothing, and give `note` the order for rank 0."""
     before = dict(os.environ)
 
     def several(arguments: Any) -> None:
         if "ACCELERATE_USE_MEGATRON_LM" in os.environ:
             raise InputError("memfit cannot simulate Megatron-LM. Use --multi_gpu, or --use_fsdp --fsdp_version 2.")
-        note(_under_torchrun(with_variables(order, before, os.environ), arguments))
+        note(_under_torchrun(_with_variables(order, before, os.environ), arguments))
 
     @when_imported(ACCELERATE)
     def catch_accelerate(launcher: Any) -> None:
@@ -87,7 +81,7 @@ def catch_launchers(order: Order, note: Callable[[Order], None]) -> None:
             if arguments.cpu or arguments.use_cpu or arguments.mpirun_hostfile:
                 raise InputError(_ON_THE_CPU)
             variables = launcher.prepare_simple_launcher_cmd_env(arguments)[1]
-            note(_running(with_variables(order, before, variables), arguments, {}))
+            note(_running(_with_variables(order, before, variables), arguments, {}))
 
         replace(launcher, simple_launcher=alone, check_cuda_p2p_ib_support=answering(True))
         replace(launcher, **{name: refusing(reason) for name, reason in _OTHER_LAUNCHERS.items()})
@@ -97,12 +91,11 @@ def catch_launchers(order: Order, note: Callable[[Order], None]) -> None:
     when_imported(TORCHRUN)(lambda launcher: replace(launcher, run=several))
 
 
-def with_variables(order: Order, before: Mapping[str, str], after: Mapping[str, str]) -> Order:
+def _with_variables(order: Order, before: Mapping[str, str], after: Mapping[str, str]) -> Order:
     """With those that a launcher has set."""
     added = {name: value for name, value in after.items() if before.get(name) != value}
     added.pop("ACCELERATE_CPU_AFFINITY", None)  # It asks the driver where the card is.
-    command = dataclasses.replace(order.command, variables=order.command.variables | added)
-    return dataclasses.replace(order, command=command)
+    return order.with_command(variables=order.command.variables | added)
 
 
 def _under_torchrun(order: Order, arguments: Any) -> Order:
@@ -111,7 +104,7 @@ def _under_torchrun(order: Order, arguments: Any) -> Order:
     machines = _count(fewest, "--nnodes")
     if order.cards and order.cards % machines:
         raise InputError(f"--devices counts the cards of all {machines} machines, and {order.cards} does not divide.")
-    cards = count_cards(order.cards and order.cards // machines, order.command.variables)
+    cards = order.visible_cards(machines)
     local = _processes_per_machine(str(arguments.nproc_per_node), cards, machines)
     variables = {
         **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "TORCHELASTIC_RESTART_COUNT"), 0),
@@ -127,10 +120,9 @@ def _under_torchrun(order: Order, arguments: Any) -> Order:
     }
     if not getattr(arguments, "use_env", True):
         arguments.training_script_args.insert(0, "--local-rank=0")
-    elastic = [f"Of --nnodes {arguments.nnodes}, the fewest machines are taken."] if most not in ("", fewest) else []
-    order = dataclasses.replace(
-        order, cards=cards or local, processes=machines * local, assumptions=(*order.assumptions, *elastic)
-    )
+    if most not in ("", fewest):
+        order = order.assuming(f"Of --nnodes {arguments.nnodes}, the fewest machines are taken.")
+    order = dataclasses.replace(order, cards=cards or local, processes=machines * local)
     return _running(order, arguments, {name: str(value) for name, value in variables.items()})
 
 
@@ -163,12 +155,12 @@ def _running(order: Order, arguments: Any, variables: dict[str, str]) -> Order:
     return dataclasses.replace(order, command=order.command.running(words, variables))
 
 
-# JOINED: Follow a console script that only starts another script, as `trl sft` and `tune run` do.
-#
-# What it would start is noted and skipped. If the console script then ends without using the card, that is run instead.
-
-
 class Handover:
+    """Follows a console script that only starts another script, as `trl sft` and `tune run` do.
+
+    What it would start is noted and skipped. If it then ends without having used the card, that is run instead.
+    """
+
     def __init__(self, order: Order, has_used_card: Callable[[], bool]) -> None:
         self._order = dataclasses.replace(order, follows_handover=False)
         self._has_used_card = has_used_card
@@ -176,7 +168,7 @@ class Handover:
 
     def install(self, end: Callable[[], NoReturn]) -> None:
         self._variables, self._folder = dict(os.environ), Path.cwd()
-        catch_launchers(self._order, self._found.append)
+        _catch_launchers(self._order, self._found.append)
 
         @around(subprocess.Popen, "__init__")
         def start(original: Any, process: Any, args: Any, *options: Any, **named: Any) -> None:
@@ -202,9 +194,8 @@ class Handover:
         targets = [order.command.target for order in self._found]
         if len(targets) > 1:
             raise InputError(f"The command starts several scripts: {', '.join(targets)}. Give one of them after `--`.")
-        (order,) = self._found
-        note = f"The command hands its work to {Path(targets[0]).name}, so that is what memfit ran."
-        return dataclasses.replace(order, assumptions=(*order.assumptions, note))
+        name = Path(targets[0]).name
+        return self._found[0].assuming(f"The command hands its work to {name}, so that is what memfit ran.")
 
     def _note(self, words: Any, variables: Mapping[str, str] | None) -> bool:
         words = os.fsdecode(words) if isinstance(words, (str, bytes, os.PathLike)) else list(map(os.fsdecode, words))
@@ -217,5 +208,5 @@ class Handover:
             started, text=first.text, secrets=first.secrets, variables=first.variables | started.variables
         )
         order = dataclasses.replace(self._order, command=command)
-        self._found.append(with_variables(order, self._variables, os.environ if variables is None else variables))
+        self._found.append(_with_variables(order, self._variables, os.environ if variables is None else variables))
         return True

@@ -1,32 +1,35 @@
-"""Put a plan on a user's own model, and say what only the user's loop can do."""
+"""Apply a plan to a user's own model, or refuse one that does not suit it, and say what only their loop can do."""
 
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers.initialization import no_init_weights
 
 from memfit.core.allocator_settings import SETTINGS_VARIABLES
 from memfit.core.errors import InputError, summarise
-from memfit.core.job import LAYOUT_OPTIONS, TOKEN_TASKS, Job, Recipe, chosen_blocks, reconcile
+from memfit.core.job import LAYOUT_OPTIONS, Job, Recipe, reconcile
+from memfit.core.options import chosen_blocks
 from memfit.core.patches import require
 from memfit.core.plan import Plan, naming_field
 from memfit.core.trainer_options import CHECKPOINTING_SWITCHES, trainer_optim
-from memfit.models.build import build_model
 from memfit.models.config import WEIGHT_DTYPES
+from memfit.models.parts import bare_model, find_blocks
 from memfit.models.quantization import parameter_count
 from memfit.models.sources import ModelSource
+from memfit.parallel.strategy import strategy_of
 from memfit.reports.flags import spell_options
-from memfit.savers import checkpointing, trailing_padding, windowed_attention
-from memfit.savers.forwards import bare_model
+from memfit.savers import checkpointing, windowed_attention
+from memfit.savers.attention_kernel import drop_padding_mask
 from memfit.savers.optimizer_pieces import bare_optimizer
 from memfit.savers.order import apply_savers, check_targets, remove_savers
-from memfit.scripts.check.internals import TRAINER_BATCH
 from memfit.scripts.trainer_job import adapters_of, optimizer_of
+from memfit.tasks.base.resolve import resolve
+from memfit.tasks.base.task import Task, task_of, task_of_model
 from memfit.training.optimizers import IMPL_ARGUMENTS
 
 _TOLERANCE = 0.01
+_SDPA_KERNELS = "sdpa", "flash", "efficient"
 _WITH_IMPLS = "adamw", "adam", "sgd"
 _AUTOCAST_DTYPES = {"amp-bf16": "torch.bfloat16", "amp-fp16": "torch.float16, with a GradScaler"}
 
@@ -35,31 +38,36 @@ def apply_plan(model: Any, plan: Plan, optimizer: Any) -> list[str]:
     """The plan replaces earlier savers. Returns what is left to the caller."""
     check_targets(model, optimizer)
     bare = bare_model(model)
-    check_class(bare, plan)
+    _check_class(bare, plan)
     if differences := "; ".join([*_of_the_model(model, plan), *_of_the_optimizer(optimizer, plan)]):
         raise InputError(
             f"The plan is for another job, and would not hold. Plan again for this one, or: {differences}."
         )
-    check_model(bare, plan)
-    _put_on(model, plan, optimizer)
-    return list(_for_the_loop(plan, optimizer))
+    _check_model(bare, plan)
+    _apply(model, plan, optimizer)
+    return list(_for_the_loop(plan, optimizer, _task(bare, plan.job)))
 
 
-def _put_on(model: Any, plan: Plan, optimizer: Any) -> None:
+def _apply(model: Any, plan: Plan, optimizer: Any) -> None:
     bare = bare_model(model)
     job, recipe = reconcile(plan.job, plan.recipe)
-    check_recipe(bare, recipe)
-    if recipe.attention in ("eager", *SDPA_KERNELS):
+    _check_recipe(bare, recipe)
+    if recipe.attention in ("eager", *_SDPA_KERNELS):
         _set_attention(bare, "eager" if recipe.attention == "eager" else "sdpa")
     remove_savers(model)
     checkpointing.switch_off(bare)
     apply_savers(job, recipe, model=model, optimizer=optimizer)
-    if recipe.attention == "flash" and job.task == "causal-lm":
-        trailing_padding.apply(bare)
+    if recipe.attention == "flash" and (task := _task(bare, job)) and task.is_causal:
+        drop_padding_mask(bare)
     if "use_cache" not in job.set:  # A cache would hold every block's keys and values, as Trainer knows too.
         bare.config.use_cache = bare.config.get_text_config().use_cache = False
     if optimizer is not None and job.optimizer in _WITH_IMPLS and recipe.optimizer_impl:
         _set_impl(bare_optimizer(optimizer), recipe.optimizer_impl)
+
+
+def _task(model: Any, job: Job) -> Task | None:
+    """A plan that was edited by hand may name none."""
+    return task_of(job) if job.task else task_of_model(model)
 
 
 def _set_impl(optimizer: torch.optim.Optimizer, impl: str) -> None:
@@ -78,17 +86,17 @@ def _set_attention(model: Any, name: str) -> None:
         raise InputError(f"recipe.attention: {type(model).__name__} cannot use {name}. {summarise(error)}") from error
 
 
-def put_on_trainer(trainer: Any, plan: Plan) -> None:
+def apply_to_trainer(trainer: Any, plan: Plan) -> None:
     """What `apply` and `training_arguments` would have done, to a trainer that is about to be simulated."""
     args, recipe = trainer.args, plan.recipe
     args.per_device_train_batch_size, args.gradient_accumulation_steps = recipe.batch, recipe.grad_accum
-    require(trainer, TRAINER_BATCH)
-    setattr(trainer, TRAINER_BATCH, recipe.batch)
+    require(trainer, "_train_batch_size")
+    trainer._train_batch_size = recipe.batch
     args.optim = trainer_optim(plan) or args.optim
     for name in CHECKPOINTING_SWITCHES:
         if getattr(args, name, None):
             setattr(args, name, False)
-    _put_on(trainer.model, plan, trainer.create_optimizer() if "optimizer" in recipe.offload else None)
+    _apply(trainer.model, plan, trainer.create_optimizer() if "optimizer" in recipe.offload else None)
 
 
 def _of_the_model(model: Any, plan: Plan) -> Iterator[str]:
@@ -116,7 +124,7 @@ def _of_the_adapters(model: Any, plan: Plan) -> Iterator[str]:
     elif found["lora"] != job.lora:
         yield f"add {wanted}, not of rank {found['lora']}"
     elif found["lora_dropout"] and not job.lora_dropout:
-        yield "give the adapters no dropout, behind which each keeps a copy of its input"
+        yield "set lora_dropout=0, since with dropout each adapter keeps a copy of its input"
     elif abs((trained := _trained(model)) - plan.model.trainable_parameters) > _TOLERANCE * trained:
         # A trainer's own adapters may have a frozen head, or trained biases, for which its plan has been confirmed.
         is_planned_from = all(found[name] == getattr(job, name) for name in ("lora_targets", "lora_extra_modules"))
@@ -131,7 +139,7 @@ def _trained(model: Any) -> int:
 def _of_the_optimizer(optimizer: Any, plan: Plan) -> Iterator[str]:
     job, recipe = plan.job, plan.recipe
     if optimizer is None:
-        offloads = "optimizer" in recipe.offload and recipe.parallel != "fsdp"
+        offloads = "optimizer" in recipe.offload and not strategy_of(recipe).shards_weights
         if wanted := ["offload its state"] * offloads + ["step in backward"] * recipe.step_in_backward:
             yield f"give apply the optimizer too, as optimizer=, so that it can {' and '.join(wanted)}"
         return
@@ -142,7 +150,7 @@ def _of_the_optimizer(optimizer: Any, plan: Plan) -> Iterator[str]:
         yield f"use {job.optimizer} without {' or '.join(extra)}, which adds to its state"
 
 
-def _for_the_loop(plan: Plan, optimizer: Any) -> Iterator[str]:
+def _for_the_loop(plan: Plan, optimizer: Any, task: Task | None) -> Iterator[str]:
     job, recipe = plan.job, plan.recipe
     if optimizer is None:
         arguments = IMPL_ARGUMENTS.get(recipe.optimizer_impl or "", {}) if job.optimizer in _WITH_IMPLS else {}
@@ -162,42 +170,33 @@ def _for_the_loop(plan: Plan, optimizer: Any) -> Iterator[str]:
         yield "not evaluate (--eval-batch plans that)"
     if job.precision in _AUTOCAST_DTYPES:
         yield f"autocast to {_AUTOCAST_DTYPES[job.precision]}"
-    if not job.keep_outputs and recipe.loss != "chunked" and job.task in TOKEN_TASKS:
+    if not job.keep_outputs and recipe.loss != "chunked" and task and task.predicts_tokens:
         yield "keep only the loss of each call, as in model(**batch).loss, since its output holds the logits"
     if recipe.alloc_conf and recipe.alloc_conf not in map(os.environ.get, SETTINGS_VARIABLES):
         yield f"start Python with PYTORCH_ALLOC_CONF={recipe.alloc_conf}"
 
 
-# JOINED: Refuse a plan that does not suit a model, by the field of its file.
-
-SDPA_KERNELS = "sdpa", "flash", "efficient"
-
-
 def check_source(source: ModelSource, job: Job, plan: Plan, overridden: list[str]) -> None:
     """A field that a flag overrides is not the plan's to answer for."""
     own = Recipe(**{name: getattr(plan.recipe, name) for name in {"attention", "checkpoint_blocks"} - set(overridden)})
-    with torch.device("meta"), no_init_weights():
-        model = build_model(source, job, Recipe())[0]
-        check_model(model, plan, job.model)
-        if own.attention in SDPA_KERNELS:
-            with naming_field("recipe.attention"):
-                build_model(source, job, own)
-    check_recipe(model, own)
+    model = resolve(source, job).outline
+    _check_model(model, plan, job.model)
+    if own.attention in _SDPA_KERNELS:
+        with naming_field("recipe.attention"):
+            resolve(source, job, Recipe(batch=1, attention=own.attention))
+    _check_recipe(model, own)
 
 
-def check_recipe(model: Any, recipe: Recipe) -> None:
+def _check_recipe(model: Any, recipe: Recipe) -> None:
     if recipe.attention in ("windowed", "dense"):
         with naming_field("recipe.attention"):
             windowed_attention.check(model, dense=recipe.attention == "dense")
-    if recipe.checkpoint_blocks and (blocks := checkpointing.find_blocks(model)):
+    if recipe.checkpoint_blocks and (blocks := find_blocks(model)):
         with naming_field("recipe.checkpoint_blocks"):
             chosen_blocks(recipe.checkpoint_blocks, len(blocks))
 
 
-# JOINED: Whether a model is the one that a plan was made for.
-
-
-def check_class(model: Any, plan: Plan, name: str = "this model") -> None:
+def _check_class(model: Any, plan: Plan, name: str = "this model") -> None:
     if (planned := plan.model.architecture) not in (each.__name__ for each in type(model).__mro__):
         raise InputError(
             f"model.architecture: the plan is for a {planned}, and {name} is a {type(model).__name__}. "
@@ -205,9 +204,9 @@ def check_class(model: Any, plan: Plan, name: str = "this model") -> None:
         )
 
 
-def check_model(model: Any, plan: Plan, name: str = "this model") -> None:
+def _check_model(model: Any, plan: Plan, name: str = "this model") -> None:
     """With adapters or without, since `train` adds them later."""
-    check_class(model, plan, name)
+    _check_class(model, plan, name)
     planned = plan.model
     count = sum(map(parameter_count, model.parameters()))
     accepted = planned.parameters, planned.parameters - planned.trainable_parameters

@@ -1,91 +1,177 @@
-"""The script's process: put the simulated card and the guards in place, run the script, and answer."""
+"""The script's process: put the simulated card, the guards and the adapters in place, run the script, and answer."""
 
 import atexit
-import contextlib
 import gc
+import io
 import os
-import pickle
 import runpy
 import sys
 import threading
-import traceback
 import types
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from memfit.core.errors import InputError, MemfitError, summarise
-from memfit.core.limits import host_memory_error
-from memfit.process.worker import be_killed_first
-from memfit.scripts.command import ACCELERATE, Command
-from memfit.scripts.launch import ANSWER_FILE, ORDER_FILE, Order
-from memfit.scripts.stopping import Stopper
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-_OLDEST_TORCH = "2.11"
+from memfit.core.errors import DoesNotFitError, InputError, MemfitError, SimulationError
+from memfit.core.forecast import Ending, Forecast
+from memfit.core.patches import around, on_moved
+from memfit.process.lazy import lazy_imports
+from memfit.process.supervised import STOPS, Stopper
+from memfit.process.supervisor import LANDLOCK_VARIABLE
+from memfit.process.worker import be_killed_first, exit_with, explained, tell_caller
+from memfit.scripts import failures, libraries
+from memfit.scripts.command import ACCELERATE, Command, Order
+from memfit.scripts.guards import compiled
+from memfit.scripts.guards.files import FileGuard, describe_guards
+from memfit.scripts.guards.saving import Saves
+from memfit.scripts.imports import patch
+from memfit.scripts.launchers import Handover, first_rank
+from memfit.scripts.outcome import script_forecast
+from memfit.scripts.ranks import World
+from memfit.scripts.watching.source import compile_script
+from memfit.scripts.watching.watcher import Watcher
+from memfit.simulator.cuda_shim import simulate_cuda
+from memfit.simulator.state import Simulation
+
+with lazy_imports():  # These import transformers.
+    from memfit.scripts.plans import apply_to_trainer
+    from memfit.scripts.trainer_job import read_trainer
 
 
-def main(folder: str) -> NoReturn:
-    order: Order = pickle.loads(Path(folder, ORDER_FILE).read_bytes())
-    process_id = os.getpid()
+def run(order: Order, scratch: Path, caches: dict[str, str]) -> NoReturn:
+    """It answers with a Forecast, a FoundJob, an error, or the Order for another process."""
     be_killed_first()
-    stopper = Stopper(Path(folder))
-
-    def answer(result: object) -> NoReturn:
-        """Leaves at once: a `finally` or a bare `except` in the script must not run on after memfit stops it."""
-        if os.getpid() == process_id:
-            Path(folder, "partial").write_bytes(pickle.dumps(result))  # This process may be killed at any moment.
-            Path(folder, "partial").replace(Path(folder, ANSWER_FILE))
-        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-            with contextlib.suppress(Exception):
-                stream.flush()  # type: ignore[union-attr]
-        os._exit(0)
-
-    try:
-        _import_torch()
-        from memfit.scripts.launchers import first_rank
-        from memfit.scripts.session import ScriptSession
-
-        if order.command.has_launcher:
-            launcher, order = order.command, first_rank(order)
-            if launcher.target == ACCELERATE:
-                answer(order)
-            os.environ.update(order.command.variables.items() - launcher.variables.items())
-        ScriptSession(order, Path(folder), stopper, answer).run(lambda: _execute(order.command))
-    except MemfitError as error:
-        answer(error)
-    except Exception as error:
-        answer(unexpected(error))
+    stopper = Stopper(order.stop)
+    if order.command.has_launcher:
+        launcher, order = order.command, first_rank(order)
+        if launcher.target == ACCELERATE:
+            exit_with(order)
+        os.environ.update(order.command.variables.items() - launcher.variables.items())
+    guard = FileGuard(scratch, caches, order.temporary_folders)
+    with simulate_cuda(order.device, order.visible_cards() or 1) as simulation:
+        _Run(order, simulation, guard, stopper).run()
 
 
-def unexpected(error: Exception) -> MemfitError:
-    if refusal := host_memory_error(error):
-        return refusal
-    return with_traceback(f"memfit failed unexpectedly. {summarise(error)} --debug shows where.", error)
+class _Run:
+    def __init__(self, order: Order, simulation: Simulation, guard: FileGuard, stopper: Stopper) -> None:
+        self._order, self._guard, self._stopper = order, guard, stopper
+        self._landlock_version = int(os.environ.pop(LANDLOCK_VARIABLE))
+        self._world = World(simulation, order.processes)
+        self._watcher = Watcher(simulation, order.steps, order.grows, self._conclude)
+        self._watcher.card.errors_first = order.errors_first
+        self._saves = Saves(guard, simulation)
+        self._handover = Handover(order, has_used_card=lambda: bool(simulation.recorder.allocations))
+        self._unsimulated: list[SimulationError] = []
 
+    def run(self) -> NoReturn:
+        on_moved.append(lambda error: self._answer(lambda: error))
+        self._install()
+        with self._watcher.watching():
+            try:
+                self._report_peaks()
+                self._stopper.arm(self._conclude)
+                _execute(self._order.command)
+            except KeyboardInterrupt:
+                self._conclude("interrupted")
+            except BaseException as error:
+                self._conclude(None, None if isinstance(error, SystemExit) and not error.code else error)
+            self._conclude(None)
 
-def with_traceback(message: str, error: BaseException) -> MemfitError:
-    """As a note, which survives the way back to memfit's own process."""
-    reply = MemfitError(message)
-    reply.add_note(f"In the script's process:\n{''.join(traceback.format_exception(error))}")
-    return reply
+    def _install(self) -> None:
+        order, guard, watcher = self._order, self._guard, self._watcher
+        guard.install(model_has_run=lambda: watcher.model_has_run)
+        compiled.install(guard)
+        self._saves.install()
+        self._world.install()
+        libraries.install(libraries.Script(watcher.simulation, watcher, guard, self._saves))
+        if order.command.is_console_script and order.follows_handover:
+            self._handover.install(end=lambda: self._conclude(None))
+        if order.seeks_job or order.plan:
+            patch("transformers.trainer:Trainer.train")(self._train)
 
+        @around(SimulationError, "__init__")
+        def remember(original: Any, error: SimulationError, *args: Any) -> None:
+            original(error, *args)
+            self._unsimulated.append(error)  # The script may swallow it, and skip the work that it stood for.
 
-def _import_torch() -> None:
-    gc.disable()  # Importing torch makes a million objects and no garbage.
-    import torch
+    def _train(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._order.plan is None:
+            self._answer(lambda: read_trainer(trainer))
+        apply_to_trainer(trainer, self._order.plan)
+        return original(trainer, *args, **kwargs)
 
-    gc.freeze()
-    gc.enable()
-    if torch.__version__ < _OLDEST_TORCH:
-        raise InputError(
-            f"{sys.executable} has torch {torch.__version__}, and memfit needs {_OLDEST_TORCH} or later. "
-            "Run there: pip install --upgrade torch"
-        )
+    def _report_peaks(self) -> None:
+        """For the process that answers in this one's place if it has to be killed."""
+        if peak_bytes := self._order.known_peak_bytes:
+            torch.empty(peak_bytes, dtype=torch.uint8, device="cuda")
+
+        def report(*_: Any) -> None:
+            nonlocal peak_bytes
+            if (now_bytes := torch.cuda.max_memory_allocated()) > peak_bytes:
+                tell_caller("note_peak", peak_bytes := now_bytes)
+
+        register_optimizer_step_post_hook(report)
+
+    def _conclude(self, stop: Ending | None, error: BaseException | None = None) -> NoReturn:
+        """`stop` is why memfit stops the script. Without one, the script has ended by itself."""
+        self._answer(lambda: self._result(stop, error))
+
+    def _answer(self, make_result: Callable[[], object]) -> NoReturn:
+        self._stopper.disarm()
+        try:
+            result = make_result()
+            _flush_files()
+            exit_with(result)
+        except Exception as failure:
+            exit_with(failure if isinstance(failure, MemfitError) else explained(failure))
+
+    def _result(self, stop: Ending | None, error: BaseException | None) -> Forecast | Order:
+        if asked := self._stopper.reason:  # Whatever the script has done since may be its answer to the signal.
+            stop, error = asked, None
+        if error is None and stop in (None, "settled"):
+            self._watcher.survive_repeats()
+        self._watcher.close()
+        if isinstance(error, InputError) and self._order.command.is_console_script:  # From its launcher.
+            raise error
+        if not asked and (order := self._handover.next_order(failed=error is not None)):
+            return order
+        if error is not None:
+            failures.print_traceback(error, self._order.command.secrets)
+        _flush_files()
+        self._guard.list_written()
+        forecast = self._forecast(stop, error)
+        if stop is None:
+            atexit._run_exitfuncs()  # Last, because PyTorch's own unregisters the simulator's kernels.
+        return forecast
+
+    def _forecast(self, stop: Ending | None, error: BaseException | None) -> Forecast:
+        watcher, skipped = self._watcher, tuple(self._guard.skipped)
+        if self._unsimulated:
+            caught = "" if error is not None else " The script caught that error, so a forecast would leave work out."
+            raise SimulationError(f"{self._unsimulated[0]}{caught}")
+        if isinstance(error, DoesNotFitError) and error.forecast.device == self._order.device:
+            return error.forecast  # The script's own `memfit.check` has run what the script would have.
+        if error is not None and watcher.fatal_oom is None and not watcher.pacer.skipping:
+            if not (watcher.passes and failures.may_be_refused_write(error)):
+                raise failures.explain(error, watcher, has_skipped_writes=bool(skipped))
+            watcher.simulation.find(failures.after_refused_write(error))
+            error = None
+        if stop not in STOPS:
+            failures.require_use_of_card(watcher, stop)
+        ending = stop or ("settled" if watcher.pacer.has_skipped else "finished")
+        order = self._order.assuming(describe_guards(self._landlock_version))
+        forecast = script_forecast(order, watcher, self._world, ending, error, skipped, self._saves)
+        if forecast.verdict != "does-not-fit" and stop not in STOPS:
+            self._world.require_group()
+        return forecast
 
 
 def _execute(command: Command) -> None:
-    """As the interpreter would, to the end of its threads and exit handlers."""
-    from memfit.scripts.watching.source import compile_script  # Not at the top: it imports torch.
-
+    """As the interpreter would, to the end of its threads."""
     sys.argv = ["-c" if command.kind == "code" else command.target, *command.arguments]
     if not sys.flags.safe_path:
         sys.path.insert(0, str(Path(command.target).resolve().parent if command.kind == "file" else Path.cwd()))
@@ -104,5 +190,9 @@ def _execute(command: Command) -> None:
             thread.join()
 
 
-def run_exit_handlers() -> None:
-    atexit._run_exitfuncs()
+def _flush_files() -> None:
+    """The process exits without closing those that the script has open."""
+    for stream in gc.get_objects():
+        if type(stream) in (io.TextIOWrapper, io.BufferedWriter):
+            with suppress(Exception):
+                stream.flush()

@@ -4,9 +4,10 @@ import copy
 import itertools
 import json
 import re
+import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,20 +15,20 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 from transformers import Trainer
 
-from memfit.core.errors import InputError
-from memfit.core.job import Job, Task
+from memfit.core.errors import InputError, SimulationError
+from memfit.core.job import Job
 from memfit.core.plan import FoundJob
 from memfit.core.trainer_options import OPTIMIZERS
 from memfit.core.units import round_up
 from memfit.models.config import WEIGHT_DTYPES
 from memfit.models.lora import HEAD_NAMES
-from memfit.savers.forwards import bare_model
-from memfit.scripts.check import internals
-from memfit.scripts.check.trainer import refuse_unsupported
+from memfit.models.parts import bare_model
+from memfit.scripts.libraries.unsupported import REASONS, refuse_several_cards
 from memfit.scripts.watching.longest import SCAN_SECONDS, collate, find_longest
-from memfit.tasks.task import task_of_class
+from memfit.tasks.base.task import Task, task_of_model
 
 Options = dict[str, Any]
+Batch = Mapping[str, Any]
 
 _HALF_WEIGHTS = {dtype: precision for precision, dtype in WEIGHT_DTYPES.items()}
 _OWN_OPTIMIZERS = {
@@ -41,20 +42,23 @@ _OWN_OPTIMIZERS = {
 _NOT_THE_MODELS = ("quantization_config", "gradient_checkpointing", "_name_or_path", "dtype")
 _OF_ADAPTERS = re.compile(r"\.(lora_|modules_to_save\.)")
 _BY_FLAGS = "Give the model and its job as flags instead: memfit plan MODEL --seq N --global-batch N."
+_ROWS = 2  # With one, a collator that joins rows would pass for one that pads them.
+# Rows that are packed, or cut, pile up at their limit. So many batches, and such a share of them, show one.
+_BATCHES_AT_LIMIT, _SHARE_AT_LIMIT = 100, 0.05
 
 
 def read_trainer(trainer: Trainer) -> FoundJob:
     refuse_unsupported(trainer)
     model, args = bare_model(trainer.model), trainer.args
-    task = task_of_class(model)
+    task = task_of_model(model)
     if task is None:
-        raise InputError(f"A plan is for one of memfit's six tasks, and a {type(model).__name__} has none of them.")
+        raise InputError(f"A plan is for one of memfit's tasks, and a {type(model).__name__} has none of them.")
     if trainer.train_dataset is None:
         raise InputError(f"The trainer has no train_dataset, so its lengths are unknown. {_BY_FLAGS}")
     evaluates = trainer.eval_dataset is not None and (args.eval_strategy != "no" or args.eval_on_start)
     held_out = trainer.eval_dataset if evaluates else {}
     held_out = list(held_out.values()) if isinstance(held_out, dict) else [held_out]
-    readings = [read_data(trainer, data) for data in (trainer.train_dataset, *held_out)]
+    readings = [_read_data(trainer, data) for data in (trainer.train_dataset, *held_out)]
     batches = [batch for each in readings for batch in each.batches]
     lengths = _lengths(batches, task)
     if "seq" in lengths:
@@ -62,7 +66,7 @@ def read_trainer(trainer: Trainer) -> FoundJob:
     held_out_examples = max((each.examples or 0 for each in readings[1:]), default=0)
     job = Job(
         model.name_or_path or type(model).__name__,
-        task=task,
+        task=task.name,
         max_grad_norm=args.max_grad_norm or 0,
         **lengths,
         **_precision(model, args),
@@ -71,16 +75,35 @@ def read_trainer(trainer: Trainer) -> FoundJob:
         **(_evaluation(trainer, held_out_examples) if evaluates else {}),
     )
     # Images are stacked, and so are of one size.
-    unmeasured: list[str] = [
-        name for name in ("seq", "target_seq") if name in lengths and any(each.doubt for each in readings)
-    ]
-    notes = [*_notes(model), *(each.doubt for each in readings if each.doubt and unmeasured)]
+    unmeasured = [name for name in ("seq", "target_seq") if name in lengths and any(each.doubt for each in readings)]
+    notes = [each.doubt for each in readings if each.doubt and unmeasured]
+    if "flash_attention" in str(model.config._attn_implementation):
+        notes.insert(0, "The plan uses PyTorch's own attention kernels, in place of flash-attn's.")
     if any(each.examples is None for each in readings[1:]) and _keeps_outputs(trainer):
         unmeasured.append("eval_examples")
         notes.append("The evaluation data is a stream of unknown length, whose outputs are kept for compute_metrics.")
     global_batch = args.per_device_train_batch_size * args.gradient_accumulation_steps
-    warnings, peculiarity = tuple(dict.fromkeys(notes)), _peculiarity(trainer) or _other_inputs(batches, task)
-    return FoundJob(job, _config(model), global_batch, warnings, peculiarity, held_out_examples, tuple(unmeasured))
+    warnings, custom = tuple(dict.fromkeys(notes)), _custom_behaviour(trainer) or _other_inputs(batches, task)
+    return FoundJob(job, _config(model), global_batch, warnings, custom, held_out_examples, tuple(unmeasured))
+
+
+def refuse_unsupported(trainer: Trainer) -> None:
+    args = trainer.args
+    uses = {
+        "deepspeed": trainer.is_deepspeed_enabled,
+        "liger_kernel": args.use_liger_kernel,
+        "unsloth": "unsloth" in sys.modules,
+    }
+    for package, is_used in uses.items():
+        if is_used:
+            raise SimulationError(REASONS[package])
+    if trainer.is_fsdp_enabled or args.world_size > 1:
+        kind = "FSDP" if trainer.is_fsdp_enabled else "DDP"
+        refuse_several_cards(f"{kind} over {args.world_size} processes", "Check it in a single process.")
+    if args.n_gpu > 1:
+        refuse_several_cards(f"DataParallel over {args.n_gpu} cards", "Set CUDA_VISIBLE_DEVICES to one of them.")
+    if len(places := set(map(str, (getattr(trainer.model, "hf_device_map", None) or {}).values()))) > 1:
+        refuse_several_cards(f"a device_map over {', '.join(sorted(places))}", 'Load it with device_map={"": 0}.')
 
 
 def _config(model: Any) -> dict[str, Any]:
@@ -92,7 +115,8 @@ def _config(model: Any) -> dict[str, Any]:
     }
 
 
-def _peculiarity(trainer: Trainer) -> str | None:
+def _custom_behaviour(trainer: Trainer) -> str | None:
+    """What a Job cannot describe, so that a plan must be confirmed by simulating the trainer itself."""
     kind, args, model = type(trainer), trainer.args, bare_model(trainer.model)
     has_own_loss = kind.compute_loss is not Trainer.compute_loss or trainer.compute_loss_func is not None
     if has_own_loss or args.label_smoothing_factor:
@@ -112,32 +136,25 @@ def _peculiarity(trainer: Trainer) -> str | None:
     return None
 
 
-def _other_inputs(batches: list[Mapping[str, Any]], task: Task) -> str | None:
+def _other_inputs(batches: list[Batch], task: Task) -> str | None:
     """Images or sound beside the text. A job's own batch has neither."""
-    known = "labels", "attention_mask", *["pixel_values"] * (task == "image-classification")
+    known = "labels", "attention_mask", *task.lengths.values()
     tensors = ((name, value) for batch in batches for name, value in batch.items() if torch.is_tensor(value))
     others = (name for name, value in tensors if name not in known and (value.is_floating_point() or value.dim() > 2))
     return next((f"The trainer's batches hold {name}" for name in others), None)
 
 
-def _notes(model: Any) -> Iterator[str]:
-    if internals.uses_flash_attn(model):
-        yield "The plan uses PyTorch's own attention kernels, in place of flash-attn's."
-
-
-def _lengths(batches: list[Mapping[str, Any]], task: Task) -> Options:
+def _lengths(batches: list[Batch], task: Task) -> Options:
     def longest(name: str) -> int:
         if not all(isinstance(batch, Mapping) and torch.is_tensor(batch.get(name)) for batch in batches):
-            raise InputError(f"The trainer's batches have no {name}, so they are not those of {task}. {_BY_FLAGS}")
+            raise InputError(f"The trainer's batches have no {name}, so they are not those of {task.name}. {_BY_FLAGS}")
         return max(batch[name].shape[-1] for batch in batches)
 
-    if task == "image-classification":
-        return {"image_size": longest("pixel_values")}
-    options: Options = {"seq": longest("input_ids")}
+    options: Options = {name: longest(key) for name, key in task.lengths.items()}
+    if "seq" not in options:
+        return options
     if any(batch["input_ids"].dim() != 2 for batch in batches):
         raise InputError(f"The trainer's input_ids are not one row for each example. {_BY_FLAGS}")
-    if task == "seq2seq":
-        options["target_seq"] = longest("labels")
     if masks := [batch["global_attention_mask"] for batch in batches if "global_attention_mask" in batch]:
         options["global_tokens"] = max(int(mask.sum(-1).max()) for mask in masks)
     return options | {"padding": "padded" if any("attention_mask" in batch for batch in batches) else "none"}
@@ -180,23 +197,18 @@ def _within_block(name: str) -> str:
 
 def _optimizer(trainer: Trainer) -> Options:
     own = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # Accelerate wraps it.
-    if own is not None:
-        return _own_optimizer(own)
-    name = getattr(trainer.args.optim, "value", trainer.args.optim)
-    if trainer.optimizer_cls_and_kwargs is None and name not in OPTIMIZERS:
-        raise InputError(f"The trainer's optimizer is {name}, and a plan covers: {', '.join(OPTIMIZERS)}.")
-    # The name does not say it all: `optim_args` can give SGD a momentum.
-    kind, arguments = trainer.optimizer_cls_and_kwargs or trainer.get_optimizer_cls_and_kwargs(trainer.args)
-    return _own_optimizer(kind([torch.nn.Parameter(torch.empty(0, device="cpu"))], **arguments))
-
-
-def _own_optimizer(optimizer: Any) -> Options:
-    name, arguments = optimizer_of(optimizer)
+    if own is None:
+        optim = getattr(trainer.args.optim, "value", trainer.args.optim)
+        if trainer.optimizer_cls_and_kwargs is None and optim not in OPTIMIZERS:
+            raise InputError(f"The trainer's optimizer is {optim}, and a plan covers: {', '.join(OPTIMIZERS)}.")
+        # The name does not say it all: `optim_args` can give SGD a momentum.
+        kind, arguments = trainer.optimizer_cls_and_kwargs or trainer.get_optimizer_cls_and_kwargs(trainer.args)
+        own = kind([torch.nn.Parameter(torch.empty(0, device="cpu"))], **arguments)
+    name, arguments = optimizer_of(own)
     if name is None:
-        kind = type(optimizer)
         raise InputError(
-            f"The trainer's optimizer is a {kind.__module__}.{kind.__name__}. A plan covers PyTorch's AdamW, Adam and "
-            "SGD, transformers' Adafactor, and bitsandbytes' AdamW in 8 bits and not paged."
+            f"The trainer's optimizer is a {type(own).__module__}.{type(own).__name__}. A plan covers PyTorch's AdamW, "
+            "Adam and SGD, transformers' Adafactor, and bitsandbytes' AdamW in 8 bits and not paged."
         )
     return {"optimizer": name, "optimizer_arg": arguments}
 
@@ -230,17 +242,11 @@ def _keeps_outputs(trainer: Trainer) -> bool:
     return trainer.compute_metrics is not None and not is_reduced and not getattr(args, "predict_with_generate", False)
 
 
-# JOINED: The longest batches of a Trainer's data, through its own collator, and whether longer ones may follow.
-
-Batch = Mapping[str, Any]
-
-_ROWS = 2  # With one, a collator that joins rows would pass for one that pads them.
-# Rows that are packed, or cut, pile up at their limit. So many batches, and such a share of them, show one.
-_BATCHES_AT_LIMIT, _SHARE_AT_LIMIT = 100, 0.05
+# The longest batches of a Trainer's data, through its own collator, and whether longer ones may follow.
 
 
 @dataclass(frozen=True)
-class Reading:
+class _Reading:
     batches: list[Batch]
     examples: int | None
     """None for a stream whose end was not reached."""
@@ -250,29 +256,34 @@ class Reading:
     """The length at which the trainer cuts the rows that were not read."""
 
 
-def read_data(trainer: Trainer, data: Any) -> Reading:
+def _read_data(trainer: Trainer, data: Any) -> _Reading:
     """The run's random state, and its place in a stream, are left as they were."""
     with torch.random.fork_rng(devices=[]):
-        dataset, collator = internals.as_trainer_reads(trainer, data)
+        if type(data).__module__ == "datasets.arrow_dataset":  # Trainer drops the columns that the model does not take.
+            dataset, collator = trainer._remove_unused_columns(data), trainer.data_collator
+        else:
+            dataset, collator = data, trainer._get_collator_with_removed_columns(trainer.data_collator)
         examples = len(dataset) if hasattr(dataset, "__len__") else None
         if isinstance(dataset, IterableDataset):
             try:
                 dataset = copy.deepcopy(dataset)
             except TypeError:  # It holds a generator or an open file, and what is read here is gone.
                 first = _checked(collator(rows := list(itertools.islice(dataset, _ROWS))), len(rows))
-                return Reading([first], examples, "The stream can be read only once, and its first batch is now spent.")
+                return _Reading(
+                    [first], examples, "The stream can be read only once, and memfit has used its first batch."
+                )
             return _scan(trainer, DataLoader(dataset, _ROWS, collate_fn=list), collator, examples, [])
         loader = DataLoader(dataset, _ROWS, sampler=RandomSampler(dataset), collate_fn=collator)
         search = find_longest(loader)
         found = [_checked(collate(loader, rows), len(rows)) for rows in search.batches or [[0, len(dataset) - 1]]]
         if search.scanned >= search.examples and search.examples in (0, examples):
-            return Reading(found, examples)
+            return _Reading(found, examples)
         return _scan(trainer, DataLoader(dataset, _ROWS, shuffle=True, collate_fn=list), collator, examples, found)
 
 
 def _scan(
     trainer: Trainer, groups: Iterable[list[Any]], collator: Any, examples: int | None, found: list[Batch]
-) -> Reading:
+) -> _Reading:
     args, limit, deadline = trainer.args, _limit(trainer.args), time.monotonic() + SCAN_SECONDS
     trained_on = args.max_steps * args.per_device_train_batch_size * args.gradient_accumulation_steps
     longest: dict[str, Batch] = {}
@@ -291,13 +302,13 @@ def _scan(
             enough = max(_BATCHES_AT_LIMIT, _SHARE_AT_LIMIT * number)
             is_cut = all(seen[max(seen)] >= enough for seen in widths.values())
             if limit or is_cut:
-                return Reading([*found, *longest.values()], examples, limit=limit)
+                return _Reading([*found, *longest.values()], examples, limit=limit)
             if is_late:
                 doubt = f"Only {count:,} examples could be read in {SCAN_SECONDS} s, and longer ones may follow."
-                return Reading([*found, *longest.values()], examples, doubt)
+                return _Reading([*found, *longest.values()], examples, doubt)
     if not longest:
         raise InputError("The trainer's data has no batch of tensors, so its lengths are unknown.")
-    return Reading([*found, *longest.values()], count)
+    return _Reading([*found, *longest.values()], count)
 
 
 def _limit(args: Any) -> int:

@@ -5,13 +5,11 @@ import importlib
 import sys
 from typing import Any
 
-from memfit.core.device import Device
 from memfit.core.errors import SimulationError
 from memfit.core.forecast import Forecast
-from memfit.scripts.check import internals, run
-from memfit.scripts.check.cards import Size
-from memfit.scripts.check.subject import Subject, own_callbacks, refuse_several_cards
-from memfit.scripts.libraries.unsupported import REASONS
+from memfit.scripts.check.copying import Subject
+from memfit.scripts.check.simulation import Target, check, own_callbacks
+from memfit.scripts.libraries.unsupported import REASONS, refuse_several_cards
 
 _SETTINGS = """
     accumulate_grad_batches check_val_every_n_epoch gradient_clip_algorithm gradient_clip_val limit_train_batches
@@ -33,16 +31,15 @@ _WAS_FP16 = (
 )
 
 
-def check_fit(
-    trainer: Any, module: Any, device: str | Device | None, memory: Size, host_memory: Size, margin: Size
-) -> Forecast:
+def check_fit(trainer: Any, module: Any, target: Target) -> Forecast:
     """From a callback's `setup`, when the weights are still on the host."""
     strategy = type(trainer.strategy).__name__
     if "DeepSpeed" in strategy:
         raise SimulationError(REASONS["deepspeed"])
     if trainer.world_size > 1:
         refuse_several_cards(f"{strategy} over {trainer.world_size} processes", "Check it with devices=1.")
-    return run.check(_subject(trainer, module, for_card=bool(device or memory)), device, memory, host_memory, margin)
+    device, memory, *_ = target
+    return check(_subject(trainer, module, for_card=bool(device or memory)), target)
 
 
 def _subject(trainer: Any, module: Any, for_card: bool, has_extras: bool = True) -> Subject:
@@ -54,7 +51,9 @@ def _subject(trainer: Any, module: Any, for_card: bool, has_extras: bool = True)
     options = {name: getattr(trainer, name) for name in _SETTINGS.split()} | _precision(trainer, package)
     if options["num_sanity_val_steps"] == float("inf"):
         options["num_sanity_val_steps"] = -1
-    loaders = [None if each in (module, trainer.datamodule) else each for each in internals.lightning_loaders(trainer)]
+    # What `fit` was given for training and validation: loaders, or the module or data module that makes them.
+    sources = [loop._data_source.instance for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop)]
+    loaders = [None if each in (module, trainer.datamodule) else each for each in sources]
     home = trainer.strategy.root_device
     may_be_fp16 = for_card and home.type == "cpu" and trainer.precision == "bf16-mixed"
     options |= {"callbacks": kept, "logger": bool(trainer.loggers)}
@@ -88,10 +87,6 @@ def _fit(package_name: str, options: dict[str, Any], module: Any, loaders: list[
     for owner in [module] if data is None else [module, data]:
         vars(owner)["prepare_data"] = _nothing  # The real run has called it.
     vars(module)["configure_callbacks"] = _nothing
-    trainer = importlib.import_module(package_name).Trainer(
-        accelerator="cuda",
-        devices=1,
-        default_root_dir=output,
-        **options,
-    )
+    package = importlib.import_module(package_name)
+    trainer = package.Trainer(accelerator="cuda", devices=1, default_root_dir=output, **options)
     trainer.fit(module, *loaders, datamodule=data)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import sys
 from typing import Any
 
 import torch
@@ -12,15 +11,12 @@ from transformers import DefaultFlowCallback, Trainer, TrainerControl, TrainerSt
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainerMemoryTracker
 
-from memfit.core.device import Device
-from memfit.core.errors import SimulationError
 from memfit.core.forecast import Forecast
 from memfit.core.patches import require
 from memfit.core.plan import Plan
-from memfit.scripts.check import internals, run
-from memfit.scripts.check.cards import Size
-from memfit.scripts.check.subject import Subject, own_callbacks, refuse_several_cards
-from memfit.scripts.libraries.unsupported import REASONS
+from memfit.scripts.check.copying import Subject, is_compiled
+from memfit.scripts.check.simulation import Target, check, own_callbacks, simulate
+from memfit.scripts.trainer_job import refuse_unsupported
 from memfit.simulator import state
 
 _HARMLESS_ARGUMENTS: dict[str, Any] = {
@@ -33,37 +29,17 @@ _HARMLESS_ARGUMENTS: dict[str, Any] = {
     "load_best_model_at_end": False,
     "enable_jit_checkpoint": False,
 }
-_REBUILT = "accelerator", "gather_function", "callback_handler", "state", "control", internals.TRAINER_MEMORY_TRACKER
+_REBUILT = "accelerator", "gather_function", "callback_handler", "state", "control", "_memory_tracker"
+_ACCELERATE_MARKS = "_original_forward", "_is_accelerate_prepared"
 
 
-def check_trainer(
-    trainer: Trainer, device: str | Device | None, memory: Size, host_memory: Size, margin: Size
-) -> Forecast:
+def check_trainer(trainer: Trainer, target: Target) -> Forecast:
     refuse_unsupported(trainer)
-    return run.check(_subject(trainer), device, memory, host_memory, margin)
+    return check(_subject(trainer), target)
 
 
 def simulate_plan(trainer: Trainer, plan: Plan) -> Forecast:
-    return run.rehearse(dataclasses.replace(_subject(trainer), plan=plan), plan.devices[0], has_own_size=True)
-
-
-def refuse_unsupported(trainer: Trainer) -> None:
-    args = trainer.args
-    uses = {
-        "deepspeed": trainer.is_deepspeed_enabled,
-        "liger_kernel": args.use_liger_kernel,
-        "unsloth": "unsloth" in sys.modules,
-    }
-    for package, is_used in uses.items():
-        if is_used:
-            raise SimulationError(REASONS[package])
-    if trainer.is_fsdp_enabled or args.world_size > 1:
-        kind = "FSDP" if trainer.is_fsdp_enabled else "DDP"
-        refuse_several_cards(f"{kind} over {args.world_size} processes", "Check it in a single process.")
-    if args.n_gpu > 1:
-        refuse_several_cards(f"DataParallel over {args.n_gpu} cards", "Set CUDA_VISIBLE_DEVICES to one of them.")
-    if len(places := set(map(str, (getattr(trainer.model, "hf_device_map", None) or {}).values()))) > 1:
-        refuse_several_cards(f"a device_map over {', '.join(sorted(places))}", 'Load it with device_map={"": 0}.')
+    return simulate(dataclasses.replace(_subject(trainer), plan=plan), plan.devices[0], has_own_size=True)
 
 
 def _subject(trainer: Trainer, has_extras: bool = True) -> Subject:
@@ -72,10 +48,10 @@ def _subject(trainer: Trainer, has_extras: bool = True) -> Subject:
     callbacks = own_callbacks(trainer.callback_handler.callbacks) if has_extras else []
     extras = [type(callback).__name__ for callback in callbacks]
     extras += ["compute_metrics"] * (has_extras and trainer.compute_metrics is not None)
-    prepared = internals.prepared_models(trainer.accelerator)
+    prepared = trainer.accelerator._models
     modules = (module for model in (trainer.model, *prepared) for module in model.modules())
-    edits = {id(module): before for module in modules if (before := internals.unprepared_state(module))}
-    arguments = {name: value for name, value in vars(args).items() if name not in internals.ARGUMENTS_DEVICE_STATE}
+    edits = {id(module): before for module in modules if (before := _unprepared_state(module))}
+    arguments = {name: value for name, value in vars(args).items() if name not in ("_setup_devices", "_n_gpu")}
     edits[id(args)] = arguments | _HARMLESS_ARGUMENTS
     edits[id(trainer)] = _attributes(trainer, has_extras)
     helpers = [model for model in prepared if model is not trainer.model and model is not trainer.model_wrapped]
@@ -99,11 +75,23 @@ def _subject(trainer: Trainer, has_extras: bool = True) -> Subject:
 
 def _attributes(trainer: Trainer, has_metrics: bool) -> dict[str, Any]:
     attributes = vars(trainer) | dict.fromkeys(_REBUILT) | {"model_wrapped": trainer.model}
-    attributes.pop(internals.TRAINER_LOADERS, None)
+    attributes.pop("_eval_dataloaders", None)
     if trainer.is_in_train and attributes.get("neftune_hook_handle"):  # Its hook is on the model already.
         attributes["neftune_noise_alpha"] = None
     if trainer.compute_metrics is not None and not has_metrics:
         attributes["compute_metrics"] = functools.partial(_no_metrics, trainer.args.metric_for_best_model or "loss")
+    return attributes
+
+
+def _unprepared_state(model: torch.nn.Module) -> dict[str, Any] | None:
+    """Its attributes, as they were before Accelerate put autocast around its forward. None if it never did."""
+    if vars(model).keys().isdisjoint(_ACCELERATE_MARKS) or is_compiled(model):
+        return None
+    attributes = {name: value for name, value in vars(model).items() if name not in _ACCELERATE_MARKS}
+    if (forward := vars(model).get("_original_forward")) is not None:
+        attributes["forward"] = forward
+        if getattr(forward, "__func__", None) is type(model).forward:
+            del attributes["forward"]
     return attributes
 
 
@@ -132,13 +120,8 @@ def _train(
     trainer.create_accelerator_and_postprocess()
     for model in helpers:
         trainer.accelerator.prepare_model(model, evaluation_mode=True)
-    trainer.callback_handler = CallbackHandler(
-        [DefaultFlowCallback, *callbacks],
-        trainer.model,
-        trainer.processing_class,
-        trainer.optimizer,
-        trainer.lr_scheduler,
-    )
+    parts = trainer.model, trainer.processing_class, trainer.optimizer, trainer.lr_scheduler
+    trainer.callback_handler = CallbackHandler([DefaultFlowCallback, *callbacks], *parts)
     trainer.state, trainer.control = TrainerState(), TrainerControl()
-    setattr(trainer, internals.TRAINER_MEMORY_TRACKER, TrainerMemoryTracker(skip_memory_metrics=True))
+    trainer._memory_tracker = TrainerMemoryTracker(skip_memory_metrics=True)
     trainer.train()

@@ -1,33 +1,31 @@
 """Compiled libraries and other programs open files themselves, so they are given the overlay's paths."""
 
-import functools
 import multiprocessing.spawn
 import os
 import re
 import subprocess
-from operator import attrgetter
 from typing import Any
 from urllib.parse import quote, unquote
 
 from memfit.core.patches import around
 from memfit.core.units import MIB
 from memfit.scripts.guards.files import FileGuard
-from memfit.scripts.imports import when_imported
+from memfit.scripts.imports import patch
 
-_OPENERS = (  # The module and function; the position and name of the path; the mode, or its default if it comes next.
-    ("h5py", "File.__init__", 1, "name", "r?"),
-    ("pyarrow", "memory_map", 0, "path", "r?"),
-    ("pyarrow", "input_stream", 0, "source", "r"),
-    ("pyarrow", "output_stream", 0, "source", "w"),
-    ("pyarrow.csv", "read_csv", 0, "input_file", "r"),
-    ("pyarrow.csv", "write_csv", 1, "output_file", "w"),
-    ("pyarrow.feather", "read_table", 0, "source", "r"),
-    ("pyarrow.feather", "write_feather", 1, "dest", "w"),
-    ("pyarrow.parquet", "ParquetFile.__init__", 1, "source", "r"),
-    ("pyarrow.parquet", "ParquetWriter.__init__", 1, "where", "w"),
-    ("pyarrow.parquet", "read_table", 0, "source", "r"),
-    ("tokenizers.tokenizers", "Tokenizer.from_file", 0, "path", "r"),
-    ("tokenizers.tokenizers", "Tokenizer.save", 1, "path", "w"),
+_OPENERS = (  # The function; the position and name of the path; the mode, or its default if it comes next.
+    ("h5py:File.__init__", 1, "name", "r?"),
+    ("pyarrow:memory_map", 0, "path", "r?"),
+    ("pyarrow:input_stream", 0, "source", "r"),
+    ("pyarrow:output_stream", 0, "source", "w"),
+    ("pyarrow.csv:read_csv", 0, "input_file", "r"),
+    ("pyarrow.csv:write_csv", 1, "output_file", "w"),
+    ("pyarrow.feather:read_table", 0, "source", "r"),
+    ("pyarrow.feather:write_feather", 1, "dest", "w"),
+    ("pyarrow.parquet:ParquetFile.__init__", 1, "source", "r"),
+    ("pyarrow.parquet:ParquetWriter.__init__", 1, "where", "w"),
+    ("pyarrow.parquet:read_table", 0, "source", "r"),
+    ("tokenizers.tokenizers:Tokenizer.from_file", 0, "path", "r"),
+    ("tokenizers.tokenizers:Tokenizer.save", 1, "path", "w"),
 )
 _MAX_COPIED_DATABASE_BYTES = 512 * MIB  # A larger one is a data set, and is opened for reading only.
 _OFFLINE = "HF_HUB_OFFLINE"  # Another program's hub client has no guard on its methods.
@@ -35,24 +33,14 @@ _ARGUMENTS_OF_POPEN = "bufsize executable stdin stdout stderr preexec_fn close_f
 
 
 def install(guard: FileGuard) -> None:
-    for module, *opener in _OPENERS:
-        when_imported(module)(functools.partial(_redirect, guard, *opener))  # type: ignore[arg-type]
-    when_imported("sqlite3")(functools.partial(_redirect_sqlite, guard))
+    for opener in _OPENERS:
+        _redirect(guard, *opener)
+    _redirect_sqlite(guard)
     _redirect_programs(guard)
 
-    @when_imported("transformers.utils.hub")
-    def follow_downloads(module: Any) -> None:
-        @around(module, "cached_files")
-        def find(original: Any, *args: Any, **kwargs: Any) -> Any:
-            """A `cache_dir` of the script's own is in the overlay, and tokenizers reads from it in Rust."""
-            files = original(*args, **kwargs)
-            return files and [file and os.fspath(guard.readable(file)) for file in files]
 
-
-def _redirect(guard: FileGuard, function: str, position: int, keyword: str, mode: str, module: Any) -> None:
-    owner, _, name = function.rpartition(".")
-
-    @around(attrgetter(owner)(module) if owner else module, name)
+def _redirect(guard: FileGuard, function: str, position: int, keyword: str, mode: str) -> None:
+    @patch(function)
     def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         path, *later = args[position:] or [kwargs.get(keyword)]
         if not isinstance(path, (str, os.PathLike)) or "://" in os.fspath(path):
@@ -65,9 +53,8 @@ def _redirect(guard: FileGuard, function: str, position: int, keyword: str, mode
         return original(*args, **kwargs | {keyword: place})
 
 
-def _redirect_sqlite(guard: FileGuard, module: Any) -> None:
-    @around(module, "connect")
-    @around(module.dbapi2, "connect")
+def _redirect_sqlite(guard: FileGuard) -> None:
+    @patch("sqlite3:connect", "sqlite3:dbapi2.connect")
     def connect(original: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
         path, query = os.fsdecode(database), ""
         if kwargs.get("uri") and path.startswith("file:"):

@@ -1,7 +1,7 @@
 """Python's file functions see the overlay, so every write goes to scratch, from where the script can read it back.
 
 The script also works in the overlay's copy of its folder, which serves compiled code that is given a relative path.
-What escapes both is refused by Landlock: see script/supervisor.py.
+What escapes both is refused by Landlock: see `memfit.process.supervisor`.
 """
 
 import builtins
@@ -21,7 +21,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from memfit.core.patches import around
+from memfit.core.patches import around, replace
 from memfit.scripts.guards.overlay import Entry, Overlay, is_the_kernels, is_within
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_CREAT
@@ -33,38 +33,43 @@ _SETTERS = "chmod", "chown", "utime", *("setxattr", "removexattr") * _XATTRS
 _NEVER_FOLLOW = "lstat", "readlink", "lchown", "mkdir", "mkfifo", "mknod", "remove", "unlink", "rmdir", "rmtree"
 
 
+class _ThreadState(threading.local):
+    is_unguarded = False
+
+
 class FileGuard:
     def __init__(self, scratch: Path, caches: Mapping[str, str], own_folders: Sequence[str] = ()) -> None:
-        self.withheld: dict[str, None] = {}
+        self.skipped: dict[str, None] = {}
+        """What the script asked for that was not really written, uploaded or downloaded."""
         self._scratch, self._caches, self._start = scratch.resolve(), caches, os.getcwd()
         self._own_folders = [os.path.realpath(folder) for folder in (str(scratch), *own_folders)]
         self._overlay = Overlay(str(self._scratch / "files"))
         self._diverted: set[str] = set()
-        self._thread = threading.local()
+        self._thread = _ThreadState()
         self._model_has_run: Callable[[], bool] = lambda: False
 
-    def withhold(self, action: str, target: object = None) -> None:
+    def note_skipped(self, action: str, target: object = None) -> None:
         name = os.fsdecode(target) if isinstance(target, (str, bytes, os.PathLike)) else ""
         if name and self.is_scratch(name):  # It was listed when it was sent there.
             return
-        self.withheld[f"{action} {name.removeprefix(self._start + '/')}".strip()] = None
+        self.skipped[f"{action} {name.removeprefix(self._start + '/')}".strip()] = None
 
     def list_written(self) -> None:
         """From what is in the overlay, so whoever wrote it."""
-        with self.unguarded():
+        with self._unguarded():
             for name in self._overlay.written():
                 if not name.endswith(".lock") and not any(is_within(name, each) for each in self._diverted):
-                    self.withhold("writing", name)
+                    self.note_skipped("writing", name)
 
     def divert(self, path: Any) -> Path:
         """The scratch file or folder that stands for a path. The caller lists what it saves there."""
-        with self.unguarded():
+        with self._unguarded():
             entry = self._overlay.find(os.fsdecode(path))
         if self._is_ours(entry.name):
             return Path(entry.name)
         os.makedirs(os.path.dirname(entry.name), exist_ok=True)
         self._diverted.add(entry.name)
-        with self.unguarded():
+        with self._unguarded():
             is_folder = os.path.isdir(entry.place)
             return Path(self._overlay.own_folder(entry.name) if is_folder else self._overlay.own_entry(entry))
 
@@ -78,7 +83,7 @@ class FileGuard:
 
     def readable(self, path: Any) -> Any:
         """For compiled code: where it finds what the script has written there. Otherwise the very same object."""
-        with self.unguarded():
+        with self._unguarded():
             if (entry := self._entry(path)) is None or not os.path.exists(entry.place) or self.is_scratch(path):
                 return path
             if os.path.isdir(entry.place) and os.path.isdir(entry.name):
@@ -90,15 +95,14 @@ class FileGuard:
 
     def writable(self, path: Any, keeps_content: bool) -> Any:
         """For compiled code: what it may write to in the place of a path."""
-        with self.unguarded():
+        with self._unguarded():
             entry = self._entry(path)
             return path if entry is None or self._is_open(entry) else self._overlay.own_file(entry, keeps_content)
 
     @contextmanager
-    def unguarded(self) -> Iterator[None]:
+    def _unguarded(self) -> Iterator[None]:
         """This thread sees the real file system."""
-        before = vars(self._thread).get("is_unguarded")
-        self._thread.is_unguarded = True
+        before, self._thread.is_unguarded = self._thread.is_unguarded, True
         try:
             yield
         finally:
@@ -114,7 +118,8 @@ class FileGuard:
         self._guard_removals()
         for functions in sets:  # shutil looks there for what it is about to call.
             functions.update([getattr(os, function.__name__) for function in functions])
-        vars(tarfile)["bltn_open"] = vars(bz2)["_builtin_open"] = builtins.open  # They kept the originals.
+        replace(tarfile, bltn_open=builtins.open)  # These two kept the original.
+        replace(bz2, _builtin_open=builtins.open)
         importlib.reload(tempfile)
 
     def _around(self, owner: Any, *names: str) -> Callable[[Callable[..., Any]], None]:
@@ -123,11 +128,11 @@ class FileGuard:
         def install(wrapper: Callable[..., Any]) -> None:
             @around(owner, *names)
             def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-                if vars(self._thread).get("is_unguarded"):
+                if self._thread.is_unguarded:
                     return original(*args, **kwargs)
                 path, *rest = args or [kwargs.pop("path", ".")]
                 follow = original.__name__ not in _NEVER_FOLLOW and kwargs.get("follow_symlinks", True)
-                with self.unguarded():
+                with self._unguarded():
                     entry = self._entry(path, follow, kwargs.get("dir_fd"))
                     if entry is None or self._is_open(entry):
                         return original(path if entry is None else _as_given(entry, path), *rest, **kwargs)
@@ -148,9 +153,9 @@ class FileGuard:
 
         @around(os, "scandir")
         def scan(original: Any, path: Any = ".") -> Any:
-            if vars(self._thread).get("is_unguarded"):
+            if self._thread.is_unguarded:
                 return original(path)
-            with self.unguarded():
+            with self._unguarded():
                 entry = self._entry(path)
                 is_real = entry is None or (entry.place == entry.name and os.path.exists(path))
             return original(path) if is_real else _Scan(os.fspath(path))
@@ -167,7 +172,7 @@ class FileGuard:
         def find_module(original: Any, finder: type, name: str, path: Any = None, target: Any = None) -> Any:
             if (spec := original(finder, name, path, target)) is not None:
                 return spec
-            with self.unguarded():  # The script may have written the module.
+            with self._unguarded():  # The script may have written the module.
                 entries = filter(None, map(self._entry, sys.path if path is None else path))
                 places = [entry.place for entry in entries if overlay.holds(entry)]
             return original(finder, name, places, target) if places else None
@@ -197,7 +202,7 @@ class FileGuard:
         def set_metadata(original: Any, entry: Entry, _: Any, /, *args: Any, **kwargs: Any) -> None:
             if overlay.holds(entry) or not os.path.lexists(entry.place):
                 return original(entry.place, *args, **kwargs)
-            return self.withhold(f"{original.__name__} of", entry.name)
+            return self.note_skipped(f"{original.__name__} of", entry.name)
 
         @self._around(os, "mkdir", "mkfifo", "mknod")
         def make(original: Any, entry: Entry, _: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -207,9 +212,9 @@ class FileGuard:
 
         @around(os, "symlink")
         def make_link(original: Any, src: Any, dst: Any, *args: Any, dir_fd: Any = None, **kwargs: Any) -> None:
-            if vars(self._thread).get("is_unguarded"):
+            if self._thread.is_unguarded:
                 return original(src, dst, *args, dir_fd=dir_fd, **kwargs)
-            with self.unguarded():
+            with self._unguarded():
                 entry = self._entry(dst, False, dir_fd)
                 return original(src, self._own_entry(entry) if entry else dst, *args, dir_fd=dir_fd, **kwargs)
 
@@ -229,9 +234,9 @@ class FileGuard:
 
         @around(os, "rename", "replace", "link")
         def move(original: Any, src: Any, dst: Any, **kwargs: Any) -> None:
-            if vars(self._thread).get("is_unguarded"):
+            if self._thread.is_unguarded:
                 return original(src, dst, **kwargs)
-            with self.unguarded():
+            with self._unguarded():
                 source = self._entry(src, False, kwargs.get("src_dir_fd"))
                 target = self._entry(dst, False, kwargs.get("dst_dir_fd"))
                 if source is None or target is None or (self._is_open(source) and self._is_open(target)):
@@ -257,7 +262,7 @@ class FileGuard:
     def _hide(self, entry: Entry, action: str) -> None:
         if os.path.lexists(entry.name):
             self._overlay.hide(entry.name)
-            self.withhold(action, entry.name)
+            self.note_skipped(action, entry.name)
 
     def _own_entry(self, entry: Entry) -> str:
         return entry.place if self._is_open(entry) else self._overlay.own_entry(entry)

@@ -1,40 +1,146 @@
-"""`torch.save` and safetensors write no weights, and loading reads none.
+"""PyTorch's saves write no weights, and its loads read none. A script can still load what it has saved.
 
-A save leaves an outline in the scratch folder, with shapes in place of simulated tensors, so that a script
-can load its best checkpoint again.
+`torch.save` leaves an outline in the scratch folder: a pickle with shapes in place of simulated tensors.
+`torch.distributed.checkpoint` writes nothing, and what is not a tensor is remembered here.
 """
 
+import contextlib
 import copy
+import dataclasses
 import io
+import mmap
 import os
 import pickle
+import re
 import weakref
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
+from memfit.core.limits import limit_bytes
 from memfit.core.patches import around
+from memfit.core.units import MIB
 from memfit.scripts.guards.files import FileGuard
-from memfit.scripts.imports import when_imported
-from memfit.scripts.ranks import DCP_GATHER, DCP_LOAD, DCP_SAVE
+from memfit.scripts.imports import patch
 from memfit.simulator.host import MIN_UNMATERIALISED_BYTES, HostMemory
 from memfit.simulator.internals import local
 from memfit.simulator.state import Simulation
 
 OUTLINE_MARK = b"memfit: no weights\n"
+LARGE_FILE_BYTES = 64 * MIB
+"""A smaller file may hold data, whose values matter."""
+
 _WEIGHT_NAMES = "weight", "bias", "exp_avg", "exp_avg_sq", "momentum_buffer", "_proj"
-Place = Callable[[str], Any]
+_PICKLED_WEIGHT = re.compile(rb"[.\x00]weight")
+_SHARDED = "torch.distributed.checkpoint"
+_MAX_READ_ELEMENTS = 2**14  # Counters and random states are read. They decide what a script does next.
+
+_Place = Callable[[str], Any]
 
 
-@dataclass
 class Saves:
-    peak_host_bytes: int = 0
-    """The most that a real save would bring to the host at once."""
+    def __init__(self, guard: FileGuard, simulation: Simulation) -> None:
+        self.peak_host_bytes = 0
+        """The most that a real save would bring to the host at once."""
+        self._guard, self._simulation, self._host = guard, simulation, simulation.host
+        self._sharded: dict[Path, dict[Any, Any]] = {}
+        self._gathered: list[tuple[weakref.ref[torch.Tensor], int]] = []
+
+    def install(self) -> None:
+        patch("torch:save", "torch.serialization:save")(self._save)
+        around(torch, "load")(self._load)
+        around(torch.UntypedStorage, "from_file")(self._map_file)
+        patch(f"{_SHARDED}.state_dict_saver:_save_state_dict")(self._save_shards)
+        patch(f"{_SHARDED}.state_dict_saver:async_save")(_save_shards_at_once)
+        patch(f"{_SHARDED}.state_dict_loader:_load_state_dict")(self._load_shards)
+        patch(f"{_SHARDED}.filesystem:FileSystemReader.read_data")(_read_no_weights)
+        patch(f"{_SHARDED}.state_dict:_maybe_full_or_cpu_state_dict")(self._gather)
+
+    def write(self, action: str, value: Any, file: Any, at_once: Callable[[list[int]], int]) -> None:
+        """Of the tensors' sizes, `at_once` says how much the real function holds on the host."""
+        if isinstance(file, (str, os.PathLike)):
+            self._guard.note_skipped(action, file)
+            with self._guard.divert(file).open("wb") as scratch:
+                return self.write(action, value, scratch, at_once)
+        writer = _OutlineWriter(file, self._host)
+        writer.dump(value)
+        return self._note_held(at_once([0, *writer.sizes_bytes]))
+
+    def _note_held(self, size_bytes: int) -> None:
+        self.peak_host_bytes = max(self.peak_host_bytes, size_bytes)
+
+    def _save(self, original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(f, io.BytesIO) and torch.is_storage(obj):  # That is how any tensor is pickled.
+            return original(obj, f, *args, **kwargs)
+        return self.write("torch.save to", obj, f, max)
+
+    def _load(self, original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        place, is_path = _placing(map_location), isinstance(f, (str, os.PathLike))
+        with Path(f).open("rb") if is_path else contextlib.nullcontext(f) as file:
+            start = file.tell()
+            if file.read(len(OUTLINE_MARK)) == OUTLINE_MARK:
+                return _OutlineReader(file, self._host, place).load()
+            file.seek(start)
+        places: dict[int, Any] = {}
+
+        def note_place(storage: Any, saved_on: str) -> Any:
+            places[storage.data_ptr()] = place(saved_on)
+            return storage
+
+        if is_path and zipfile.is_zipfile(f):
+            f, kwargs["mmap"] = self._guard.readable(f), True
+        loaded = original(f, note_place, *args, **kwargs)
+        return _placed(loaded, "", self._host, lambda tensor: places.get(tensor.untyped_storage().data_ptr(), "cpu"))
+
+    def _map_file(self, original: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        """`torch.load` maps a whole file, which a limit on memory would count."""
+        if (limit_bytes("-v") or limit_bytes("-d")) and _is_large_checkpoint(Path(filename)):
+            return _UnmappedCheckpoint(self._simulation, Path(filename))
+        return original(filename, *args, **kwargs)
+
+    def _save_shards(self, _: Any, state_dict: Any, storage_writer: Any, *__: Any, **___: Any) -> Any:
+        from torch.distributed.checkpoint import Metadata
+
+        folder = _folder(storage_writer)
+        self._guard.note_skipped("torch.distributed.checkpoint to", folder)
+        if folder and "://" not in folder:  # The script may put files of its own there.
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            self._guard.divert(folder).mkdir(parents=True, exist_ok=True)
+        self._sharded[Path(folder).resolve()] = _without_tensors(state_dict)
+        shards_bytes = sum(local(tensor).nbytes for tensor in _tensors(state_dict) if tensor.is_cuda)
+        self._note_held(shards_bytes * torch.cuda.device_count())
+        return Metadata({})
+
+    def _load_shards(self, original: Any, state_dict: Any, storage_reader: Any, *args: Any, **kwargs: Any) -> None:
+        if (values := self._sharded.get(Path(_folder(storage_reader)).resolve())) is not None:
+            return _restore(state_dict, values)
+        return original(state_dict, storage_reader, *args, **kwargs)
+
+    def _gather(self, original: Any, state_dict: Any, info: Any) -> Any:
+        """Only the first rank gets a whole state dict, so it is part of the save, and not of what every rank holds."""
+        host = self._host
+        peak_bytes, gathered = host.peak_bytes, original(state_dict, info)
+        if info.full_state_dict and info.cpu_offload:
+            own = set(map(id, _tensors(state_dict)))
+            new = [(weakref.ref(each), host.stop_counting(each)) for each in _tensors(gathered) if id(each) not in own]
+            self._gathered = [(tensor, size) for tensor, size in (*self._gathered, *new) if tensor() is not None]
+            host.peak_bytes = peak_bytes
+            self._note_held(sum(size_bytes for _, size_bytes in self._gathered))
+        return gathered
+
+
+def mapped_bytes(file: IO[bytes], start: int, end: int) -> torch.Tensor:
+    """A small part of a file is copied, since each mapping holds a descriptor."""
+    if start == end:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    skipped = start % mmap.ALLOCATIONGRANULARITY
+    pages = mmap.mmap(file.fileno(), end - start + skipped, access=mmap.ACCESS_COPY, offset=start - skipped)
+    data = torch.frombuffer(pages, dtype=torch.uint8, offset=skipped)
+    return data.clone() if end - start < 16 * MIB else data
 
 
 class _OutlineWriter(pickle.Pickler):
@@ -55,7 +161,7 @@ class _OutlineWriter(pickle.Pickler):
 
 
 class _OutlineReader(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], host: HostMemory, place: Place) -> None:
+    def __init__(self, file: IO[bytes], host: HostMemory, place: _Place) -> None:
         super().__init__(file)
         self._host, self._place = host, place
         self._made: dict[Any, torch.Tensor] = {}
@@ -63,73 +169,36 @@ class _OutlineReader(pickle.Unpickler):
     def persistent_load(self, outline: Any) -> torch.Tensor:
         _, shape, dtype, device, is_weight, requires_grad = outline
         if outline not in self._made:
-            tensor = self._host.unmaterialised_like(torch.empty(shape, dtype=dtype, device="meta")).to(
-                self._place(device)
-            )
+            meta = torch.empty(shape, dtype=dtype, device="meta")
+            tensor = self._host.unmaterialised_like(meta).to(self._place(device))
             self._made[outline] = torch.nn.Parameter(tensor, requires_grad) if is_weight else tensor
         return self._made[outline]
 
 
-def install(guard: FileGuard, simulation: Simulation) -> Saves:
-    saves, host = Saves(), simulation.host
+class _UnmappedCheckpoint:
+    """`torch.load` cuts each of a checkpoint's storages from this. Small ones hold counters and random states."""
 
-    def write(action: str, value: Any, file: Any, at_once: Callable[[list[int]], int]) -> None:
-        if isinstance(file, (str, os.PathLike)):
-            guard.withhold(action, file)
-            with guard.divert(file).open("wb") as scratch:
-                return write(action, value, scratch, at_once)
-        writer = _OutlineWriter(file, host)
-        writer.dump(value)
-        saves.peak_host_bytes = max(saves.peak_host_bytes, at_once([0, *writer.sizes_bytes]))
-        return None
+    def __init__(self, simulation: Simulation, path: Path) -> None:
+        self._simulation, self._path = simulation, path
+        simulation.guess(f"Under this limit on memory, all tensors of 1 MiB or more in {path.name} read as zeros.")
 
-    def read_outline(file: Any, place: Place) -> tuple[Any] | None:
-        if isinstance(file, (str, os.PathLike)):
-            with Path(file).open("rb") as opened:
-                return read_outline(opened, place)
-        start = file.tell()
-        if file.read(len(OUTLINE_MARK)) == OUTLINE_MARK:
-            return (_OutlineReader(file, host, place).load(),)
-        file.seek(start)
-        return None
-
-    @around(torch, "save")
-    @around(torch.serialization, "save")
-    def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        if isinstance(f, io.BytesIO) and torch.is_storage(obj):  # That is how any tensor is pickled.
-            return original(obj, f, *args, **kwargs)
-        return write("torch.save to", obj, f, max)
-
-    @around(torch, "load")
-    def load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-        place = _placing(map_location)
-        if outline := read_outline(f, place):
-            return outline[0]
-        places: dict[int, Any] = {}
-
-        def note_place(storage: Any, saved_on: str) -> Any:
-            places[storage.data_ptr()] = place(saved_on)
-            return storage
-
-        if isinstance(f, (str, os.PathLike)) and zipfile.is_zipfile(f):
-            f, kwargs["mmap"] = guard.readable(f), True
-        loaded = original(f, note_place, *args, **kwargs)
-        return _placed(loaded, "", host, lambda tensor: places.get(tensor.untyped_storage().data_ptr(), "cpu"))
-
-    @when_imported("safetensors.torch")
-    def guard_safetensors(module: Any) -> None:
-        @around(module, "save_file")
-        def save_file(_: Any, tensors: Any, filename: Any, *__: Any, **___: Any) -> None:
-            write("safetensors to", tensors, filename, sum)
-
-        @around(module, "save_model")
-        def save_model(_: Any, model: Any, filename: Any, *__: Any, **___: Any) -> None:
-            write("safetensors to", model.state_dict(), filename, sum)
-
-    return saves
+    def __getitem__(self, span: slice) -> torch.UntypedStorage:
+        if (size_bytes := span.stop - span.start) >= MIB:
+            outline = torch.empty(size_bytes, dtype=torch.uint8, device="meta")
+            return self._simulation.host.unmaterialised_like(outline).untyped_storage()
+        with self._path.open("rb") as file:
+            return mapped_bytes(file, span.start, span.stop).untyped_storage()
 
 
-def _placing(map_location: Any) -> Place:
+def _is_large_checkpoint(path: Path) -> bool:
+    if not zipfile.is_zipfile(path) or path.stat().st_size < LARGE_FILE_BYTES:
+        return False
+    with zipfile.ZipFile(path) as archive:
+        pickles = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+        return any(_PICKLED_WEIGHT.search(archive.read(name)) for name in pickles)
+
+
+def _placing(map_location: Any) -> _Place:
     if isinstance(map_location, Mapping):
         return lambda saved_on: map_location.get(saved_on, saved_on)
     if callable(map_location):  # Nearly always `lambda storage, location: storage`.
@@ -138,7 +207,7 @@ def _placing(map_location: Any) -> Place:
 
 
 def _placed(value: Any, name: Any, host: HostMemory, place: Callable[[torch.Tensor], Any]) -> Any:
-    """A mapped file's weights become hollow, so that they are never read, and go where a real load puts them."""
+    """A mapped file's weights become unmaterialised, so they are never read, and go where a real load puts them."""
     if isinstance(value, torch.nn.Module):
         first = next(value.parameters(), None)
         return value if first is None else value.to(place(first))
@@ -154,73 +223,21 @@ def _placed(value: Any, name: Any, host: HostMemory, place: Callable[[torch.Tens
     return value
 
 
-# JOINED: `torch.distributed.checkpoint` writes nothing, and reads no weights. A script can still load what it saved.
+def _save_shards_at_once(_: Any, state_dict: Any, **options: Any) -> Any:
+    from torch.distributed.checkpoint import save
 
-_MAX_READ_ELEMENTS = 2**14  # Counters and random states are read. They decide what a script does next.
-
-
-def install_sharded(guard: FileGuard, saves: Saves, host: HostMemory) -> None:
-    _count_whole_state_dicts(saves, host)
-    saved: dict[Path, dict[Any, Any]] = {}
-
-    @when_imported(DCP_SAVE[0])
-    def guard_saving(module: Any) -> None:
-        @around(module, DCP_SAVE[1])
-        def save(_: Any, state_dict: Any, storage_writer: Any, *__: Any, **___: Any) -> Any:
-            folder = _folder(storage_writer)
-            guard.withhold("torch.distributed.checkpoint to", folder)
-            if folder and "://" not in folder:  # The script may put files of its own there.
-                Path(folder).mkdir(parents=True, exist_ok=True)
-                guard.divert(folder).mkdir(parents=True, exist_ok=True)
-            saved[Path(folder).resolve()] = _without_tensors(state_dict)
-            shards_bytes = sum(local(tensor).nbytes for tensor in _tensors(state_dict) if tensor.is_cuda)
-            saves.peak_host_bytes = max(saves.peak_host_bytes, shards_bytes * torch.cuda.device_count())
-            return module.Metadata({})
-
-        @around(module, "async_save")
-        def save_at_once(_: Any, state_dict: Any, **options: Any) -> Any:
-            names = "checkpoint_id", "storage_writer"
-            done: Any = Future()
-            done.set_result(module.save(state_dict, **{name: options.get(name) for name in names}))
-            done.staging_completion = done.upload_completion = done
-            return done
-
-    @when_imported(DCP_LOAD[0])
-    def guard_loading(module: Any) -> None:
-        @around(module, DCP_LOAD[1])
-        def load(original: Any, state_dict: Any, storage_reader: Any, *args: Any, **kwargs: Any) -> None:
-            if (values := saved.get(Path(_folder(storage_reader)).resolve())) is not None:
-                return _restore(state_dict, values)
-            return original(state_dict, storage_reader, *args, **kwargs)
-
-    @when_imported("torch.distributed.checkpoint.filesystem")
-    def read_no_weights(module: Any) -> None:
-        @around(module.FileSystemReader, "read_data")
-        def read(original: Any, reader: Any, plan: Any, planner: Any) -> Any:
-            def is_weight(item: Any) -> bool:
-                return item.lengths.numel() > _MAX_READ_ELEMENTS and planner.resolve_tensor(item).is_floating_point()
-
-            return original(reader, replace(plan, items=[item for item in plan.items if not is_weight(item)]), planner)
+    done: Any = Future()
+    done.set_result(save(state_dict, **{name: options.get(name) for name in ("checkpoint_id", "storage_writer")}))
+    done.staging_completion = done.upload_completion = done
+    return done
 
 
-def _count_whole_state_dicts(saves: Saves, host: HostMemory) -> None:
-    """Only the first rank gets one on its host, so it is part of the save, and not of what every rank holds."""
-    held: list[tuple[weakref.ref[torch.Tensor], int]] = []
+def _read_no_weights(original: Any, reader: Any, plan: Any, planner: Any) -> Any:
+    def is_weight(item: Any) -> bool:
+        return item.lengths.numel() > _MAX_READ_ELEMENTS and planner.resolve_tensor(item).is_floating_point()
 
-    @when_imported(DCP_GATHER[0])
-    def follow(module: Any) -> None:
-        @around(module, DCP_GATHER[1])
-        def gather(original: Any, state_dict: Any, info: Any) -> Any:
-            peak_bytes, gathered = host.peak_bytes, original(state_dict, info)
-            if info.full_state_dict and info.cpu_offload:
-                own = set(map(id, _tensors(state_dict)))
-                new = [
-                    (weakref.ref(each), host.stop_counting(each)) for each in _tensors(gathered) if id(each) not in own
-                ]
-                held[:] = [(tensor, size_bytes) for tensor, size_bytes in (*held, *new) if tensor() is not None]
-                host.peak_bytes = peak_bytes
-                saves.peak_host_bytes = max(saves.peak_host_bytes, sum(size_bytes for _, size_bytes in held))
-            return gathered
+    wanted = [item for item in plan.items if not is_weight(item)]
+    return original(reader, dataclasses.replace(plan, items=wanted), planner)
 
 
 def _folder(storage: Any) -> str:

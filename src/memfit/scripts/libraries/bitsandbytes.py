@@ -1,6 +1,5 @@
 """bitsandbytes gets the simulator's kernels in place of its CUDA library."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,17 +7,17 @@ from unittest import mock
 
 import torch
 
-from memfit.core.patches import replace, replacing
+from memfit.core.patches import replace, replacing, replacing_module
 from memfit.scripts.imports import when_imported, while_importing
+from memfit.scripts.libraries import Script
 from memfit.simulator.rules import bitsandbytes as rules
-from memfit.simulator.state import Simulation
 
 
-def install(simulation: Simulation) -> None:
+def install(script: Script) -> None:
     while_importing("bitsandbytes", _without_compiled_kernels)
 
     def make_paged(*shape: int, **options: Any) -> torch.Tensor:
-        simulation.assume(
+        script.simulation.assume(
             "A paged optimizer's state is counted as on the card. It is really outside PyTorch's allocator, and on a "
             "full card the driver can move it to the host, at a cost in speed."
         )
@@ -33,11 +32,5 @@ def install(simulation: Simulation) -> None:
 @contextmanager
 def _without_compiled_kernels() -> Iterator[None]:
     """On a CPU with AVX-512 BF16, the import also asks the hub for a CPU kernel that no work on the card uses."""
-    real = sys.modules.get("kernels")
-    sys.modules["kernels"] = mock.Mock(["get_kernel"])
-    try:
-        with replacing(torch.cuda, is_available=lambda: False):
-            yield
-    finally:
-        del sys.modules["kernels"]
-        sys.modules.update({"kernels": real} if real else {})
+    with replacing_module("kernels", mock.Mock(["get_kernel"])), replacing(torch.cuda, is_available=lambda: False):
+        yield

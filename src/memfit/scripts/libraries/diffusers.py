@@ -4,57 +4,45 @@ import inspect
 from typing import Any
 
 from memfit.core.errors import SimulationError
-from memfit.core.patches import answering, around
-from memfit.scripts.imports import when_imported
-from memfit.scripts.libraries import internals
-from memfit.scripts.libraries.pretrained import keep_on_the_card, require_sized_quantization
-from memfit.scripts.ranks import TENSOR_PARALLEL, refuse_spreading
-from memfit.simulator.state import Simulation
+from memfit.core.patches import answering
+from memfit.scripts.imports import patch
+from memfit.scripts.libraries import Script
+from memfit.scripts.libraries.transformers import check_device_map, check_quantization, keep_on_the_card
+from memfit.scripts.libraries.unsupported import unsupported_parallelism
+
+_MODELS = "diffusers.models.modeling_utils"
 
 
-def install(simulation: Simulation) -> None:
-    @when_imported("diffusers.models.modeling_utils")
-    def adapt_models(module: Any) -> None:
-        _load_no_weights(module, simulation)
+def install(script: Script) -> None:
+    patch(f"{_MODELS}:_fetch_index_file", f"{_MODELS}:_fetch_index_file_legacy")(answering(None))
+    patch(f"{_MODELS}:_get_model_file")(answering("no weights"))
+    patch(f"{_MODELS}:load_state_dict")(lambda *_, **__: {})
+    keep_on_the_card(script, "diffusers.models.model_loading_utils:_determine_device_map")
 
-        @around(module.ModelMixin, "from_pretrained")
-        def check(original: Any, *args: Any, **kwargs: Any) -> Any:
-            if kwargs.get("parallel_config") is not None:
-                raise SimulationError(TENSOR_PARALLEL)
-            refuse_spreading(kwargs.get("device_map"))
-            return original(*args, **kwargs)
-
-    @when_imported("diffusers.models.model_loading_utils")
-    def adapt_placing(module: Any) -> None:
-        keep_on_the_card(module, internals.DIFFUSERS_CHOOSE_DEVICE_MAP, simulation)
-
-    @when_imported("diffusers.quantizers.auto")
-    def adapt_quantizers(module: Any) -> None:
-        @around(module.DiffusersAutoQuantizer, "from_config")
-        def choose(original: Any, cls: type, quantization_config: Any, **kwargs: Any) -> Any:
-            require_sized_quantization(quantization_config)
-            return original(cls, quantization_config, **kwargs | {"pre_quantized": False})
-
-    @when_imported("diffusers.pipelines.pipeline_utils")
-    def adapt_pipelines(module: Any) -> None:
-        @around(module.DiffusionPipeline, "from_pretrained")
-        def load(original: Any, *args: Any, **kwargs: Any) -> Any:
-            """It would look for the variant's files. They change no size: the dtype that is asked for does."""
-            refuse_spreading(kwargs.get("device_map"))
-            return original(*args, **kwargs | {"variant": None})
-
-
-def _load_no_weights(module: Any, simulation: Simulation) -> None:
-    around(module, *internals.DIFFUSERS_FIND_INDEX)(answering(None))
-    around(module, internals.DIFFUSERS_FIND_FILE)(answering("no weights"))
-    around(module, "load_state_dict")(lambda *_, **__: {})
-
-    @around(module.ModelMixin, internals.LOAD_WEIGHTS)
-    def load(original: Any, *args: Any, **kwargs: Any) -> Any:
+    @patch(f"{_MODELS}:ModelMixin._load_pretrained_model")
+    def load_no_weights(original: Any, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(*args, **kwargs)
         checkpoint = {  # Buffers keep what their constructor computed.
-            name: simulation.host.unmaterialised_like(tensor) if tensor.is_meta else tensor
+            name: script.simulation.host.unmaterialised_like(tensor) if tensor.is_meta else tensor
             for name, tensor in call.arguments["model"].state_dict().items()
         }
         call.arguments.update(state_dict=checkpoint, loaded_keys=list(checkpoint))
         return original(*call.args, **call.kwargs)
+
+    @patch(f"{_MODELS}:ModelMixin.from_pretrained")
+    def load_model(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("parallel_config") is not None:
+            raise SimulationError(unsupported_parallelism("tensor parallelism"))
+        check_device_map(kwargs.get("device_map"))
+        return original(*args, **kwargs)
+
+    @patch("diffusers.pipelines.pipeline_utils:DiffusionPipeline.from_pretrained")
+    def load_pipeline(original: Any, *args: Any, **kwargs: Any) -> Any:
+        """It would look for the variant's files. They change no size: the dtype that is asked for does."""
+        check_device_map(kwargs.get("device_map"))
+        return original(*args, **kwargs | {"variant": None})
+
+    @patch("diffusers.quantizers.auto:DiffusersAutoQuantizer.from_config")
+    def choose_quantizer(original: Any, cls: type, quantization_config: Any, **kwargs: Any) -> Any:
+        check_quantization(quantization_config)
+        return original(cls, quantization_config, **kwargs | {"pre_quantized": False})

@@ -1,6 +1,7 @@
 """A stand-in for the flash-attn package, which transformers gets whether or not the real one is installed."""
 
 import importlib.machinery
+import sys
 import types
 from typing import Any
 
@@ -8,15 +9,14 @@ import torch
 from torch import Tensor
 
 from memfit.core.errors import SimulationError
-from memfit.core.patches import answering, around, is_at_least, refusing, replace
-from memfit.scripts.imports import import_instead, user_is_importing, when_imported
-from memfit.scripts.libraries import internals
+from memfit.core.patches import answering, refusing
+from memfit.scripts.imports import import_instead, patch, user_is_importing
+from memfit.scripts.libraries import Script
 from memfit.simulator.rules.flash_attn import attention, has_kernels_for
-from memfit.simulator.state import Simulation
 
 _NAME = "flash_attention_2"
 _SAME_KERNELS = _NAME, "kernels-community/flash-attn", "kernels-community/flash-attn2"
-_ADVICE = f'Use attn_implementation="sdpa" or "{_NAME}".'
+_HELPERS = "transformers.modeling_flash_attention_utils"
 
 
 def flash_attn_func(
@@ -89,39 +89,35 @@ class _Package(types.ModuleType):
         return sized or type(name, (), {"__init__": _refusing(name)})
 
 
-def install(simulation: Simulation) -> None:
+def install(script: Script) -> None:
     def stand_in(name: str) -> _Package | None:
         is_installed = importlib.machinery.PathFinder.find_spec("flash_attn") is not None
         # A script may fall back to other attention if the import fails, as it must on an older card.
-        return _Package(name) if is_installed or (user_is_importing() and has_kernels_for(simulation.device)) else None
+        is_wanted = user_is_importing() and has_kernels_for(script.simulation.device)
+        return _Package(name) if is_installed or is_wanted else None
 
     import_instead("flash_attn", stand_in)
-    when_imported("transformers.modeling_flash_attention_utils")(_provide_functions)
-    when_imported("transformers.modeling_utils")(_accept_the_choice)
+    functions = flash_attn_func, flash_attn_varlen_func, _refusing("flash_attn_with_kvcache"), pad_input, unpad_input
+    patch(f"{_HELPERS}:_lazy_imports")(answering(functions))
+    patch(f"{_HELPERS}:is_flash_attn_available")(answering(True))  # Older models import its helpers only if it is.
+    patch("transformers.modeling_utils:PreTrainedModel._check_and_adjust_attn_implementation")(_choose_attention)
 
 
-def _provide_functions(module: Any) -> None:
-    replace(module, is_flash_attn_available=answering(True))  # Older models import its helpers only if it is.
-    paged = [_refusing("flash_attn_with_kvcache")] if is_at_least("transformers", 5, 4) else []
-    functions = flash_attn_func, flash_attn_varlen_func, *paged, pad_input, unpad_input
-    around(module, internals.IMPORT_FLASH_FUNCTIONS)(answering(functions))
-
-
-def _accept_the_choice(module: Any) -> None:
-    @around(module.PreTrainedModel, internals.CHOOSE_ATTENTION)
-    def choose(original: Any, model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
-        name = attn_implementation or ""
-        if name.partition("@")[0] in _SAME_KERNELS and (compatible := internals.flash_kernels_of(model)) is not None:
-            if compatible and set(compatible).isdisjoint(_SAME_KERNELS):
-                raise SimulationError(
-                    f"{type(model).__name__} runs {compatible[0]} in place of {_NAME}, and memfit cannot size those "
-                    'kernels. Use attn_implementation="eager".'
-                )
-            module.lazy_import_flash_attention(_NAME)
-            return _NAME
-        if name not in _SAME_KERNELS and ("/" in name or name.startswith("flash_attention_")):
-            raise SimulationError(f"memfit cannot size the attention kernels of {name}. {_ADVICE}")
-        return original(model, attn_implementation, *args, **kwargs)
+def _choose_attention(original: Any, model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
+    name = attn_implementation or ""
+    if name.partition("@")[0] in _SAME_KERNELS and model._supports_flash_attn:
+        if (compatible := model._compatible_flash_implementations) and set(compatible).isdisjoint(_SAME_KERNELS):
+            raise SimulationError(
+                f"{type(model).__name__} runs {compatible[0]} in place of {_NAME}, and memfit cannot size those "
+                'kernels. Use attn_implementation="eager".'
+            )
+        sys.modules[_HELPERS].lazy_import_flash_attention(_NAME)
+        return _NAME
+    if name not in _SAME_KERNELS and ("/" in name or name.startswith("flash_attention_")):
+        raise SimulationError(
+            f'memfit cannot size the attention kernels of {name}. Use attn_implementation="sdpa" or "{_NAME}".'
+        )
+    return original(model, attn_implementation, *args, **kwargs)
 
 
 def _refusing(name: str) -> Any:

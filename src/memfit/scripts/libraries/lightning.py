@@ -9,44 +9,35 @@ import torch
 
 from memfit.core.errors import SimulationError
 from memfit.core.patches import answering, around, refusing, replace, require
-from memfit.scripts.guards.files import FileGuard
-from memfit.scripts.imports import when_imported
-from memfit.scripts.libraries import internals
-from memfit.scripts.libraries.unsupported import REASONS
-from memfit.scripts.ranks import FSDP1
-from memfit.scripts.watching.watcher import Watcher
+from memfit.scripts.imports import patch, when_imported
+from memfit.scripts.libraries import Script
+from memfit.scripts.libraries.unsupported import FSDP1, REASONS
 
-_LOGGERS = "Lightning's loggers"
-_PACKAGES = "lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"
-_NO_SPAWN = (
-    'memfit cannot follow the strategies of Lightning that spawn or fork. Use strategy="ddp", which needs the same.'
-)
+_TRAINERS, _FABRICS = ("lightning.pytorch", "pytorch_lightning"), ("lightning.fabric", "lightning_fabric")
+_NO_SPAWN = 'memfit cannot follow a strategy that spawns or forks. Use strategy="ddp", which needs the same memory.'
 
 
-def install(watcher: Watcher, guard: FileGuard) -> None:
-    when_imported("lightning.pytorch", "pytorch_lightning")(lambda package: _adapt(package, watcher, guard))
+def install(script: Script) -> None:
+    when_imported(*_TRAINERS)(lambda package: _adapt(package, script))
+    patch(*(f"{each}.plugins.environments.lightning:find_free_network_port" for each in _FABRICS))(answering(29500))
 
-    @when_imported(*(f"{package}.strategies.launchers" for package in _PACKAGES))
-    def start_nobody(module: Any) -> None:
-        internals.replace_lightning_launchers(module, start_scripts=_be_first, spawn=refusing(_NO_SPAWN))
+    @when_imported(*(f"{package}.strategies.launchers" for package in (*_TRAINERS, *_FABRICS)))
+    def start_no_ranks(module: Any) -> None:
+        replace(module._SubprocessScriptLauncher, _call_children_scripts=_be_first)
+        replace(module._MultiProcessingLauncher, launch=refusing(_NO_SPAWN))
 
-    @when_imported(*(f"{package}.plugins.environments.lightning" for package in _PACKAGES[2:]))
-    def open_no_socket(module: Any) -> None:
-        replace(module, find_free_network_port=answering(29500))
-
-    @when_imported("lightning.fabric", "lightning_fabric")
+    @when_imported(*_FABRICS)
     def adapt_fabric(package: Any) -> None:
         @around(package.Fabric, "__init__")
         def make(original: Any, fabric: Any, **options: Any) -> None:
             _refuse_unsupported(options)
             if options.get("loggers"):
-                guard.withhold(_LOGGERS)
-                options["loggers"] = _silent_logger(package, guard)
+                options["loggers"] = _silent_logger(_TRAINERS[_FABRICS.index(package.__name__)], script)
             original(fabric, **options)
 
 
-def _adapt(package: Any, watcher: Watcher, guard: FileGuard) -> None:
-    pacer, simulation = watcher.pacer, watcher.simulation
+def _adapt(package: Any, script: Script) -> None:
+    pacer, simulation = script.watcher.pacer, script.simulation
 
     class Pacing(package.Callback):  # type: ignore[misc]
         def on_train_start(self, trainer: Any, module: Any) -> None:
@@ -72,19 +63,18 @@ def _adapt(package: Any, watcher: Watcher, guard: FileGuard) -> None:
     def make(original: Any, trainer: Any, **options: Any) -> None:
         _refuse_unsupported(options)
         if options.get("logger") is not False and not options.get("barebones"):
-            guard.withhold(_LOGGERS)
-            options["logger"] = _silent_logger(package, guard)
+            options["logger"] = _silent_logger(package.__name__, script)
         original(trainer, **options)
         trainer.callbacks.append(Pacing())
 
     @around(package.strategies.Strategy, "training_step", "validation_step", "test_step", "predict_step")
     def step(original: Any, strategy: Any, *args: Any, **kwargs: Any) -> Any:
-        with watcher.whole_pass(strategy.lightning_module, args[:1]):
+        with script.watcher.whole_pass(strategy.lightning_module, args[:1]):
             return original(strategy, *args, **kwargs)
 
     @around(package.strategies.Strategy, "teardown")
     def move_to_host(original: Any, strategy: Any) -> None:
-        """Nothing branches on the weights and the state that it copies, so they are not worth a word."""
+        """Nothing branches on the weights and the state that it copies, so the report need not list those reads."""
         assumptions, last_guess = dict(simulation.assumptions), simulation.last_guess
         original(strategy)
         simulation.assumptions, simulation.last_guess = assumptions, last_guess
@@ -115,10 +105,10 @@ def _be_first(launcher: Any) -> None:
     os.environ.update(LOCAL_RANK="0", NODE_RANK="0", WORLD_SIZE=str(launcher.num_processes * launcher.num_nodes))
 
 
-def _silent_logger(package: Any, guard: FileGuard) -> Any:
+def _silent_logger(package: str, script: Script) -> Any:
     """Scripts put files of their own in a logger's folder, so it has one."""
-    trainer_package = package.__name__.replace("lightning_fabric", "pytorch_lightning").replace(".fabric", ".pytorch")
-    dummy = importlib.import_module(f"{trainer_package}.loggers.logger").DummyLogger
-    folder = str(guard.scratch_folder("lightning_logs"))
+    script.guard.note_skipped("Lightning's loggers")
+    dummy = importlib.import_module(f"{package}.loggers.logger").DummyLogger
+    folder = str(script.guard.scratch_folder("lightning_logs"))
     fields = {"log_dir": folder, "root_dir": folder, "save_dir": folder, "name": "lightning_logs", "version": 0}
     return type(dummy.__name__, (dummy,), fields | {"__reduce__": lambda _: (dummy, ())})()

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from memfit.core.patches import around, is_at_least, replace
+from memfit.core.patches import add, around, is_at_least, replace
 from memfit.core.units import ceil_div
 from memfit.scripts.imports import when_imported
-from memfit.scripts.libraries import internals
+from memfit.scripts.libraries import Script
 from memfit.scripts.watching.longest import find_longest
 from memfit.simulator.device import forget_values
 from memfit.simulator.state import Simulation
@@ -33,20 +33,21 @@ class _Kernel:
                 forget_values(value)
 
 
-def install(simulation: Simulation) -> None:
+def install(script: Script) -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Each of its trainers reports itself to the hub.
 
     @when_imported("trl.kernels.chunked_logprob", since=(1, 15))
     @when_imported("trl.kernels.logprob_entropy", since=(1, 14))
     def size_kernels(module: Any) -> None:
-        internals.replace_trl_kernels(module, _Kernel(simulation))
+        kernel = _Kernel(script.simulation)
+        replace(module, _forward_kernel=kernel, _backward_kernel=kernel)
 
     @when_imported("trl.kernels.chunked_logprob", since=(1, 15))
     def take_tritons_path(module: Any) -> None:
         """A laptop has no Triton, and the path that TRL takes without it needs other memory than the card will."""
         if is_at_least("trl", 1, 16):
-            internals.make_trl_use_triton(module)
-            vars(module).setdefault("triton", types.SimpleNamespace(cdiv=ceil_div))
+            replace(module, _TRITON_AVAILABLE=True)
+            add(module, triton=getattr(module, "triton", types.SimpleNamespace(cdiv=ceil_div)))
 
     @when_imported("trl.trainer.utils")
     def skip_hashing(module: Any) -> None:
@@ -57,7 +58,7 @@ def install(simulation: Simulation) -> None:
     @when_imported("trl.trainer.dpo_trainer")
     def shorten_reference_pass(module: Any) -> None:
         if is_at_least("trl", 1):
-            around(module.DPOTrainer, internals.PRECOMPUTE_REFERENCE)(_precompute_on_longest)
+            around(module.DPOTrainer, "_precompute_ref_logps")(_precompute_on_longest)
 
 
 def _precompute_on_longest(original: Any, trainer: Any, dataset: Any, name: str, batch_size: int) -> Any:

@@ -1,17 +1,74 @@
-"""What the simulator cannot size is refused by name, never skipped."""
+"""What the simulator cannot size or follow is refused by name, never skipped."""
 
-from typing import Any
+from typing import Any, NoReturn
 
-from memfit.core.errors import SimulationError
-from memfit.core.patches import around, refusing, replace
-from memfit.scripts.imports import import_instead, user_is_importing, when_imported
+import torch
+
+from memfit.core.errors import InputError, SimulationError
+from memfit.core.patches import refusing, replace
+from memfit.scripts.imports import import_instead, patch, user_is_importing, when_imported
+from memfit.scripts.libraries import Script
 
 REASONS = {
     "unsloth": "memfit cannot simulate Unsloth, which replaces the model with Triton kernels. Size the plain model.",
     "deepspeed": "memfit cannot simulate DeepSpeed, which has kernels and memory buffers of its own. Run without it.",
     "liger_kernel": "memfit cannot simulate Liger's kernels, which are written in Triton. Run without them.",
 }
+FSDP1 = (
+    "memfit cannot simulate FSDP1 (FullyShardedDataParallel). Use FSDP2: `fully_shard`, or version 2 in the FSDP "
+    "config of Accelerate or Trainer (--fsdp_version 2)."
+)
 _GPU_ONLY = {"apex", "causal_conv1d", "cupy", "mamba_ssm", "transformer_engine", "triton", "vllm", "xformers"}
+
+
+def unsupported_parallelism(what: str) -> str:
+    return f"memfit cannot simulate {what}. It supports DDP and FSDP2, hybrid sharding included."
+
+
+_REFUSED = {
+    "deepspeed:initialize": REASONS["deepspeed"],
+    "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel.__init__": FSDP1,
+    "torch.distributed.optim.zero_redundancy_optimizer:ZeroRedundancyOptimizer.__init__": (
+        "memfit cannot simulate ZeroRedundancyOptimizer, whose ranks hold unequal shares. Use FSDP2, or the optimizer "
+        "that it wraps."
+    ),
+    "torch.distributed.pipelining.stage:_PipelineStageBase.__init__": (
+        unsupported_parallelism("a script's pipeline parallelism")
+    ),
+    "torch.distributed.tensor.parallel.api:parallelize_module": unsupported_parallelism("tensor parallelism"),
+}
+
+
+def install(_: Script) -> None:
+    for package in REASONS:
+        import_instead(package, _refuse_import)
+    for target, reason in _REFUSED.items():
+        patch(target)(refusing(reason))
+
+    @patch("triton.runtime.jit:JITFunction.run", "triton.runtime.autotuner:Autotuner.run")
+    def run_kernel(_: Any, kernel: Any, *__: Any, **___: Any) -> NoReturn:
+        function = getattr(kernel, "base_fn", None) or kernel.fn
+        reason = f"memfit cannot size the Triton kernel {function.__name__} in {function.__module__}. Run without it."
+        raise SimulationError(REASONS.get(function.__module__.partition(".")[0], reason))
+
+    @patch("torch.utils.cpp_extension:load", "torch.utils.cpp_extension:load_inline")
+    def build_extension(_: Any, name: str = "", *__: Any, **___: Any) -> NoReturn:
+        raise SimulationError(f"memfit cannot size the custom kernels of the extension {name!r}. Run without it.")
+
+    @when_imported("torch.distributed.rpc")
+    def refuse_calls(module: Any) -> None:
+        if module.is_available():
+            replace(module, init_rpc=refusing(unsupported_parallelism("torch.distributed.rpc")))
+
+    @patch("torch.nn:DataParallel.__init__")
+    def wrap(original: Any, wrapper: Any, module: Any, device_ids: Any = None, *args: Any, **kwargs: Any) -> None:
+        if (cards := torch.cuda.device_count() if device_ids is None else len(device_ids)) > 1:
+            raise SimulationError(
+                f"memfit cannot simulate DataParallel over {cards} cards, which Trainer picks by itself when one "
+                f"process sees several. Start one for each card, with `torchrun --nproc-per-node {cards}` and DDP, "
+                "or show it one card."
+            )
+        original(wrapper, module, device_ids, *args, **kwargs)
 
 
 def reason_for_missing(module_name: str) -> str | None:
@@ -21,22 +78,8 @@ def reason_for_missing(module_name: str) -> str | None:
     return REASONS.get(package)
 
 
-def install() -> None:
-    for package in REASONS:
-        import_instead(package, _refuse_import)
-
-    @when_imported("deepspeed")
-    def refuse_engine(module: Any) -> None:
-        replace(module, initialize=refusing(REASONS["deepspeed"]))
-
-    when_imported("triton.runtime.jit")(lambda module: replace(module.JITFunction, run=_refuse_triton))
-    when_imported("triton.runtime.autotuner")(lambda module: replace(module.Autotuner, run=_refuse_triton))
-
-    @when_imported("torch.utils.cpp_extension")
-    def refuse_building(module: Any) -> None:
-        @around(module, "load", "load_inline")
-        def build(_: Any, name: str = "", *__: Any, **___: Any) -> None:
-            raise SimulationError(f"memfit cannot size the custom kernels of the extension {name!r}. Run without it.")
+def refuse_several_cards(what: str, remedy: str) -> NoReturn:
+    raise InputError(f"The trainer uses {what}, and memfit checks one card. {remedy}")
 
 
 def _refuse_import(name: str) -> None:
@@ -44,9 +87,3 @@ def _refuse_import(name: str) -> None:
     if user_is_importing():
         package = name.partition(".")[0]
         raise ModuleNotFoundError(REASONS[package], name=package)
-
-
-def _refuse_triton(kernel: Any, *_: Any, **__: Any) -> None:
-    function = getattr(kernel, "base_fn", None) or kernel.fn
-    reason = f"memfit cannot size the Triton kernel {function.__name__} in {function.__module__}. Run without it."
-    raise SimulationError(REASONS.get(function.__module__.partition(".")[0], reason))

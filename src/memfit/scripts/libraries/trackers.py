@@ -2,10 +2,11 @@
 
 import os
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from memfit.scripts.imports import import_instead, user_is_importing
+from memfit.scripts.libraries import Script
 
 TRACKERS = (
     "aim clearml codecarbon comet_ml dvclive mlflow neptune swanlab tensorboardX torch.utils.tensorboard trackio wandb"
@@ -77,12 +78,12 @@ class _Config(dict[str, Any]):
         super().update(values if isinstance(values, (dict, tuple)) else vars(values))
 
 
-def install(withhold: Callable[[str], None]) -> None:
+def install(script: Script) -> None:
     os.environ.update(_VARIABLES)
 
     def make(name: str) -> Inert:
         if user_is_importing():
-            withhold(f"logging to {name.removeprefix('torch.utils.').partition('.')[0]}")
+            script.guard.note_skipped(f"logging to {name.removeprefix('torch.utils.').partition('.')[0]}")
         return _wandb() if name == "wandb" else Inert(name)
 
     for package in TRACKERS.split():
@@ -101,3 +102,10 @@ def _wandb() -> Inert:
 
     wandb.init = init
     return wandb
+
+
+def note_skipped_trackers(trackers: Any, script: Script) -> None:
+    """Those that a framework was told to log to."""
+    for tracker in trackers if isinstance(trackers, (list, tuple)) else [trackers]:
+        if tracker not in (None, "none"):
+            script.guard.note_skipped(f"logging to {getattr(tracker, 'name', tracker)}")

@@ -1,52 +1,55 @@
-"""The process between memfit's and the script's. It confines the script, and ends all that the script has started.
+"""The process between a caller and its `SupervisedWorker`. It confines the worker, and ends all that it has started.
 
-It is run by its path, on memfit's interpreter: the script's may have neither landlock nor psutil. It outlives a memfit
-that is killed, and then removes memfit's temporary folders too.
+It is run by its path, on memfit's interpreter: the worker's may have neither landlock nor psutil. It outlives a caller
+that is killed, and then removes the caller's temporary folders too.
 """
 
 import ctypes
 import os
-import pickle
 import shutil
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 
-START_FILE, STATUS_FILE, LANDLOCK_FILE = "start", "status", "landlock"
 END_SIGNAL = signal.SIGUSR1
+LANDLOCK_VARIABLE = "MEMFIT_LANDLOCK_VERSION"
+"""It tells the worker which version of Landlock's interface confines it, or 0."""
 
 _PR_SET_CHILD_SUBREAPER = 36  # linux/prctl.h
 _SHARED_MEMORY = "/dev/shm"  # Semaphores, and the batches of a DataLoader's workers.
 _DEVICES = "null zero full tty ptmx pts nvidia* kfd dri"  # A script may ask nvidia-smi or rocm-smi about the machine.
 
 
-def main(folder: Path) -> None:
-    words, variables, caches, own_folders, parent_id = pickle.loads((folder / START_FILE).read_bytes())
+def main(requests: Connection, replies: Connection) -> int:
+    """Returns the worker's exit status, as a shell would. The pipes stay open, so the caller waits for that."""
     signals: list[int] = []
     for number in (END_SIGNAL, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: signals.append(number))
+    words, variables, writable, temporary, caller_id = requests.recv()
     if sys.platform == "linux":  # A process whose parent ends then becomes ours, even one that has left the session.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    version, confine = _landlock([*caches, *own_folders])
-    (folder / LANDLOCK_FILE).write_text(str(version))
-    status: int | OSError | None = None
+    version, confine = _landlock([*writable, *temporary])
+    variables[LANDLOCK_VARIABLE] = str(version)
+    status = None
     try:
-        process = subprocess.Popen(words, env=variables, preexec_fn=confine)
-        os.setpgid(0, 0)  # The script keeps the terminal, and a signal to memfit's group spares this process.
-        while status is None and END_SIGNAL not in signals and os.getppid() == parent_id:
+        pipes = requests.fileno(), replies.fileno()
+        process = subprocess.Popen(words, env=variables, pass_fds=pipes, preexec_fn=confine)
+        os.setpgid(0, 0)  # The worker keeps the terminal, and a signal to the caller's group spares this process.
+        while status is None and END_SIGNAL not in signals and os.getppid() == caller_id:
             with suppress(subprocess.TimeoutExpired):
-                status = process.wait(timeout=0.1)
+                status = process.wait(timeout=0.02)
     except OSError as error:
-        status = error
+        replies.send((None, error))
     finally:
         _end_descendants()
-    (folder / STATUS_FILE).write_bytes(pickle.dumps(status))
-    if os.getppid() != parent_id:
-        for each in own_folders:
-            shutil.rmtree(each, ignore_errors=True)
+    if os.getppid() != caller_id:
+        for folder in temporary:
+            shutil.rmtree(folder, ignore_errors=True)
+    return 128 - status if status and status < 0 else status or 0
 
 
 def _landlock(writable: Sequence[str]) -> tuple[int, Callable[[], None] | None]:
@@ -84,4 +87,4 @@ def _end_descendants() -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    sys.exit(main(*(Connection(int(pipe)) for pipe in sys.argv[1:])))

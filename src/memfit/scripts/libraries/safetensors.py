@@ -1,34 +1,27 @@
-"""Files of tensors that a script opens itself. Weights are never read or mapped, and data keeps its values."""
+"""safetensors writes no weights, and never reads or maps any. Data keeps its values."""
 
 import json
-import mmap
 import os
 import re
 import struct
-import zipfile
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import torch
 
-from memfit.core.limits import limit_bytes
-from memfit.core.patches import around, replace
-from memfit.core.units import MIB
-from memfit.scripts.guards.files import FileGuard
-from memfit.scripts.guards.saving import OUTLINE_MARK
-from memfit.scripts.imports import when_imported
-from memfit.scripts.libraries import internals
+from memfit.core.patches import replace, require
+from memfit.scripts.guards.saving import LARGE_FILE_BYTES, OUTLINE_MARK, mapped_bytes
+from memfit.scripts.imports import patch, when_imported
+from memfit.scripts.libraries import Script
 from memfit.simulator.host import MIN_UNMATERIALISED_BYTES
 from memfit.simulator.state import Simulation
 
-LARGE_FILE_BYTES = 64 * MIB
 HEADER_LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
 _WEIGHT = re.compile(r"(^|\.)(q?weight|bias|exp_avg|exp_avg_sq|momentum_buffer|\w+_proj(_blocks|_scales)?)$")
-_PICKLED_WEIGHT = re.compile(rb"[.\x00]weight")
 
 
-def install(simulation: Simulation, guard: FileGuard) -> None:
+def install(script: Script) -> None:
     @when_imported("safetensors")
     def open_without_weights(module: Any) -> None:
         """`load_file` and `load_model` go through it."""
@@ -37,17 +30,18 @@ def install(simulation: Simulation, guard: FileGuard) -> None:
         class Opener:  # A class, for scripts that name it in an annotation.
             def __new__(cls, filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
                 if framework in ("pt", "torch", "pytorch"):
-                    return _TensorFile(simulation, Path(filename), "cpu" if device is None else device)
-                return real(guard.readable(filename), framework, device, **options)
+                    return _TensorFile(script.simulation, Path(filename), "cpu" if device is None else device)
+                return real(script.guard.readable(filename), framework, device, **options)
 
         replace(module, safe_open=Opener)
 
-    @around(torch.UntypedStorage, "from_file")
-    def map_file(original: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
-        """`torch.load` maps a whole file, which a limit on memory would count."""
-        if (limit_bytes("-v") or limit_bytes("-d")) and _is_large_checkpoint(Path(filename)):
-            return _UnmappedCheckpoint(simulation, Path(filename))
-        return original(filename, *args, **kwargs)
+    @patch("safetensors.torch:save_file")
+    def save_file(_: Any, tensors: Any, filename: Any, *__: Any, **___: Any) -> None:
+        script.saves.write("safetensors to", tensors, filename, sum)
+
+    @patch("safetensors.torch:save_model")
+    def save_model(_: Any, model: Any, filename: Any, *__: Any, **___: Any) -> None:
+        save_file(None, model.state_dict(), filename)
 
 
 class _TensorFile:
@@ -61,7 +55,7 @@ class _TensorFile:
         self._header: dict[str, Any]
         if self._file.read(len(OUTLINE_MARK)) == OUTLINE_MARK:  # The script itself has saved it.
             self._saved = torch.load(path, map_location="cpu")
-            names = {dtype: name for name, dtype in internals.safetensors_dtypes().items()}
+            names = {dtype: name for name, dtype in _dtypes().items()}
             self._header = {key: {"dtype": names[t.dtype], "shape": list(t.shape)} for key, t in self._saved.items()}
         else:
             self._header = self._read_header()
@@ -102,13 +96,13 @@ class _TensorFile:
         if name in self._saved:
             return self._saved[name][index].contiguous().to(self._device)
         entry = self._header[name]
-        outline = torch.empty(entry["shape"], dtype=internals.safetensors_dtypes()[entry["dtype"]], device="meta")
+        outline = torch.empty(entry["shape"], dtype=_dtypes()[entry["dtype"]], device="meta")
         start, end = (self._data_start + offset for offset in entry["data_offsets"])
         if end - start != outline.nbytes:
             raise self._error(f"The shape of {name} does not match its size")
         if self._is_weight(name, outline):
             return self._simulation.host.unmaterialised_like(outline[index].contiguous()).to(self._device)
-        return _mapped(self._file, start, end).view(outline.dtype).view(outline.shape)[index].to(self._device)
+        return mapped_bytes(self._file, start, end).view(outline.dtype).view(outline.shape)[index].to(self._device)
 
     def _is_weight(self, name: str, tensor: torch.Tensor) -> bool:
         if tensor.nbytes < MIN_UNMATERIALISED_BYTES:
@@ -153,34 +147,9 @@ class _Slice:
         return self._file.read(self._name, index)
 
 
-class _UnmappedCheckpoint:
-    """`torch.load` cuts each of a checkpoint's storages from this. Small ones hold counters and random states."""
+def _dtypes() -> dict[str, torch.dtype]:
+    """By their names in a file's header."""
+    import safetensors.torch
 
-    def __init__(self, simulation: Simulation, path: Path) -> None:
-        self._simulation, self._path = simulation, path
-        simulation.guess(f"Under this limit on memory, all tensors of 1 MiB or more in {path.name} read as zeros.")
-
-    def __getitem__(self, span: slice) -> torch.UntypedStorage:
-        if (size_bytes := span.stop - span.start) >= MIB:
-            outline = torch.empty(size_bytes, dtype=torch.uint8, device="meta")
-            return self._simulation.host.unmaterialised_like(outline).untyped_storage()
-        with self._path.open("rb") as file:
-            return _mapped(file, span.start, span.stop).untyped_storage()
-
-
-def _is_large_checkpoint(path: Path) -> bool:
-    if not zipfile.is_zipfile(path) or path.stat().st_size < LARGE_FILE_BYTES:
-        return False
-    with zipfile.ZipFile(path) as archive:
-        pickles = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-        return any(_PICKLED_WEIGHT.search(archive.read(name)) for name in pickles)
-
-
-def _mapped(file: IO[bytes], start: int, end: int) -> torch.Tensor:
-    """A file's bytes. Few are copied, since each mapping holds a descriptor."""
-    if start == end:
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-    skipped = start % mmap.ALLOCATIONGRANULARITY
-    pages = mmap.mmap(file.fileno(), end - start + skipped, access=mmap.ACCESS_COPY, offset=start - skipped)
-    data = torch.frombuffer(pages, dtype=torch.uint8, offset=skipped)
-    return data.clone() if end - start < 16 * MIB else data
+    require(safetensors.torch, "_TYPES")
+    return safetensors.torch._TYPES
