@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import pkgutil
 import subprocess
 import sys
 import warnings
@@ -39,14 +38,20 @@ from memfit.measurement.trials import worker_environment
 from memfit.models.sources import ModelSource
 from memfit.planning.knobs import Bounds, Problem
 from memfit.planning.planner import Planner
+from memfit.process.lazy import lazy_imports
 from memfit.process.worker import Worker
 from memfit.reports.plan import refusal
 from memfit.scripts.command import Command
 from memfit.scripts.launch import Order, run_script
 
-Rehearse = Callable[[Plan], Forecast]
+with lazy_imports():
+    from memfit.measurement.calibration import calibrate as measure_rates
+    from memfit.scripts.check.cards import choose_device
+    from memfit.scripts.check.trainer import simulate_plan
+    from memfit.scripts.trainer_job import read_trainer
+    from memfit.tasks.base.task import task_of
 
-GOAL_OPTIONS = option_names(Goal)
+_GOAL_OPTIONS = option_names(Goal)
 _UNDER_TRAINER = Bounds(may_drop_mask=False, may_step_in_backward=False, may_choose_layout=False)
 
 
@@ -72,18 +77,14 @@ def plan(
     """
     links = {name: options.pop(name, None) for name in LINK_OPTIONS}
     trainers = sys.modules.get("transformers.trainer")
-    if trainers is not None and isinstance(model, trainers.Trainer):
-        found = pkgutil.resolve_name("memfit.scripts.trainer_job:read_trainer")(model)
-        if device is None:
-            choose_device = pkgutil.resolve_name("memfit.scripts.check.cards:choose_device")
-            device = choose_device(model.args.device, None, memory, None)
-        rehearse = functools.partial(pkgutil.resolve_name("memfit.scripts.check.trainer:rehearse_plan"), model)
-        question = Question.about_trainer(
-            found, rehearse, read_devices(device, memory, host_memory, links, margin), options
-        )
-    else:
-        question = Question.about_model(model, read_devices(device, memory, host_memory, links, margin), options)
-    return question.plan(quiet)
+    if trainers is None or not isinstance(model, trainers.Trainer):
+        cards = read_devices(device, memory, host_memory, links, margin)
+        return Question.about_model(model, cards, options).plan(quiet)
+    found = read_trainer(model)
+    if device is None:
+        device = choose_device(model.args.device, None, memory, None)
+    cards = read_devices(device, memory, host_memory, links, margin)
+    return Question.about_trainer(found, functools.partial(simulate_plan, model), cards, options).plan(quiet)
 
 
 def plan_script(
@@ -105,7 +106,7 @@ def calibrate(device: str | None = None) -> Calibration:
     """Measure this machine's GPU, or its CPU, and store the rates for every later prediction of time on it."""
     name = read_device(device, "calibrate")
     with Worker(worker_environment(on_cpu=name == "cpu")) as worker:
-        calibration: Calibration = worker.call("memfit.measurement.calibration:calibrate", name)
+        calibration = worker.call(measure_rates, name)
     calibration.save()
     return calibration
 
@@ -122,17 +123,14 @@ def training_arguments(plan: Plan | File, arguments: Any = None, /, **others: An
         wanted = f"{plan.recipe.optimizer_impl} {plan.job.optimizer} {plan.job.optimizer_arg or ''}".rstrip()
         warnings.warn(f"Trainer has no optim for {wanted}. Give it one, in optimizers=.", PlanWarning, stacklevel=2)
     if arguments is None:
-        may_reach_trl = "trl" in sys.modules and plan.job.task == "causal-lm"
-        plain, with_length = (
-            "transformers:TrainingArguments",
-            "memfit.scripts.trl_arguments:TrainingArgumentsWithLength",
-        )
-        arguments = pkgutil.resolve_name(with_length if may_reach_trl else plain)
-    return _on_planned_devices(arguments_for(plan, arguments, others), plan)
+        from transformers import TrainingArguments
 
+        from memfit.scripts.trl_arguments import TrainingArgumentsWithLength
 
-def _on_planned_devices(arguments: Any, plan: Plan) -> Any:
-    """Trainer takes its number of processes from the launcher, and the global batch follows it."""
+        may_reach_trl = "trl" in sys.modules and plan.job.task and task_of(plan.job).is_causal
+        arguments = TrainingArgumentsWithLength if may_reach_trl else TrainingArguments
+    arguments = arguments_for(plan, arguments, others)
+    # Trainer takes its number of processes from the launcher, and the global batch follows it.
     planned, found = plan.recipe.devices, arguments.world_size
     if planned != found:
         launch = f"torchrun --nproc-per-node {planned}" if planned > 1 else "python"
@@ -146,6 +144,8 @@ def _on_planned_devices(arguments: Any, plan: Plan) -> Any:
 
 @dataclass(frozen=True)
 class Question:
+    """A planner that is ready to run, and what its plan keeps of where the job came from."""
+
     planner: Planner
     config: dict[str, Any] | None = None
     data: Data | None = None
@@ -155,35 +155,33 @@ class Question:
 
     @classmethod
     def about_model(cls, model: Model, devices: list[Device], options: dict[str, Any]) -> "Question":
-        check_names(options, [*JOB_OPTIONS, *RECIPE_OPTIONS, *DATA_OPTIONS, *GOAL_OPTIONS])
-        goal = Goal(**given(options, GOAL_OPTIONS))
+        check_names(options, [*JOB_OPTIONS, *RECIPE_OPTIONS, *DATA_OPTIONS, *_GOAL_OPTIONS])
+        goal = Goal(**given(options, _GOAL_OPTIONS))
         if goal.maximize == "seq" and (options.get("seq") or options.get("data")):
             raise InputError("--maximize seq finds the length itself. Leave --seq and --data out.")
-        request = Request.read(model, {name: value for name, value in options.items() if name not in GOAL_OPTIONS})
+        request = Request.read(model, {name: value for name, value in options.items() if name not in _GOAL_OPTIONS})
         return cls.about_request(request.sized_by_data(), devices, goal, options)
 
     @classmethod
     def about_request(cls, request: Request, devices: list[Device], goal: Goal, options: dict[str, Any]) -> "Question":
-        if request.is_sweep:
-            raise InputError("plan chooses the micro-batch. Give one --batch to fix it, or leave it out.")
         pinned = _pinned(options)
         if not (goal.global_batch or goal.maximize or "batch" in pinned) and "batch" in request.source.options:
-            goal = dataclasses.replace(goal, global_batch=request.recipes[0].global_batch)
+            goal = dataclasses.replace(goal, global_batch=request.recipe.global_batch)
         bounds = Bounds(may_drop_mask=not request.data.packing)
         problem = Problem(request.source.without_checkpointing(), request.job, devices[0], pinned, bounds)
-        return cls(Planner(problem, devices, goal, adds_devices=True), data=request.data, notes=request.findings)
+        return cls(Planner(problem, devices, goal, adds_devices=True), data=request.data, notes=request.notes)
 
     @classmethod
     def about_trainer(
-        cls, found: FoundJob, rehearse: Rehearse, devices: list[Device], options: dict[str, Any]
+        cls, found: FoundJob, simulate: Callable[[Plan], Forecast], devices: list[Device], options: dict[str, Any]
     ) -> "Question":
-        check_names(options, [*JOB_OPTIONS, *RECIPE_OPTIONS, *GOAL_OPTIONS])
+        check_names(options, [*JOB_OPTIONS, *RECIPE_OPTIONS, *_GOAL_OPTIONS])
         if missing := [flag_name(name) for name in found.unmeasured if not options.get(name)]:
             raise InputError(
                 f"{' '.join(found.warnings)} So no plan could promise to fit. Give {' and '.join(missing)} (in Python, "
-                "the keyword), the most that the data can have; or cut its rows to max_length, or load it whole."
+                "the keyword), the most that the data can have; or truncate its rows to max_length, or load it whole."
             )
-        goal = Goal(**given(options, GOAL_OPTIONS))
+        goal = Goal(**given(options, _GOAL_OPTIONS))
         if goal.global_batch is None and goal.maximize != "batch":
             goal = dataclasses.replace(goal, global_batch=found.global_batch)
         job = dataclasses.replace(found.on(_pinned(options).get("devices", 1)), **given(options, JOB_OPTIONS))
@@ -192,21 +190,21 @@ class Question:
             is_shared = problem.pinned.get("devices", 1) > 1 and not options.get("global_batch") and goal.global_batch
             shared = f"The devices share the trainer's batch of {found.global_batch}. --global-batch sets another."
             notes = (shared,) if is_shared else ()
-            return cls(Planner(problem, devices, goal), found.config, notes=notes, warnings=found.warnings)
-        if job != found.job or goal.allow or goal.maximize == "seq" or Recipe(**problem.pinned).parallel:
+        elif job != found.job or goal.allow or goal.maximize == "seq" or Recipe(**problem.pinned).parallel:
             raise InputError(
                 f"{found.peculiarity}, so a plan must be confirmed on that trainer as it stands, which rules out job "
                 "flags, --devices, --allow and --maximize seq. Make the change in the trainer, and plan again."
             )
-        problem = dataclasses.replace(problem, simulate_trainer=functools.partial(_on_the_trainer, rehearse))
-        note = f"{found.peculiarity}, so the plan was tried on a simulation of that trainer."
-        return cls(Planner(problem, devices, goal), found.config, None, (note,), found.warnings, found.peculiarity)
+        else:
+            problem = dataclasses.replace(problem, simulate_trainer=functools.partial(_on_the_trainer, simulate))
+            notes = (f"{found.peculiarity}, so the plan was tried on a simulation of that trainer.",)
+        return cls(Planner(problem, devices, goal), found.config, None, notes, found.warnings, found.peculiarity)
 
     @classmethod
     def about_script(
         cls, command: Any, devices: list[Device], options: dict[str, Any], stdout: IO[Any] | int | None = None
     ) -> "Question":
-        Goal(**given(options, GOAL_OPTIONS))  # Only to refuse a mistake before the script starts.
+        Goal(**given(options, _GOAL_OPTIONS))  # Only to refuse a mistake before the script starts.
         if devices[0].backend == "cpu":
             raise InputError("--device: a script runs on a simulated GPU. Give a card from `memfit devices`.")
         found = run_script(Order(Command.read(command), devices[0], stretches=True, seeks_job=True), stdout)
@@ -216,11 +214,11 @@ class Question:
                 "and its job as flags instead: memfit plan MODEL --seq N --global-batch N."
             )
 
-        def rehearse(plan: Plan) -> Forecast:
+        def simulate(plan: Plan) -> Forecast:
             order = Order(Command.read(command), plan.devices[0], stretches=True, plan=plan)
             return run_script(order, subprocess.DEVNULL, subprocess.DEVNULL)  # Its output has been shown once.
 
-        return cls.about_trainer(found, rehearse, devices, options)
+        return cls.about_trainer(found, simulate, devices, options)
 
     def advise(self, quiet: bool) -> Advice:
         with observer(quiet) as display:
@@ -244,9 +242,9 @@ class Question:
         return dataclasses.replace(Plan.of(advice, self.config, self.data), peculiarity=self.peculiarity)
 
 
-def _on_the_trainer(rehearse: Rehearse, by_flags: Forecast) -> Forecast:
-    """The trainer's memory. A script's forecast knows little of its job, and has no time."""
-    seen = rehearse(Plan.of(Advice(Goal(), (by_flags,))))
+def _on_the_trainer(simulate: Callable[[Plan], Forecast], by_flags: Forecast) -> Forecast:
+    """The trainer's memory. A script's forecast knows little of its job, so the rest comes from the flags'."""
+    seen = simulate(Plan.of(Advice(Goal(), (by_flags,))))
     kept = {name: getattr(by_flags, name) for name in ("job", "recipe", "device", "model", "step_seconds", "script")}
     return dataclasses.replace(seen, **kept)
 

@@ -1,4 +1,4 @@
-"""A Device: the memory that a job may use, and the facts that decide which kernels run."""
+"""A Device: the memory that a job may use, how fast it works, its links to others, and which kernels it runs."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -6,13 +6,14 @@ from typing import Any, Literal, NamedTuple
 
 from memfit.core.errors import InputError
 from memfit.core.job import Recipe
-from memfit.core.options import COUNT, Reader, option, read_options, split_list
+from memfit.core.options import COUNT, Reader, flag, read_options, split_list
 from memfit.core.units import KIB, MIB, parse_bytes
 
-# JOINED: How devices are joined, and what talking over those links costs in time and in memory.
+Backend = Literal["cuda", "rocm", "cpu"]
+MACHINE_RAM = "this machine's RAM"
 
 _RATE = re.compile(r"(\d{1,9}(?:\.\d+)?)\s*([MG])(B|b|bit)(?:/s|ps)")
-_KINDS = ("pcie", "nvlink")
+_SIZES = Reader(lambda value: tuple(map(parse_bytes, split_list(value))), "SIZE[,...]")
 
 # NCCL 2.27, src/init.cc, `computeBuffSizes`: each connection has a buffer for each of three protocols.
 _CONNECTION_BYTES = 4 * MIB + 512 * KIB + 4800 * KIB
@@ -35,7 +36,7 @@ def _read_rate(value: Any) -> str:
 
 def _read_link(value: Any) -> str:
     kind = str(value).strip().lower()
-    if kind in _KINDS:
+    if kind in ("pcie", "nvlink"):
         return kind
     if not kind[:1].isdigit():
         raise InputError(f"{value!r} is not known. Give pcie, nvlink, or a rate such as 25GB/s.")
@@ -44,21 +45,14 @@ def _read_link(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Links:
-    link: str | None = field(
-        default=None,
-        metadata=option(
-            Reader(_read_link, "pcie|nvlink|RATE"), "Between one machine's cards. The card's best when absent."
-        ),
+    """How devices are connected."""
+
+    link: str | None = flag(
+        None, Reader(_read_link, "pcie|nvlink|RATE"), "Between one machine's cards. The card's fastest when absent."
     )
-    network: str = field(default="100Gbit/s", metadata=option(Reader(_read_rate, "RATE"), "Between machines."))
-    node_devices: int = field(default=8, metadata=option(COUNT, "Devices in each machine."))
-    memories: tuple[int, ...] = field(
-        default=(),
-        metadata=option(
-            Reader(lambda value: tuple(map(parse_bytes, split_list(value))), "SIZE[,...]"),
-            "pipeline: the memory of each of its cards, where they differ.",
-        ),
-    )
+    network: str = flag("100Gbit/s", Reader(_read_rate, "RATE"), "Between machines.")
+    node_devices: int = flag(8, COUNT, "Devices in each machine.")
+    memories: tuple[int, ...] = flag((), _SIZES, "pipeline: the memory of each of its cards, where they differ.")
 
     def __post_init__(self) -> None:
         read_options(self)
@@ -70,10 +64,8 @@ def collective_bytes(over_nvlink: bool, groups: int) -> int:
     return _KERNELS_BYTES + groups * channels * _CONNECTIONS * _CONNECTION_BYTES
 
 
-# JOINED: How fast a device works, from the catalogue or from a calibration, and the kernels that it is applied to.
-
 Family = Literal[
-    "product",
+    "product",  # A matmul or a convolution. Calibration files store these names.
     "attention",
     "attention-backward",
     "arithmetic",
@@ -104,7 +96,7 @@ class Kernel(NamedTuple):
     size_bytes: int
     """All that it reads and writes."""
     work: int
-    """FLOPs for products and attention. For a collective, its ranks. For the rest, its largest tensor's elements."""
+    """FLOPs for matmuls and attention. For a collective, its ranks. For the rest, its largest tensor's elements."""
     is_intercepted: bool = False
     """It passed through a dispatch mode in Python, as under selective checkpointing."""
 
@@ -127,7 +119,7 @@ class Speed:
     fresh_bytes_per_second: float | None = None
     """How fast the system maps new pages for the CPU's allocator."""
     product_bytes_per_second: dict[str, float] = field(default_factory=dict)
-    """By dtype: how fast a product takes in its operands, which is what slows a thin one."""
+    """By dtype: how fast a matmul reads its operands, which is what slows a thin one."""
 
 
 # A guess at eight recent cores, in round figures. Only their ratios decide between recipes.
@@ -148,14 +140,14 @@ CPU_SPEED = Speed(
 )
 
 # The shares of a datasheet's peaks that are taken as reached. None was fitted to a measurement.
-_PRODUCT_SHARE, _ATTENTION_SHARE, _MEMORY_SHARE, LINK_SHARE = 0.7, 0.45, 0.8, 0.75
+_MATMUL_SHARE, _ATTENTION_SHARE, _MEMORY_SHARE, LINK_SHARE = 0.7, 0.45, 0.8, 0.75
 _LAUNCH_SECONDS = 12e-6
 
 
 def datasheet_speed(name: str, row: dict[str, float]) -> Speed:
     """`row` is a table of speeds.toml."""
     peaks = {"float32": row["fp32_tflops"], "float16": row["fp16_tflops"], "bfloat16": row["bf16_tflops"]}
-    shares = {"product": _PRODUCT_SHARE, "attention": _ATTENTION_SHARE, "attention-backward": _ATTENTION_SHARE}
+    shares = {"product": _MATMUL_SHARE, "attention": _ATTENTION_SHARE, "attention-backward": _ATTENTION_SHARE}
     rates = {f"{family}/{dtype}": share * peaks[dtype] * 1e12 for family, share in shares.items() for dtype in peaks}
     return Speed(
         basis=f"the peak rates of {name}, never checked on that card; `memfit calibrate` there measures them",
@@ -164,10 +156,6 @@ def datasheet_speed(name: str, row: dict[str, float]) -> Speed:
         work_per_second=rates | {family: rates[f"{family}/float32"] for family in shares},
         link_bytes_per_second=LINK_SHARE * row["link_gb_per_second"] * 1e9,
     )
-
-
-Backend = Literal["cuda", "rocm", "cpu"]
-MACHINE_RAM = "this machine's RAM"
 
 
 @dataclass(frozen=True)
@@ -189,14 +177,14 @@ class Device:
     """Without it, no time is predicted."""
     links: Links = field(default_factory=Links)
     nvlink_bytes_per_second: float | None = None
-    """The nominal rate to another card, in one direction, where it has NVLink or AMD's like of it."""
+    """The nominal rate to another card, in one direction, where it has NVLink or AMD's equivalent."""
     collective_bytes: int = 0
     """What NCCL holds beside the context, once `in_layout` has said how many devices there are."""
     margin_bytes: int | None = None
     """The headroom that `fits` takes, where the user sets it."""
 
     def in_layout(self, recipe: Recipe, communicators: int | None = None) -> "Device":
-        """`communicators` are a pipeline rank's own, once its weights are known."""
+        """As one rank has it. `communicators` are the rank's own count, where that depends on its weights."""
         if recipe.devices > 1 and self.sources.get("memory") == MACHINE_RAM:
             sources = self.sources | {"memory": f"a process's share of {MACHINE_RAM}"}
             return replace(self, memory_bytes=self.memory_bytes // recipe.devices, sources=sources)

@@ -13,6 +13,8 @@ from memfit.core.errors import InputError
 
 PipelineSchedule = Literal["sequential", "gpipe", "1f1b", "interleaved", "async"]
 Staleness = Literal["stale", "stash", "predict"]
+Direction = Literal["forward", "backward"]
+_DIRECTIONS: tuple[Direction, ...] = "forward", "backward"
 
 
 class Mesh(NamedTuple):
@@ -49,6 +51,9 @@ class Stage:
     backward_seconds: float = 2.0
     """Predicted for one micro-batch. They decide the order of a rank's work, and never its result."""
 
+    def seconds(self, phase: Direction) -> float:
+        return self.forward_seconds if phase == "forward" else self.backward_seconds
+
 
 @dataclass(frozen=True)
 class Partition:
@@ -78,8 +83,8 @@ class Partition:
             if not (isinstance(parts, list) and parts and all(isinstance(part, str) for part in parts)):
                 raise InputError(f"stages[{number}].parts is a list of one or more names of modules.")
         partition = cls(tuple(Stage(stage["rank"], tuple(stage["parts"])) for stage in stages))
-        for rank in set(range(partition.ranks)) - {stage.rank for stage in partition.stages}:
-            raise InputError(f"rank {rank} has no stage.")
+        if idle := set(range(partition.ranks)) - {stage.rank for stage in partition.stages}:
+            raise InputError(f"rank {min(idle)} has no stage.")
         return partition
 
 
@@ -88,7 +93,7 @@ def module_name(part: str) -> str:
 
 
 class Turn(NamedTuple):
-    phase: Literal["forward", "backward"]
+    phase: Direction
     stage: int
     micro_batch: int
     start_seconds: float
@@ -106,28 +111,18 @@ def lags(stage: int, stages: int) -> tuple[int, int]:
     return stage, 2 * (stages - 1) - stage
 
 
-def step_seconds(stages: Sequence[Stage], schedule: str, micro_batches: int) -> float:
-    """Without the update. An asynchronous pipeline never empties, so its busiest rank sets the pace."""
-    if schedule != "async":
-        return max(turn.end_seconds for turn in timetable(stages, schedule, micro_batches))
-    ranks = {stage.rank for stage in stages}
-    return micro_batches * max(
-        sum(s.forward_seconds + s.backward_seconds for s in stages if s.rank == r) for r in ranks
-    )
-
-
 def timetable(stages: Sequence[Stage], schedule: str, micro_batches: int) -> list[Turn]:
     """By start. Whichever turn can start first does, and of those a backward, and then the oldest micro-batch."""
     ranks, last = 1 + max(stage.rank for stage in stages), len(stages) - 1
     limits = [most_in_flight(schedule, last - number, ranks, micro_batches) for number in range(len(stages))]
-    ends: dict[str, list[list[float]]] = {phase: [[] for _ in stages] for phase in ("forward", "backward")}
+    ends: dict[Direction, list[list[float]]] = {phase: [[] for _ in stages] for phase in _DIRECTIONS}
     free_seconds, turns = [0.0] * ranks, []
 
-    def end_of(phase: str, stage: int, micro_batch: int) -> float:
+    def end_of(phase: Direction, stage: int, micro_batch: int) -> float:
         done = ends[phase][stage]
         return 0.0 if micro_batch < 0 else done[micro_batch] if micro_batch < len(done) else math.inf
 
-    def ready_seconds(phase: str, stage: int, micro_batch: int) -> float:
+    def ready_seconds(phase: Direction, stage: int, micro_batch: int) -> float:
         if micro_batch == micro_batches:
             return math.inf
         if phase == "forward":
@@ -144,11 +139,9 @@ def timetable(stages: Sequence[Stage], schedule: str, micro_batches: int) -> lis
             for number, done in enumerate(by_stage)
         )
         stage = stages[number]
-        end = free_seconds[stage.rank] = start + (
-            stage.forward_seconds if phase == "forward" else stage.backward_seconds
-        )
+        end = free_seconds[stage.rank] = start + stage.seconds(phase)
         ends[phase][number].append(end)
-        turns.append(Turn("forward" if phase == "forward" else "backward", number, micro_batch, start, end))
+        turns.append(Turn(phase, number, micro_batch, start, end))
     return turns
 
 
@@ -157,14 +150,9 @@ def async_timetable(stages: Sequence[Stage], micro_batches: int) -> list[Turn]:
     ends: dict[tuple[str, int, int], float] = {}
     free_seconds, turns = dict.fromkeys((stage.rank for stage in stages), 0.0), []
     for tick, (number, stage) in product(range(micro_batches + 2 * len(stages) - 2), enumerate(stages)):
-        forward_lag, backward_lag = lags(number, len(stages))
-        work: tuple[tuple[Literal["forward", "backward"], int, int, float], ...] = (
-            ("forward", tick - forward_lag, number - 1, stage.forward_seconds),
-            ("backward", tick - backward_lag, number + 1, stage.backward_seconds),
-        )
-        for phase, micro_batch, sender, seconds in work:
-            if 0 <= micro_batch < micro_batches:
+        for phase, lag, sender in zip(_DIRECTIONS, lags(number, len(stages)), (number - 1, number + 1), strict=True):
+            if 0 <= (micro_batch := tick - lag) < micro_batches:
                 start = max(free_seconds[stage.rank], ends.get((phase, sender, micro_batch), 0))
-                ends[phase, number, micro_batch] = free_seconds[stage.rank] = start + seconds
-                turns.append(Turn(phase, number, micro_batch, start, start + seconds))
+                end = ends[phase, number, micro_batch] = free_seconds[stage.rank] = start + stage.seconds(phase)
+                turns.append(Turn(phase, number, micro_batch, start, end))
     return turns

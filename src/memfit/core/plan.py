@@ -1,9 +1,14 @@
-"""What the planner is asked (Goal), all that it found (Advice), and the answer that can be kept (Plan)."""
+"""What the planner is asked (Goal), all that it found (Advice), and the answer that can be kept (Plan).
+
+A plan's file is JSON that a person can read and edit, so whatever is wrong with one is refused by field.
+"""
+
+# ruff: noqa: RUF009
 
 import dataclasses
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +21,7 @@ from memfit.core.errors import InputError, suggest
 from memfit.core.forecast import Forecast, ModelSummary, Verdict
 from memfit.core.job import Job, Recipe, reconcile
 from memfit.core.limits import check_config, check_tokens
-from memfit.core.options import COUNT, one_of, option, read_options, some_of
+from memfit.core.options import COUNT, flag, one_of, read_options, read_values, some_of
 from memfit.core.partition import Partition
 from memfit.core.result import Result
 from memfit.core.storing import read_versioned, write_json
@@ -24,19 +29,22 @@ from memfit.core.units import parse_bytes, parse_count
 
 Change = Literal["precision", "adamw-8bit", "lora", "nf4", "seq"]
 Maximized = Literal["seq", "batch"]
+File = str | os.PathLike[str]
+
+FORMAT = 1
+_REQUIRED = ("format", "global_batch", "job", "recipe", "devices", "model", "forecast")
+_OPTIONAL = ("data", "warnings", "config", "peculiarity", "partition")
+_IMPLIED_BY = {"checkpointing": "checkpoint_blocks, checkpoint_mode or offload", "tiling": "tile_tokens"}
+_DEVICE_SIZES = ("memory_bytes", "context_bytes", "host_memory_bytes")
 
 
 @dataclass(frozen=True)
 class Goal:
-    global_batch: int | None = field(
-        default=None, metadata=option(COUNT, "Examples in each optimizer step. It is never changed.")
+    global_batch: int | None = flag(None, COUNT, "Examples in each optimizer step. It is never changed.")
+    maximize: Maximized | None = flag(
+        None, one_of(Maximized), "Find the longest sequence length, or the largest micro-batch."
     )
-    maximize: Maximized | None = field(
-        default=None, metadata=option(one_of(Maximized), "Find the longest length, or the largest micro-batch.")
-    )
-    allow: tuple[Change, ...] = field(
-        default=(), metadata=option(some_of(Change), "Changes to what is learned that the plan may make.")
-    )
+    allow: tuple[Change, ...] = flag((), some_of(Change), "Changes to what is learned that the plan may make.")
 
     def __post_init__(self) -> None:
         read_options(self)
@@ -66,7 +74,7 @@ class FoundJob:
     """Fields of the job that data which was read only in part leaves open, and that the user must give."""
 
     def on(self, devices: int) -> Job:
-        """Trainer gathers every device's outputs onto each, so its pile for the metrics grows that much faster."""
+        """Trainer gathers every device's outputs onto each, so what it keeps for the metrics grows that much faster."""
         kept = self.job.eval_examples
         return replace(self.job, eval_examples=kept and max(min(kept * devices, self.held_out_examples), kept))
 
@@ -86,7 +94,7 @@ class TradeOff:
 
 @dataclass(frozen=True)
 class Sketch:
-    """A recipe that the search weighed. Its figures come from a shortened model, and leave fragmentation out."""
+    """A recipe that the search considered. Its figures come from a shortened model, and leave fragmentation out."""
 
     recipe: Recipe
     peak_device_bytes: int
@@ -148,34 +156,20 @@ class Plan(Result):
         )
 
     @staticmethod
-    def load(file: str | os.PathLike[str]) -> "Plan":
-        # That module needs this one.
-
+    def load(file: File) -> "Plan":
         return load_plan(file)
 
-    def save(self, file: str | os.PathLike[str]) -> None:
-
-        save_plan(self, file)
+    def save(self, file: File) -> None:
+        path = Path(file).expanduser()
+        check_replaceable(path)
+        write_json(path, _fields(self))
 
     @property
     def global_batch(self) -> int:
         return self.recipe.global_batch
 
 
-# JOINED: A Plan as JSON that a person can read and edit. Whatever is wrong with one is refused by field.
-
-FORMAT = 1
-
-File = str | os.PathLike[str]
-
-_REQUIRED = ("format", "global_batch", "job", "recipe", "devices", "model", "forecast")
-_IMPLIED_BY = {"checkpointing": "checkpoint_blocks, checkpoint_mode or offload", "tiling": "tile_tokens"}
-_DEVICE_SIZES = ("memory_bytes", "context_bytes", "host_memory_bytes")
-
-
-def save_plan(plan: Plan, file: File) -> None:
-    check_replaceable(Path(file).expanduser())
-    write_json(Path(file).expanduser(), plan_fields(plan))
+save_plan = Plan.save  # TEMP
 
 
 def check_replaceable(path: Path) -> None:
@@ -189,7 +183,7 @@ def check_replaceable(path: Path) -> None:
     raise InputError(f"{path} exists and is not a plan, so it is left as it is. Name another file.")
 
 
-def plan_fields(plan: Plan) -> dict[str, Any]:
+def _fields(plan: Plan) -> dict[str, Any]:
     """Every knob of the recipe is there to be edited. Of the job, only what is set."""
     job = {name: value for name, value in vars(plan.job).items() if value or type(value) in (int, float)}
     fields = {
@@ -202,9 +196,8 @@ def plan_fields(plan: Plan) -> dict[str, Any]:
         "forecast": vars(plan.forecast),
     }
     data = {name: value for name, value in vars(plan.data).items() if value != getattr(Data(), name)}
-    optional: dict[str, Any] = {"data": data, "warnings": plan.warnings, "config": plan.config}
-    optional["peculiarity"] = plan.peculiarity
-    optional["partition"] = plan.recipe.partition and dataclasses.asdict(plan.recipe.partition)
+    partition = plan.recipe.partition and dataclasses.asdict(plan.recipe.partition)
+    optional = dict(zip(_OPTIONAL, (data, plan.warnings, plan.config, plan.peculiarity, partition), strict=True))
     return fields | {name: value for name, value in optional.items() if value}
 
 
@@ -230,23 +223,12 @@ def load_plan(plan: Plan | File) -> Plan:
 def _read(fields: dict[str, Any]) -> Plan:
     if "results" in fields:
         raise InputError("it is the output of --json. A plan is written with -o FILE.")
-    _check_keys(fields, "", [*_REQUIRED, "data", "warnings", "config", "partition", "peculiarity"], _REQUIRED)
-    job, recipe = _options(Job, fields, "job", ["model"]), _options(Recipe, fields, "recipe", ["batch", "grad_accum"])
+    _check_keys(fields, "", [*_REQUIRED, *_OPTIONAL], _REQUIRED)
+    job = _options(Job, fields["job"], "job", ["model"])
     for name, kind, words in (("model", str, "a name"), ("dense_attention", bool, "true or false")):
         if not isinstance(getattr(job, name), kind):
             raise InputError(f"job.{name}: it is {words}.")
-    for switch in ("checkpointing", "tiling"):
-        if fields["recipe"].get(switch) is False and getattr(recipe, switch):
-            raise InputError(f"recipe.{switch}: it is false, and {_IMPLIED_BY[switch]} switches it on. Change both.")
-    if fields.get("partition") is not None and recipe.mesh.pipeline > 1:
-        with naming_field("partition"):
-            recipe = dataclasses.replace(recipe, partition=Partition.read(fields["partition"]))
-    with naming_field("recipe"):
-        check_tokens(*reconcile(job, recipe))
-    with naming_field("global_batch"):
-        if (total := parse_count(fields["global_batch"])) != recipe.global_batch:
-            factors = "recipe.batch times recipe.grad_accum" + " times recipe.devices" * (recipe.copies > 1)
-            raise InputError(f"it is {total}, but {factors} is {recipe.global_batch}. Change them together.")
+    recipe = _recipe(fields, job)
     config = fields.get("config")
     with naming_field("config"):
         if config is not None and not (isinstance(config, dict) and isinstance(config.get("model_type"), str)):
@@ -255,7 +237,7 @@ def _read(fields: dict[str, Any]) -> Plan:
     model, forecast = _record(ModelSummary, fields, "model"), _record(PlanForecast, fields, "forecast")
     if forecast.verdict not in get_args(Verdict):
         raise InputError(f"forecast.verdict: {forecast.verdict!r} is not one. {suggest('', get_args(Verdict))}")
-    data, warnings = _options(Data, {"data": {}} | fields, "data", []), fields.get("warnings", [])
+    data, warnings = _options(Data, fields.get("data", {}), "data"), fields.get("warnings", [])
     if not isinstance(warnings, list):
         raise InputError("warnings: it is a list of sentences.")
     peculiarity = str(fields["peculiarity"]) if fields.get("peculiarity") else None
@@ -263,15 +245,32 @@ def _read(fields: dict[str, Any]) -> Plan:
     return Plan(job, recipe, devices, model, forecast, config, data, warnings, peculiarity=peculiarity)
 
 
-def _options(schema: Any, fields: dict[str, Any], section: str, required: list[str]) -> Any:
-    names = [field.name for field in dataclasses.fields(schema) if field.name != "partition"]
-    _check_keys(fields[section], section, names, required)
-    try:
-        return schema(**{name: value for name, value in fields[section].items() if value is not None})
-    except InputError as error:
-        flag = re.match(r"--([a-z-]+): ", str(error))
-        place = f"{section}.{flag[1].replace('-', '_')}" if flag else section
-        raise InputError(f"{place}: {str(error)[flag.end() if flag else 0 :]}") from None
+def _recipe(fields: dict[str, Any], job: Job) -> Recipe:
+    recipe = _options(Recipe, fields["recipe"], "recipe", ["batch", "grad_accum"])
+    for switch, others in _IMPLIED_BY.items():
+        if fields["recipe"].get(switch) is False and getattr(recipe, switch):
+            raise InputError(f"recipe.{switch}: it is false, and {others} switches it on. Change both.")
+    if fields.get("partition") is not None and recipe.mesh.pipeline > 1:
+        with naming_field("partition"):
+            recipe = replace(recipe, partition=Partition.read(fields["partition"]))
+    with naming_field("recipe"):
+        check_tokens(*reconcile(job, recipe))
+    with naming_field("global_batch"):
+        if (total := parse_count(fields["global_batch"])) != recipe.global_batch:
+            factors = "recipe.batch times recipe.grad_accum" + " times recipe.devices" * (recipe.copies > 1)
+            raise InputError(f"it is {total}, but {factors} is {recipe.global_batch}. Change them together.")
+    return recipe
+
+
+def _options(schema: Any, fields: Any, section: str, required: Sequence[str] = ()) -> Any:
+    names = [each.name for each in dataclasses.fields(schema) if each.name != "partition"]
+    _check_keys(fields, section, names, required)
+    values = {name: value for name, value in fields.items() if value is not None}
+    for name, value in values.items():
+        with naming_field(f"{section}.{name}"):
+            read_values(schema, {name: value})
+    with naming_field(section):
+        return schema(**values)
 
 
 def _record(schema: Any, fields: dict[str, Any], section: str) -> Any:
@@ -289,7 +288,7 @@ def _device(devices: Any) -> Device:
         raise InputError("devices: it is a list of one device. recipe.devices says how many of it there are.")
     fields = devices[0]
     _check_keys(fields, "devices[0]", ["name", *_DEVICE_SIZES, "margin_bytes", "links"], ["name"])
-    links = vars(_options(Links, {"devices[0].links": fields.get("links", {})}, "devices[0].links", []))
+    links = vars(_options(Links, fields.get("links", {}), "devices[0].links"))
     sizes = {}
     for name in (*_DEVICE_SIZES, "margin_bytes"):
         with naming_field(f"devices[0].{name}"):
@@ -300,10 +299,10 @@ def _device(devices: Any) -> Device:
         is_as_listed = card and find_device(card).memory_bytes == sizes["memory_bytes"]
         device = find_device(card, None if is_as_listed else sizes["memory_bytes"], sizes["host_memory_bytes"], links)
     context_bytes = sizes["context_bytes"] or device.context_bytes
-    return dataclasses.replace(device, context_bytes=context_bytes, margin_bytes=sizes["margin_bytes"])
+    return replace(device, context_bytes=context_bytes, margin_bytes=sizes["margin_bytes"])
 
 
-def _check_keys(fields: Any, section: str, known: list[str], required: Any) -> None:
+def _check_keys(fields: Any, section: str, known: list[str], required: Sequence[str]) -> None:
     if not isinstance(fields, dict):
         raise InputError(f"{section}: it is an object, with fields such as {known[0]}.")
     prefix = f"{section}." if section else ""

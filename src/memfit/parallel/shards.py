@@ -17,7 +17,6 @@ from unittest import mock
 
 import torch
 
-from memfit.core.job import Recipe
 from memfit.core.units import ceil_div
 from memfit.models.parts import find_blocks
 from memfit.models.pretrained import holds_positions
@@ -48,12 +47,6 @@ class Holding(Protocol):
 
     def gather_each(self, model: Any, weights: Iterable[torch.nn.Parameter]) -> Iterator[torch.Tensor | None]:
         """Each whole, on the first rank's host. Every rank must go through them all."""
-
-
-def holding_of(recipe: Recipe, ranks: Ranks) -> Holding | None:  # TEMP
-    from memfit.parallel.strategy import strategy_of
-
-    return strategy_of(recipe).holding(ranks)
 
 
 @dataclass(frozen=True)

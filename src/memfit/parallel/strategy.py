@@ -8,7 +8,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from memfit.core.forecast import Forecast
@@ -23,9 +23,6 @@ if TYPE_CHECKING:
     from memfit.parallel.shards import Holding
 
 _Result = TypeVar("_Result")
-
-BUCKETS = "(DDP's buckets)"
-"""In a trace, it stands for the module of the buffers in which gradients are sent."""
 
 
 class Wrapper:
@@ -56,16 +53,12 @@ class Wrapper:
         """One call of the model, within `evaluate`. Only the rank that runs its end has a result."""
         return forward()
 
-    def waiting_gradients(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Weights, each with a gradient that is not yet its `grad`."""
-        return iter(())
-
 
 @dataclass(frozen=True)
-class Strategy(Wrapper):  # TEMP: it is no Wrapper, and its recipe has no default
+class Strategy:
     """This one is a single device. Most others need only override `wrap`."""
 
-    recipe: Recipe = field(default_factory=Recipe)
+    recipe: Recipe
 
     splits_model: ClassVar[bool] = False
     """No device holds the whole model, so `wrap` gets it on the host, and every block must run in every step."""

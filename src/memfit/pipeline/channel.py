@@ -11,10 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from memfit.core.device import LINK_SHARE, Device, bytes_per_second
+from memfit.core.job import Recipe
 from memfit.core.units import round_up
+from memfit.estimation.timing import LOOPBACK_BYTES_PER_SECOND
 from memfit.parallel.internals import tree_map_only
 from memfit.parallel.ranks import Ranks
 
+_MESSAGE_SECONDS = 3e-4  # A guess, in round figures.
 _ALIGNMENT_BYTES = 64
 _LENGTH_BYTES = 8  # A message is the length of its header, the header, and then its tensors.
 
@@ -47,20 +51,6 @@ class Message:
     tensors: dict[Place, torch.Tensor] = field(default_factory=dict)
     outputs: dict[str, Any] = field(default_factory=dict)
     """What each part so far returned, with a Form for each tensor. So every micro-batch may have its own shapes."""
-
-
-class StandIns:
-    """Tensors that take no room. If one ever reached the loss, that would be NaN, and the run would stop."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._scalars: dict[torch.dtype, torch.Tensor] = {}
-
-    def like(self, model: Form | torch.Tensor) -> torch.Tensor:
-        if (dtype := model.dtype) not in self._scalars:
-            filling = torch.nan if dtype.is_floating_point else 0
-            self._scalars[dtype] = torch.full((), filling, dtype=dtype, device=self._device)
-        return self._scalars[dtype].expand(model.shape)
 
 
 def forms_in(output: Any) -> Any:
@@ -111,8 +101,13 @@ class Channel(Ranks):
         dist.all_reduce(tensor, group=self._groups[ranks])
 
 
-def RankPost(ranks: Ranks) -> Ranks:  # TEMP
-    return ranks
+def message_seconds(size_bytes: int, device: Device, recipe: Recipe) -> float:
+    """How long one holds up the rank at either end."""
+    rate = LOOPBACK_BYTES_PER_SECOND
+    if recipe.mesh.pipeline > device.links.node_devices:
+        rate = min(rate, LINK_SHARE * bytes_per_second(device.links.network))
+    to_host = device.speed and device.speed.link_bytes_per_second
+    return _MESSAGE_SECONDS + size_bytes / (2 * rate) + (size_bytes / to_host if to_host else 0)
 
 
 def _tag(stage: int, phase: str) -> int:

@@ -8,13 +8,20 @@ from typing import Any
 
 import torch
 
+from memfit.core.device import Device
 from memfit.core.errors import InputError
+from memfit.core.job import Job, Recipe
 from memfit.core.partition import Crossing
+from memfit.estimation.estimator import simulating
+from memfit.models.sources import ModelSource
 from memfit.parallel.internals import TorchDispatchMode, tree_flatten, tree_leaves, tree_unflatten
 from memfit.parallel.shards import repeated_blocks
 from memfit.pipeline.channel import Form, Place, forms_in
 from memfit.pipeline.parts import find_parts, intercept, name_of_call
+from memfit.savers.checkpointing import switch_off
+from memfit.simulator.device import unrecorded
 from memfit.simulator.internals import storage_key
+from memfit.training.step import forward_context, model_output
 
 _Source = tuple[int, int]
 """A part's number, and one leaf of what it returned."""
@@ -35,6 +42,10 @@ class Dataflow:
         places = sorted({place for needs in self.needs[start:] for place in needs if place[0] < start})
         return {(self.parts[part], leaf): tree_leaves(self.outputs[part])[leaf] for part, leaf in places}
 
+    def message_bytes(self, start: int, phase: str) -> int:
+        forms = self.crossing(start).values()
+        return sum(form.size_bytes for form in forms if phase == "forward" or form.needs_gradient)
+
     def sends(self, start: int) -> tuple[Crossing, ...]:
         return tuple(
             Crossing(part, leaf, form.shape, str(form.dtype).removeprefix("torch."), form.needs_gradient)
@@ -42,7 +53,29 @@ class Dataflow:
         )
 
 
-def follow(model: torch.nn.Module, loss_of: Callable[[], torch.Tensor], opened: Collection[str] = ()) -> Dataflow:
+def trace_dataflow(
+    source: ModelSource, job: Job, recipe: Recipe, device: Device, opened: Collection[str] = (), trains: bool = True
+) -> Dataflow:
+    """Savers other than attention's leave the dataflow as it is, and would hide some of it."""
+    plain = Recipe(recipe.batch, attention=recipe.attention, devices=2, parallel="pipeline")
+    with simulating(source, job, plain, device) as run, unrecorded(), torch.set_grad_enabled(trains):
+        workload, where = run.workload, run.step.device
+        model, job, plain = workload.model, workload.job, workload.recipe
+        switch_off(model)
+        if recipe.checkpointing and trains:  # As checkpointing does, so that frozen embeddings pass gradients on.
+            workload.base_model.enable_input_require_grads()
+        model.train(trains)
+        with torch.device("cpu"):
+            batch = workload.load_batches(where)[0]
+            with forward_context(job, plain, where):
+                flow = _follow(workload.base_model, lambda: model_output(model, batch, job, plain).loss, opened)
+    if not (flow.blocks or opened):
+        name = type(workload.base_model).__name__
+        raise InputError(f"{name} has no repeated blocks to split into stages. Use --parallel ddp or fsdp.")
+    return flow
+
+
+def _follow(model: torch.nn.Module, loss_of: Callable[[], torch.Tensor], opened: Collection[str] = ()) -> Dataflow:
     """It keeps every tensor, and spoils the model, so it is for a simulated one."""
     parts, blocks = find_parts(model, opened), set(repeated_blocks(model))
     follower = _Follower(type(model).__name__, parts)

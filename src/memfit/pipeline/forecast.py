@@ -10,15 +10,15 @@ from memfit.core.device import Device
 from memfit.core.errors import InputError
 from memfit.core.forecast import Forecast, RankLoad
 from memfit.core.job import Job, Recipe
-from memfit.core.partition import Partition, Stage, step_seconds
+from memfit.core.partition import Partition, Stage
 from memfit.core.units import format_bytes
 from memfit.estimation.findings import worse_padding
 from memfit.estimation.forecast import allowed_bytes, make_forecast, margin_bytes, shortfall
 from memfit.estimation.timing import saver_overhead
 from memfit.models.sources import ModelSource
-from memfit.pipeline.dataflow import Dataflow
-from memfit.pipeline.graph import measure_graph, trace_dataflow
-from memfit.pipeline.partitioners import Cutter, Graph, Placement
+from memfit.pipeline.dataflow import Dataflow, trace_dataflow
+from memfit.pipeline.graph import measure_graph
+from memfit.pipeline.partitioners import Cutter, Graph, Placement, step_seconds
 from memfit.pipeline.simulation import SimulatedRank
 
 _ATTEMPTS = 3
@@ -31,11 +31,11 @@ _NEXT_TRY_SHARE = 0.99  # Below what the graph expected, so that the same cut is
 def forecast_pipeline(
     source: ModelSource, job: Job, recipe: Recipe, device: Device, any_padding: bool = False
 ) -> Forecast:
-    pipeline = Pipeline(source, job, recipe, device)
+    pipeline = _Pipeline(source, job, recipe, device)
     forecast = pipeline.simulate(recipe.partition) if recipe.partition else pipeline.best()
     if any_padding and pipeline.mask_may_help:
         assert forecast.recipe.partition is not None
-        unpadded = Pipeline(source, dataclasses.replace(job, padding="none"), recipe, device)
+        unpadded = _Pipeline(source, dataclasses.replace(job, padding="none"), recipe, device)
         forecast = worse_padding(forecast, unpadded.simulate(forecast.recipe.partition))
     if forecast.verdict != "does-not-fit" or recipe.partition:
         return forecast
@@ -44,17 +44,17 @@ def forecast_pipeline(
 
 def outline_pipeline(source: ModelSource, job: Job, recipe: Recipe, device: Device) -> tuple[float, float]:
     """By the graph alone: the fullest card's share of its budget, and the time of a step."""
-    cutter, placement = Pipeline(source, job, recipe, device).propose()
+    cutter, placement = _Pipeline(source, job, recipe, device).propose()
     return cutter.fullness(placement), cutter.step_seconds(placement) * saver_overhead(recipe)
 
 
-class Pipeline:
+class _Pipeline:
     def __init__(self, source: ModelSource, job: Job, recipe: Recipe, device: Device) -> None:
         self._source, self._job, self._recipe = source, job, recipe
-        self._cards = list(_cards(device.in_layout(recipe), recipe.devices // recipe.copies))
+        self._cards = list(_cards(device.in_layout(recipe), recipe.mesh.pipeline))
         least = 2 * (len(recipe.partition.stages) if recipe.partition else len(self._cards)) - 2
         if recipe.schedule == "async" and recipe.grad_accum < least:
-            raise InputError(f"--schedule async needs --grad-accum {least} or more, or it would empty at every step.")
+            raise InputError(f"--schedule async needs --grad-accum {least} or more, or it drains at every step.")
         self.mask_may_help = False
         self._flow = functools.cache(self._trace)
         settings = AllocatorSettings.parse(recipe.alloc_conf)
@@ -90,7 +90,7 @@ class Pipeline:
         cutter, finer = self._propose(may_open=True)
         if finer is None:
             raise InputError(
-                f"The model can be cut into {len(cutter.cuts) - 1} pieces at the most, which is too few for "
+                f"The model can be split into {len(cutter.cuts) - 1} stages at most, which is too few for "
                 f"{len(self._cards)} devices. Give fewer, or add --replicas."
             )
         return cutter, _best(cutter, [placement, finer] if placement else [finer])
@@ -119,8 +119,7 @@ class Pipeline:
         return trace_dataflow(self._source, self._job, recipe, self._cards[0], opened, trains)
 
     def simulate(self, partition: Partition) -> Forecast:
-        whole_parts, parts = self._flow(()).parts, partition.parts
-        opened = tuple(name for name in whole_parts if any(part.startswith(f"{name}.") for part in parts))
+        opened = tuple(filter(partition.has_parts_inside, self._flow(()).parts))
         flows = self._flow(opened), self._flow(opened, False) if self._job.eval_batch else None
         recipe = dataclasses.replace(self._recipe, partition=_with_crossings(partition, flows[0], self._flow(())))
         ranks = [SimulatedRank(self._source, self._job, recipe, card, n, flows) for n, card in enumerate(self._cards)]
@@ -153,11 +152,11 @@ def _cards(device: Device, count: int) -> Iterator[Device]:
 def _best(cutter: Cutter, placements: list[Placement]) -> Placement:
     """The first is the simplest, and one with more stages must clearly beat it."""
 
-    def demerit(placement: Placement) -> tuple[float, float]:
+    def cost(placement: Placement) -> tuple[float, float]:
         handicap = _WORTH_MORE_STAGES if len(placement.ranks) > len(placements[0].ranks) else 1
         return max(cutter.fullness(placement), 1), cutter.step_seconds(placement) * handicap
 
-    return min(placements, key=demerit)
+    return min(placements, key=cost)
 
 
 def _with_crossings(partition: Partition, flow: Dataflow, whole: Dataflow) -> Partition:

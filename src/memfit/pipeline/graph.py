@@ -1,29 +1,24 @@
-"""Learn a model's dataflow and its block graph, from simulated steps of the whole model."""
+"""Measure the graph that the partitioners cut, from a simulated step of the whole model."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from memfit.core.device import Device, Kernel
-from memfit.core.errors import InputError
 from memfit.core.job import LAYOUT_OPTIONS, Job, Recipe
 from memfit.core.partition import module_name
 from memfit.core.trace import Section, Trace
 from memfit.estimation.estimator import SimulatedJob, simulating
-from memfit.estimation.timing import handover_seconds, kernel_seconds, section_seconds
+from memfit.estimation.timing import kernel_seconds, section_seconds
 from memfit.models.sources import ModelSource
 from memfit.parallel.internals import tree_leaves
-from memfit.pipeline.dataflow import Dataflow, follow
+from memfit.pipeline.channel import message_seconds
+from memfit.pipeline.dataflow import Dataflow
 from memfit.pipeline.partitioners import Graph, Tie, Unit
 from memfit.pipeline.parts import find_parts, intercept
-from memfit.pipeline.simulation import message_bytes
-from memfit.planning.outline import Stretch, kept_and_rise_bytes
-from memfit.savers.checkpointing import switch_off
-from memfit.simulator.device import unrecorded
-from memfit.training.step import forward_context, model_inputs
 
 
 class _End(NamedTuple):
@@ -35,25 +30,10 @@ class _End(NamedTuple):
     """The number of the first part that has not ended by then."""
 
 
-def trace_dataflow(
-    source: ModelSource, job: Job, recipe: Recipe, device: Device, opened: Collection[str] = (), trains: bool = True
-) -> Dataflow:
-    """Savers other than attention's leave the dataflow as it is, and would hide some of it."""
-    plain = Recipe(recipe.batch, attention=recipe.attention, devices=2, parallel="pipeline")
-    with simulating(source, job, plain, device) as run, unrecorded(), torch.set_grad_enabled(trains):
-        workload, where = run.workload, run.step.device
-        switch_off(workload.model)
-        if recipe.checkpointing and trains:  # As checkpointing does, so that frozen embeddings pass gradients on.
-            workload.base_model.enable_input_require_grads()
-        workload.model.train(trains)
-        with torch.device("cpu"):
-            inputs = model_inputs(workload.load_batches(where)[0], workload.job, workload.recipe)
-            with forward_context(workload.job, workload.recipe, where):
-                flow = follow(workload.base_model, lambda: workload.model(**inputs).loss, opened)
-    if not (flow.blocks or opened):
-        name = type(workload.base_model).__name__
-        raise InputError(f"{name} has no repeated blocks for a pipeline to share out. Use --parallel ddp or fsdp.")
-    return flow
+class _Cost(NamedTuple):
+    kept_bytes: int
+    rise_bytes: int
+    seconds: float
 
 
 def measure_graph(source: ModelSource, job: Job, recipe: Recipe, device: Device, flow: Dataflow) -> Graph:
@@ -66,9 +46,7 @@ def measure_graph(source: ModelSource, job: Job, recipe: Recipe, device: Device,
         run.train()
         trace = run.recorder.trace()
         users = _users(run.workload.base_model, flow, ends)
-        own_bytes, ties = _state_by_unit(
-            run, users, len(ends) + 1, copies=1 + (recipe.staleness in ("stash", "predict"))
-        )
+        own_bytes, ties = _state_by_unit(run, users, len(ends) + 1, recipe.staleness in ("stash", "predict"))
     by_place = {(section.phase, section.place): section for section in trace.sections}
     update_seconds = _cost(by_place["optimizer", ""], trace, device).seconds
     all_state_bytes = sum(own_bytes) + sum(tie.state_bytes for tie in ties)
@@ -77,7 +55,7 @@ def measure_graph(source: ModelSource, job: Job, recipe: Recipe, device: Device,
         is_last = number == len(ends)
         forward = _cost(by_place.get(("forward", str(number) if number else "")), trace, device)
         backward = _cost(by_place.get(("backward", "" if is_last else str(number))), trace, device)
-        cut_bytes = 0 if is_last else message_bytes(flow.crossing(end.next_part), "forward")
+        cut_bytes = 0 if is_last else flow.message_bytes(end.next_part, "forward")
         cut_bytes += output_bytes[end.last] if end.opens else 0
         used_bytes = own_bytes[number] + sum(tie.state_bytes for tie in ties if number in tie.units)
         trained = [weight for weight, places in users.items() if number in places and weight.requires_grad]
@@ -91,7 +69,7 @@ def measure_graph(source: ModelSource, job: Job, recipe: Recipe, device: Device,
             state_bytes=own_bytes[number],
             update_seconds=update_seconds * used_bytes / all_state_bytes,
             cut_bytes=cut_bytes,
-            cut_seconds=handover_seconds(cut_bytes, device, recipe) if cut_bytes else 0,
+            cut_seconds=message_seconds(cut_bytes, device, recipe) if cut_bytes else 0,
         )
         units.append(unit)
     return Graph(tuple(units), ties)
@@ -130,10 +108,10 @@ def _mark_units(run: SimulatedJob, names: list[str]) -> dict[str, int]:
     return output_bytes
 
 
-def _cost(section: Section | None, trace: Trace, device: Device) -> Stretch:
+def _cost(section: Section | None, trace: Trace, device: Device) -> _Cost:
     if section is None or device.speed is None:
-        return Stretch(None, 0, 0, 0.0)
-    return Stretch(None, *kept_and_rise_bytes(section, trace), section_seconds(section, trace, device.speed))
+        return _Cost(0, 0, 0.0)
+    return _Cost(*trace.kept_and_rise_bytes(section.events), section_seconds(section, trace, device.speed))
 
 
 def _accumulating_seconds(weights: list[torch.Tensor], device: Device) -> float:
@@ -155,14 +133,14 @@ def _users(model: torch.nn.Module, flow: Dataflow, ends: list[_End]) -> dict[tor
 
 
 def _state_by_unit(
-    run: SimulatedJob, users: dict[torch.Tensor, set[int]], count: int, copies: int
+    run: SimulatedJob, users: dict[torch.Tensor, set[int]], count: int, has_spares: bool
 ) -> tuple[list[int], tuple[Tie, ...]]:
-    """`copies` counts a trained weight's gradient, and its spare if it has one."""
+    """A trained weight comes with a gradient, the optimizer's state and perhaps a spare copy."""
     state, own_bytes, ties = run.step.optimizer.state, [0] * count, []
     for used, units in users.items():
         tensors = [value for value in state.get(used, {}).values() if isinstance(value, torch.Tensor)]
         on_card = 0 if "optimizer" in run.workload.recipe.offload else sum(tensor.nbytes for tensor in tensors)
-        size_bytes = used.nbytes * (1 + copies * used.requires_grad) + on_card
+        size_bytes = used.nbytes * (1 + (1 + has_spares) * used.requires_grad) + on_card
         if len(units) > 1:
             ties.append(Tie(size_bytes, frozenset(units)))
         else:

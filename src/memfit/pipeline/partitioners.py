@@ -11,14 +11,15 @@ from dataclasses import dataclass
 from itertools import accumulate, combinations, pairwise, product
 from typing import NamedTuple
 
-from memfit.core.partition import Stage, most_in_flight, step_seconds
+from memfit.core.partition import Stage, most_in_flight, timetable
 
-# JOINED: The block graph as the partitioners see it: a row of units, between any two of which a cut may lie.
+_STAGES_PER_CARD = 1.25, 1.5, 2, 3
+_MOST_STAGES = 64
 
 
 @dataclass(frozen=True)
 class Unit:
-    """For one micro-batch."""
+    """A piece of the model, after which a cut may lie. Its figures are for one micro-batch."""
 
     last: str
     """The module with which it ends."""
@@ -53,14 +54,24 @@ class Graph:
     ties: tuple[Tie, ...]
 
 
-_STAGES_PER_CARD = 1.25, 1.5, 2, 3
-_MOST_STAGES = 64
-
-
 class Placement(NamedTuple):
     bounds: tuple[int, ...]
     """Stage `n` has the units from `bounds[n]` up to `bounds[n + 1]`."""
     ranks: tuple[int, ...]
+
+    def spans(self) -> Iterator[tuple[int, int, int]]:
+        """Each stage's rank, start and end."""
+        return zip(self.ranks, self.bounds, self.bounds[1:], strict=False)
+
+
+def step_seconds(stages: Sequence[Stage], schedule: str, micro_batches: int) -> float:
+    """Without the update. An asynchronous pipeline never empties, so its busiest rank sets the pace."""
+    if schedule != "async":
+        return max(turn.end_seconds for turn in timetable(stages, schedule, micro_batches))
+    ranks = {stage.rank for stage in stages}
+    return micro_batches * max(
+        sum(s.forward_seconds + s.backward_seconds for s in stages if s.rank == r) for r in ranks
+    )
 
 
 @dataclass
@@ -107,20 +118,17 @@ class Cutter:
             # Dealt out and back, so that the embeddings and a head that is tied to them tend to meet.
             ranks = tuple(min(n % (2 * cards), 2 * cards - 1 - n % (2 * cards)) for n in range(count))
             bounds, ranks = _merged(self._improved(Placement(self._even(count), ranks), may_move=True))
-            if len(set(self.budgets_bytes)) == 1:  # Like cards are numbered in the order in which they start.
+            if len(set(self.budgets_bytes)) == 1:  # Equal cards are numbered in the order in which they start.
                 ranks = tuple(map(list(dict.fromkeys(ranks)).index, ranks))
             yield Placement(bounds, ranks)
 
-    def stages(self, placement: Placement) -> list[Stage]:
-        spans = zip(pairwise(placement.bounds), placement.ranks, strict=True)
-        return [Stage(rank, (), 0, (), *self._seconds(start, end)) for (start, end), rank in spans]
-
     def step_seconds(self, placement: Placement) -> float:
-        return step_seconds(self.stages(placement), self.schedule, self.micro_batches)
+        stages = [Stage(rank, (), 0, (), *self._seconds(start, end)) for rank, start, end in placement.spans()]
+        return step_seconds(stages, self.schedule, self.micro_batches)
 
     def bytes_by_rank(self, placement: Placement) -> list[int]:
         spans: list[list[tuple[int, int, int]]] = [[] for _ in self.budgets_bytes]
-        for number, (rank, (start, end)) in enumerate(zip(placement.ranks, pairwise(placement.bounds), strict=True)):
+        for number, (rank, start, end) in enumerate(placement.spans()):
             spans[rank].append((start, end, len(placement.ranks) - 1 - number))
         return list(map(self._bytes, spans))
 
@@ -131,7 +139,7 @@ class Cutter:
 
     def loads(self, placement: Placement) -> list[float]:
         seconds = [0.0] * len(self.budgets_bytes)
-        for rank, (start, end) in zip(placement.ranks, pairwise(placement.bounds), strict=True):
+        for rank, start, end in placement.spans():
             seconds[rank] += sum(self._seconds(start, end))
         return seconds
 
@@ -140,11 +148,11 @@ class Cutter:
 
     def _seconds(self, start: int, end: int) -> tuple[float, float]:
         units = self.graph.units
-        talking = units[end - 1].cut_seconds + (units[start - 1].cut_seconds if start else 0)
+        messages = units[end - 1].cut_seconds + (units[start - 1].cut_seconds if start else 0)
         forward, backward = (self._total(name, start, end) for name in ("forward_seconds", "backward_seconds"))
         backward += self._total("update_seconds", start, end) / self.micro_batches
         recomputes = self.schedule == "async" and end < len(units)
-        return forward + talking, backward + talking + forward * recomputes
+        return forward + messages, backward + messages + forward * recomputes
 
     def _bytes(self, spans: list[tuple[int, int, int]]) -> int:
         """Of one card, which has stages from a start to an end, each at some depth."""

@@ -12,14 +12,16 @@ from memfit.core.device import Device, Kernel
 from memfit.core.job import Job, Recipe
 from memfit.core.partition import Turn, timetable
 from memfit.core.trace import Allocation
-from memfit.estimation.estimator import PIPELINE_MICRO_BATCHES, simulate_job
+from memfit.estimation.estimator import simulate_job
 from memfit.estimation.forecast import SimulatedRun
-from memfit.estimation.timing import handover_seconds, saver_overhead, seconds_in_layout
+from memfit.estimation.timing import saver_overhead, seconds_in_layout
 from memfit.models.sources import ModelSource
-from memfit.pipeline.channel import Channel, Form, Message, Place
+from memfit.pipeline.channel import Channel, Form, Message, message_seconds
 from memfit.pipeline.dataflow import Dataflow
 from memfit.simulator import state
 from memfit.simulator.device import forget_values
+
+_MICRO_BATCHES = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,10 +39,8 @@ class _SimulatedChannel(Channel):
         flow = self.in_training if torch.is_grad_enabled() else self.in_evaluation
         assert flow is not None
         if phase == "backward":
-            forms = {
-                place: form for place, form in flow.crossing(self.starts[stage + 1]).items() if form.needs_gradient
-            }
-            return Message({place: _unknown(form, device) for place, form in forms.items()})
+            sent = flow.crossing(self.starts[stage + 1]).items()
+            return Message({place: _unknown(form, device) for place, form in sent if form.needs_gradient})
         crossing = flow.crossing(self.starts[stage]).items()
         tensors = {place: _unknown(form, device).requires_grad_(form.needs_gradient) for place, form in crossing}
         return Message(tensors, dict(zip(flow.parts[: self.starts[stage]], flow.outputs, strict=False)))
@@ -59,10 +59,6 @@ def _unknown(form: Form, device: torch.device) -> torch.Tensor:
     return tensor
 
 
-def message_bytes(forms: dict[Place, Form], phase: str) -> int:
-    return sum(form.size_bytes for form in forms.values() if phase == "forward" or form.needs_gradient)
-
-
 class SimulatedRank:
     def __init__(
         self,
@@ -78,14 +74,14 @@ class SimulatedRank:
         self._starts = list(accumulate((len(stage.parts) for stage in self._stages), initial=0))
         one_by_one = dataclasses.replace(recipe, schedule="sequential")
         channel = _SimulatedChannel(rank, starts=self._starts, in_training=flows[0], in_evaluation=flows[1])
-        self._run = simulate_job(source, job, one_by_one, device, channel)
-        self._turns = self._own(timetable(self._stages, "sequential", min(recipe.grad_accum, PIPELINE_MICRO_BATCHES)))
+        self._run = simulate_job(source, job, one_by_one, device, channel, _MICRO_BATCHES)
+        self._turns = self._own(timetable(self._stages, "sequential", min(recipe.grad_accum, _MICRO_BATCHES)))
 
     def turn_seconds(self) -> dict[tuple[int, str], float]:
         """By stage and phase, with the messages at either end."""
         seconds = self._section_seconds()
         return {
-            (turn.stage, turn.phase): seconds[n] + self._talking_seconds(turn) for n, turn in enumerate(self._turns)
+            (turn.stage, turn.phase): seconds[n] + self._message_seconds(turn) for n, turn in enumerate(self._turns)
         }
 
     def update_seconds(self) -> float:
@@ -113,17 +109,17 @@ class SimulatedRank:
         trace, device, recipe = self._run.trace, self._run.device, self._recipe
         return [seconds_in_layout(each, trace, device, recipe) * saver_overhead(recipe) for each in trace.sections]
 
-    def _talking_seconds(self, turn: Turn) -> float:
+    def _message_seconds(self, turn: Turn) -> float:
         cuts = (self._starts[n] for n in (turn.stage, turn.stage + 1) if 0 < n < len(self._stages))
-        sizes = (message_bytes(self._flow.crossing(cut), turn.phase) for cut in cuts)
-        return sum(handover_seconds(size_bytes, self._run.device, self._recipe) for size_bytes in sizes)
+        sizes = (self._flow.message_bytes(cut, turn.phase) for cut in cuts)
+        return sum(message_seconds(size_bytes, self._run.device, self._recipe) for size_bytes in sizes)
 
 
 def _in_order(pieces: dict[Any, tuple[int, ...]], turns: list[Turn], allocations: list[Allocation]) -> Iterator[int]:
     """Later micro-batches repeat the second, with new copies of the allocations that it both makes and releases."""
     copies: dict[tuple[int, int], dict[int, int]] = {}
     for turn in turns:
-        if turn.micro_batch < PIPELINE_MICRO_BATCHES:
+        if turn.micro_batch < _MICRO_BATCHES:
             yield from pieces[turn[:3]]
             continue
         if turn.phase == "forward":

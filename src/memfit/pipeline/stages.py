@@ -20,11 +20,25 @@ from memfit.parallel.internals import tree_flatten, tree_unflatten
 from memfit.parallel.ranks import Ranks
 from memfit.parallel.shards import repeated_blocks
 from memfit.parallel.strategy import Wrapper
-from memfit.pipeline.channel import Channel, Form, Message, Place, StandIns, forms_in
+from memfit.pipeline.channel import Channel, Form, Message, Place, forms_in
 from memfit.pipeline.parts import holders, intercept, name_of_call
 from memfit.savers.checkpointing import switch_off
 
 _Result = TypeVar("_Result")
+
+
+class _StandIns:
+    """Tensors that take no room. If one ever reached the loss, that would be NaN, and the run would stop."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._scalars: dict[torch.dtype, torch.Tensor] = {}
+
+    def like(self, tensor: Form | torch.Tensor) -> torch.Tensor:
+        if (dtype := tensor.dtype) not in self._scalars:
+            filling = torch.nan if dtype.is_floating_point else 0
+            self._scalars[dtype] = torch.full((), filling, dtype=dtype, device=self._device)
+        return self._scalars[dtype].expand(tensor.shape)
 
 
 class Pipelined(Wrapper):
@@ -47,7 +61,7 @@ class Pipelined(Wrapper):
         groups = sorted({self._everyone, *(self._holders[weight] for weight in self._shared)})
         channel.open_groups(groups)
         self.communicators = sum(channel.rank in group for group in groups)
-        stand_ins = StandIns(device)
+        stand_ins = _StandIns(device)
         for weight in self._holders:
             if not self.holds(weight):
                 weight.data = stand_ins.like(weight)
@@ -143,7 +157,7 @@ class _Pass:
 class _Runner:
     def __init__(self, model: torch.nn.Module, partition: Partition, device: torch.device) -> None:
         self._stages, self._known, self._device = partition.stages, set(partition.parts), device
-        self._stand_ins = StandIns(device)
+        self._stand_ins = _StandIns(device)
         self._pass: _Pass | None = None
         blocks = set(repeated_blocks(model))
         for name, module in model.named_modules():

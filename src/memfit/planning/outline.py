@@ -11,7 +11,6 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from memfit.core.job import Job
-from memfit.core.trace import Section, Trace
 
 
 class Stretch(NamedTuple):
@@ -27,14 +26,6 @@ class Stretch(NamedTuple):
             self.rise_bytes + after.rise_bytes - before.rise_bytes,
             self.seconds + after.seconds - before.seconds,
         )
-
-
-def kept_and_rise_bytes(section: Section, trace: Trace) -> tuple[int, int]:
-    """What a section leaves allocated, and the most that it adds on the way."""
-    sizes = trace.allocations
-    changes = (sizes[event].size_bytes if event >= 0 else -sizes[~event].size_bytes for event in section.events)
-    levels = list(accumulate(changes, initial=0))
-    return levels[-1], max(levels)
 
 
 @dataclass(frozen=True)

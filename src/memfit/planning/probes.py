@@ -1,4 +1,7 @@
-"""The planner's work in the simulator's process: outline a step on a shortened model, or simulate it whole."""
+"""The planner's work in the simulator's process: outline a step on a shortened model, or simulate it whole.
+
+A shortened model has only a few blocks of each stack, which stand in for the rest.
+"""
 
 import dataclasses
 from collections import Counter
@@ -26,57 +29,22 @@ from memfit.models.parts import find_blocks
 from memfit.models.positions import has_global_attention, longest_seq
 from memfit.models.sources import ModelSource
 from memfit.parallel.strategy import strategy_of
-from memfit.planning.outline import Outline, Probe, Stretch, Traits, kept_and_rise_bytes
+from memfit.planning.outline import Outline, Probe, Stretch, Traits
 from memfit.simulator.internals import local
 from memfit.simulator.recorder import Recorder
 from memfit.training.workload import Workload
 
-# JOINED: Cut a model down to a few blocks of each stack, which then stand in for the rest.
-
+_NOTHING = Stretch(None, 0, 0, 0)
 _LISTS_BY_LAYER = ("layer_types", "attention_window")
+_MICRO_BATCHES = 2  # The second runs beside the first's gradients.
 
 
 @dataclass(frozen=True)
-class Stack:
+class _Stack:
     blocks: list[torch.nn.Module]
     """Those that are left."""
     stand_ins: list[int]
     """For each block that the model had, the one of those that is like it."""
-
-
-def find_stacks(model: Any, shorten: bool, lead: int = 1) -> list[Stack]:
-    """In the order in which checkpointing numbers the blocks. The `lead` first ones stand only for themselves."""
-    blocks = find_blocks(model)
-    lists = [each for each in model.modules() if isinstance(each, torch.nn.ModuleList) and _holds_only(each, blocks)]
-    if [block for each in lists for block in each] != blocks:  # Some are shared, or are held in another way.
-        return [Stack(blocks, list(range(len(blocks))))] if blocks else []
-    return [
-        _shortened(each, model.config, lead) if shorten else Stack(list(each), list(range(len(each)))) for each in lists
-    ]
-
-
-def _holds_only(modules: torch.nn.ModuleList, blocks: list[torch.nn.Module]) -> bool:
-    return len(modules) > 0 and set(modules) <= set(blocks)
-
-
-def _shortened(blocks: torch.nn.ModuleList, config: Any, lead: int) -> Stack:
-    """The first and last blocks differ from the others in what they release, so each keeps a place of its own."""
-    likeness = [_likeness(block, number, len(blocks), config.get_text_config()) for number, block in enumerate(blocks)]
-    middle = [likeness.index(kind, lead) for kind in likeness[lead:-1]]
-    last = max(middle, default=lead - 1) + 1
-    if last + 1 >= len(blocks):
-        return Stack(list(blocks), list(range(len(blocks))))
-    del blocks[last + 1 :]
-    return Stack(list(blocks), [*range(lead), *middle, last])
-
-
-def _likeness(block: torch.nn.Module, number: int, count: int, config: Any) -> object:
-    lists = (getattr(config, name, None) for name in _LISTS_BY_LAYER)
-    settings = [values[number] for values in lists if isinstance(values, list) and len(values) == count]
-    return settings, [type(module) for module in block.modules()], [weight.shape for weight in block.parameters()]
-
-
-_MICRO_BATCHES = 2  # The second runs beside the first's gradients.
 
 
 def confirm(source: ModelSource, job: Job, recipe: Recipe, device: Device, tunes_allocator: bool) -> Forecast:
@@ -89,13 +57,15 @@ def confirm(source: ModelSource, job: Job, recipe: Recipe, device: Device, tunes
 
 
 def probe(source: ModelSource, job: Job, recipe: Recipe, device: Device, shorten: bool, replays: bool) -> Probe:
-    stacks: list[Stack] = []
+    stacks: list[_Stack] = []
     simulated = dataclasses.replace(recipe, grad_accum=min(recipe.grad_accum, _MICRO_BATCHES))
     # Sharded weights are gathered one block ahead in backward, which near the first block cannot be done.
     lead = 2 if strategy_of(recipe).shards_weights else 1
-    with simulating(
-        source, job, simulated, device, lambda model: stacks.extend(find_stacks(model, shorten, lead))
-    ) as run:
+
+    def edit(model: Any) -> None:
+        stacks.extend(_find_stacks(model, shorten, lead))
+
+    with simulating(source, job, simulated, device, edit) as run:
         run.train(micro_batches=1)
         _mark_blocks(stacks, run.recorder)
         run.train()
@@ -103,12 +73,42 @@ def probe(source: ModelSource, job: Job, recipe: Recipe, device: Device, shorten
         return Probe(_outline(run, stacks, recipe.grad_accum), _traits(run, stacks), stranded_bytes)
 
 
+def _find_stacks(model: Any, shorten: bool, lead: int) -> list[_Stack]:
+    """In the order in which checkpointing numbers the blocks. The `lead` first ones stand only for themselves."""
+    blocks = find_blocks(model)
+    lists = [each for each in model.modules() if isinstance(each, torch.nn.ModuleList)]
+    lists = [each for each in lists if len(each) and set(each) <= set(blocks)]
+    if [block for each in lists for block in each] != blocks:  # Some are shared, or are held in another way.
+        return [_Stack(blocks, list(range(len(blocks))))] if blocks else []
+    return [
+        _shortened(each, model.config, lead) if shorten else _Stack(list(each), list(range(len(each))))
+        for each in lists
+    ]
+
+
+def _shortened(blocks: torch.nn.ModuleList, config: Any, lead: int) -> _Stack:
+    """The first and last blocks differ from the others in what they release, so each keeps a place of its own."""
+    likeness = [_likeness(block, number, len(blocks), config.get_text_config()) for number, block in enumerate(blocks)]
+    middle = [likeness.index(kind, lead) for kind in likeness[lead:-1]]
+    last = max(middle, default=lead - 1) + 1
+    if last + 1 >= len(blocks):
+        return _Stack(list(blocks), list(range(len(blocks))))
+    del blocks[last + 1 :]
+    return _Stack(list(blocks), [*range(lead), *middle, last])
+
+
+def _likeness(block: torch.nn.Module, number: int, count: int, config: Any) -> object:
+    lists = (getattr(config, name, None) for name in _LISTS_BY_LAYER)
+    settings = [values[number] for values in lists if isinstance(values, list) and len(values) == count]
+    return settings, [type(module) for module in block.modules()], [weight.shape for weight in block.parameters()]
+
+
 def _stranded_bytes(trace: Trace) -> int:
     replayed = replay(trace, CachingAllocator(None, AllocatorSettings(expandable_segments=True)))
     return replayed.peak_reserved_bytes - replayed.peak_allocated_bytes
 
 
-def _mark_blocks(stacks: list[Stack], recorder: Recorder) -> None:
+def _mark_blocks(stacks: list[_Stack], recorder: Recorder) -> None:
     """A block's backward begins when the gradient of its output is ready."""
 
     def in_backward(tensors: Any, place: str) -> None:
@@ -136,18 +136,18 @@ def _mark_blocks(stacks: list[Stack], recorder: Recorder) -> None:
             follow(block, index, number, number == len(stack.blocks) - 1)
 
 
-def _outline(run: SimulatedJob, stacks: list[Stack], micro_batches: int) -> Outline:
+def _outline(run: SimulatedJob, stacks: list[_Stack], micro_batches: int) -> Outline:
     trace, recipe = run.recorder.trace(), run.workload.recipe
     found: dict[tuple[int, str, str], Stretch] = {}
     for section in trace.sections:
         key = section.micro_batch, section.phase, section.place
-        found[key] = _after(found.get(key, Stretch(None, 0, 0, 0)), section, trace, run.workload)
+        found[key] = _after(found.get(key, _NOTHING), section, trace, run.workload)
     stretches = []
     is_last_apart = recipe.parallel and micro_batches > 1  # Only it exchanges the gradients.
     counts = [micro_batches - 1, 1] if is_last_apart else [1, micro_batches - 1]
     for micro_batch, repeats in enumerate(counts[: recipe.grad_accum]):
         for phase, place, block in _places(stacks):
-            one = found.get((micro_batch, phase, place), Stretch(None, 0, 0, 0))
+            one = found.get((micro_batch, phase, place), _NOTHING)
             stretches.append(Stretch(block, one.kept_bytes, one.rise_bytes, repeats * one.seconds))
 
     left_out = Counter(stack.blocks[number] for stack in stacks for number in stack.stand_ins)
@@ -168,13 +168,13 @@ def _outline(run: SimulatedJob, stacks: list[Stack], micro_batches: int) -> Outl
 
 
 def _after(earlier: Stretch, section: Section, trace: Trace, workload: Workload) -> Stretch:
-    kept_bytes, rise_bytes = kept_and_rise_bytes(section, trace)
+    kept_bytes, rise_bytes = trace.kept_and_rise_bytes(section.events)
     seconds = earlier.seconds + seconds_in_layout(section, trace, workload.card, workload.recipe)
     highest_bytes = max(earlier.rise_bytes, earlier.kept_bytes + rise_bytes)
     return Stretch(None, earlier.kept_bytes + kept_bytes, highest_bytes, seconds)
 
 
-def _places(stacks: list[Stack]) -> Iterator[tuple[str, str, int | None]]:
+def _places(stacks: list[_Stack]) -> Iterator[tuple[str, str, int | None]]:
     """Each stretch of the whole model's pass: its phase, its stand-in's place, and its block's number."""
     firsts = accumulate((len(stack.stand_ins) for stack in stacks), initial=0)
     by_stack = [
@@ -222,7 +222,7 @@ def _update(probed: Stretch, run: SimulatedJob, left_out: Counter[torch.nn.Modul
     return Stretch(None, 0, int(probed.rise_bytes * (scale if grows else 1)), seconds)
 
 
-def _traits(run: SimulatedJob, stacks: list[Stack]) -> Traits:
+def _traits(run: SimulatedJob, stacks: list[_Stack]) -> Traits:
     workload, kernels = run.workload, run.simulation.attention_kernels
     model = workload.base_model
     config = model.config.get_text_config()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from memfit.core.errors import InputError, suggest, summarise
-from memfit.core.job import LOOP_ONLY_OPTIMIZERS, Job, OptimizerImpl, default_optimizer_impl
+from memfit.core.job import LOOP_ONLY_OPTIMIZERS, Job, OptimizerImpl
 from memfit.core.run import Schedule
 
 Groups = list[dict[str, Any]]
@@ -16,10 +16,6 @@ Groups = list[dict[str, Any]]
 IMPL_ARGUMENTS = {"foreach": {"foreach": True}, "fused": {"fused": True}, "single": {"foreach": False}}
 _NOT_FOR_USERS = {"params", "foreach", "fused", "args", "optim_bits"}
 _IS_EMBEDDING = "memfit_is_embedding"
-
-
-def default_impl(job: Job, on_cpu: bool) -> OptimizerImpl:  # TEMP
-    return default_optimizer_impl(job.optimizer, on_cpu)
 
 
 def mark_embeddings(model: torch.nn.Module) -> None:

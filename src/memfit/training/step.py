@@ -54,7 +54,6 @@ class TrainingStep:
         self.recipe = recipe
         self.device = device
         self.wrapper = wrapper or Wrapper()
-        self.strategy = self.wrapper  # TEMP
         self.parameters = [
             parameter for parameter in model.parameters() if parameter.requires_grad and self.wrapper.holds(parameter)
         ]

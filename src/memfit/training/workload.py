@@ -12,20 +12,19 @@ from transformers import LogitsProcessorList
 
 from memfit.core.device import Device
 from memfit.core.errors import InputError, MemfitError, summarise
-from memfit.core.forecast import ModelSummary
 from memfit.core.job import Job, Recipe
 from memfit.core.limits import MAX_MICRO_STEPS
 from memfit.core.trace import Phase
 from memfit.core.units import ceil_div
 from memfit.models.lora import add_adapters
-from memfit.models.quantization import Move, load_in_4bit, parameter_count, quantization_assumptions
+from memfit.models.quantization import Move, load_in_4bit, quantization_assumptions
 from memfit.parallel.ranks import ALONE, Ranks
 from memfit.parallel.strategy import Wrapper, strategy_of
 from memfit.savers.order import apply_savers
 from memfit.simulator import state
 from memfit.simulator.rules import bitsandbytes
 from memfit.tasks.base.batches import PROMPT_INPUTS, Batch, to_device
-from memfit.tasks.base.resolve import ResolvedJob, resolve
+from memfit.tasks.base.resolve import ResolvedJob
 from memfit.training.devices import engine_for
 from memfit.training.optimizers import Groups, mark_embeddings
 from memfit.training.step import TrainingStep, forward_context, model_inputs, model_output
@@ -51,20 +50,8 @@ class Workload:
     def recipe(self) -> Recipe:
         return self.resolved.recipe
 
-    @property
-    def strategy(self) -> Wrapper:  # TEMP
-        return self.wrapper  # TEMP
-
     @classmethod
-    def build(cls, *args: Any, **kwargs: Any) -> "Workload":  # TEMP, and `_build` becomes `build`
-        if isinstance(args[0], ResolvedJob):
-            return cls._build(*args, **kwargs)
-        source, job, recipe, card, *make = args
-        resolved = resolve(source, job, recipe, card.backend)
-        return cls._build(resolved, card, make[0](source, job, recipe)[0] if make else None, **kwargs)
-
-    @classmethod
-    def _build(
+    def build(
         cls, resolved: ResolvedJob, card: Device, model: Any = None, edit: Callable[[Any], None] | None = None
     ) -> "Workload":
         """A real run gives the `model`, with its weights loaded. `edit` may change it before the savers go on.
@@ -88,11 +75,8 @@ class Workload:
         model = add_adapters(base_model, resolved.lora) if job.lora and not job.quantize else base_model
         return cls(resolved, card, model, base_model, drops_layers)
 
-    def loaded(
-        self, device: torch.device, move: Move | None = None, ranks: Ranks = ALONE, channel: Any = None
-    ) -> "Workload":
+    def loaded(self, device: torch.device, move: Move | None = None, ranks: Ranks = ALONE) -> "Workload":
         """Put this rank's share of the model on the device. The simulator gives `move`, in place of `Module.to`."""
-        ranks = channel or ranks or ALONE  # TEMP, as is `channel`
         if device.type == state.DEVICE_TYPE:
             self._prepare_simulator()
         model, job, strategy = self.model, self.job, strategy_of(_in_effect(self.recipe, self.card))
@@ -118,11 +102,6 @@ class Workload:
         if job.optimizer == "adamw-8bit":
             bitsandbytes.register()
             assume("The 8-bit optimizer is not paged, and keeps 32-bit state for embeddings, as in Trainer.")
-
-    def summary(self) -> ModelSummary:  # TEMP
-        parameters = list(self.model.parameters())
-        trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
-        return ModelSummary(type(self.base_model).__name__, sum(map(parameter_count, parameters)), trainable)
 
     def training_step(self, device: torch.device, groups: Groups | None = None) -> TrainingStep:
         step_class = strategy_of(self.recipe).step_class() or engine_for(device).step_class

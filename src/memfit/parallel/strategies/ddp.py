@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from memfit.core.job import Job
-from memfit.parallel.strategy import BUCKETS, Strategy, Wrapper, root_around
+from memfit.parallel.strategy import Strategy, Wrapper, root_around
 
 
 class DDP(Strategy):
@@ -18,28 +18,20 @@ class DDP(Strategy):
         yield from ({}, {"bucket_view": True})
 
     def wrap(self, model: Any, job: Job, device: Any, ranks: Any, move: Any) -> Wrapper:
-        from torch.nn.parallel import DistributedDataParallel
-
-        from memfit.simulator import state
-
-        recorder = state.current().recorder if device.type == state.DEVICE_TYPE else None
-        first = len(recorder.allocations) if recorder else 0
-        # Many models have weights that a batch may not reach: a pooler, an expert, a layer that LayerDrop skips.
-        root = DistributedDataParallel(
-            root_around(model), find_unused_parameters=True, gradient_as_bucket_view=self.recipe.bucket_view
-        )
-        if recorder:  # Python cannot reach the buckets, but they are what DDP has just allocated.
-            for index in range(first, len(recorder.allocations)):
-                recorder.label(index, "gradients", BUCKETS)
-        return _Replica(root)
+        return _Replica(model, self.recipe.bucket_view)
 
     def saved_fields(self) -> dict[str, Any]:
         return super().saved_fields() | {"gradient_as_bucket_view": self.recipe.bucket_view}
 
 
 class _Replica(Wrapper):
-    def __init__(self, root: Any) -> None:
-        self._root = root
+    def __init__(self, model: Any, bucket_view: bool) -> None:
+        from torch.nn.parallel import DistributedDataParallel
+
+        # Many models have weights that a batch may not reach: a pooler, an expert, a layer that LayerDrop skips.
+        self._root = DistributedDataParallel(
+            root_around(model), find_unused_parameters=True, gradient_as_bucket_view=bucket_view
+        )
 
     def micro_batch(self, is_last: bool) -> AbstractContextManager[object]:
         return nullcontext() if is_last else self._root.no_sync()

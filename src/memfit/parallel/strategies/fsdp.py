@@ -15,7 +15,7 @@ from memfit.parallel.strategy import Strategy, Wrapper, root_around
 from memfit.process.lazy import lazy_imports
 
 with lazy_imports():
-    from memfit.parallel.internals import forget_forward_order, use_collectives_in_place, whole_gradients
+    from memfit.parallel.internals import forget_forward_order, use_collectives_in_place
     from memfit.parallel.shards import Rows, repeated_blocks
 
 
@@ -143,10 +143,6 @@ class _Sharded(Wrapper):
             unit.reshard()
             forget_forward_order(unit)
         return results[0]
-
-    def waiting_gradients(self) -> Iterator[tuple[Any, Any]]:
-        for unit in self._units:
-            yield from whole_gradients(unit)
 
 
 STRATEGY = FSDP
