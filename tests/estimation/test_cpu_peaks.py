@@ -1,29 +1,25 @@
 """Predictions against the CPU allocator's own figures."""
 
 import dataclasses
-import os
 import random
-import sys
 from itertools import accumulate
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from scripting import really
 from simulating import real_changes
-from small_configs import small_case
+from small_configs import WRITTEN_FOR_TRANSFORMERS, small_case
 
 from memfit import InputError
 from memfit.core.catalogue import find_device
 from memfit.estimation.estimator import forecast_job
 from memfit.estimation.findings import unverified_architectures
 from memfit.measurement.steps import cpu_peak_bytes
-from memfit.process.worker import NO_GPU, Worker
 from memfit.tasks.base.task import model_types
 
 pytestmark = pytest.mark.simulates
 
-PAGE = Path(__file__).parents[2] / "docs/benchmarks/architectures.md"
 NAMED = ["llama", "gpt2", "bert", "t5", "bart", "vit", "longformer", "led"]
 SAMPLE = random.Random(0).sample(sorted(set(model_types()) - set(NAMED) - set(unverified_architectures())), 16)
 
@@ -85,7 +81,7 @@ def test_a_sample_of_other_architectures(model_type):
         case = small_case(model_type)
         measured_bytes = cpu_peak_bytes(case.source, case.job, case.recipe)
     except InputError as error:
-        if f"transformers {transformers.__version__}" in " ".join(PAGE.read_text().split()):
+        if transformers.__version__ == WRITTEN_FOR_TRANSFORMERS:
             raise
         pytest.skip(f"its small config is written for another release of transformers: {error}")
     assert predicted_bytes(case) == pytest.approx(measured_bytes, rel=0.01)
@@ -120,8 +116,7 @@ def trainer_peak_bytes(case, folder):
 
 def test_the_default_job_needs_what_the_real_trainer_needs(tmp_path):
     case = small_case("llama", eval_batch=4, eval_examples=40)
-    with Worker(NO_GPU | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}) as worker:
-        training_bytes, with_evaluation_bytes = worker.call("test_cpu_peaks:trainer_peak_bytes", case, tmp_path)
+    training_bytes, with_evaluation_bytes = really(trainer_peak_bytes, case, tmp_path)
     training_only = dataclasses.replace(case, job=dataclasses.replace(case.job, eval_batch=None, eval_examples=None))
     assert predicted_bytes(training_only) == pytest.approx(training_bytes, rel=0.01)
     assert predicted_bytes(case) == pytest.approx(with_evaluation_bytes, rel=0.01)

@@ -194,7 +194,7 @@ def test_remote_code_runs_only_when_trusted(model_folder, tmp_path):
 
 def test_a_worker_that_dies_is_reported_and_replaced(model_folder):
     with pytest.raises(memfit.WorkerError, match=r"SIGKILL.*RAM"):
-        worker.call_simulator("os:kill", worker.call_simulator("os:getpid"), signal.SIGKILL)
+        worker.call_simulator(os.kill, worker.call_simulator(os.getpid), signal.SIGKILL)
     assert [f.batch for f in memfit.estimate(model_folder(), "t4", batch=[1, 2])] == [1, 2]
 
 

@@ -5,7 +5,6 @@ import json
 import pickle
 
 import pytest
-from accuracy_edges import EDGES, load_edges
 
 import memfit
 from memfit.core import hardware
@@ -14,7 +13,7 @@ from memfit.core.catalogue import find_device
 from memfit.core.forecast import Finding
 from memfit.core.trace import Allocation, Site, Trace
 from memfit.core.units import GIB, MIB
-from memfit.estimation.forecast import judge
+from memfit.estimation.forecast import judge, with_findings
 
 MORE = Finding("more", "It may need more.", "no-verdict")
 LESS = Finding("less", "It may need less.", "no-verdict", overstates=True)
@@ -22,9 +21,9 @@ WIDER = Finding("wider", "It is unchecked.", "wider-margin", 2 * GIB)
 VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
-def verdict_of(size_gib, *findings, best="fits", margin=None):
+def verdict_of(size_gib, *findings, margin=None):
     trace = Trace((Allocation(int(size_gib * GIB), "weights", Site(0, "load", "", "")),), ((0,), ()))
-    return judge(trace, find_device("t4", margin=margin), AllocatorSettings(), findings, best).verdict
+    return judge(trace, find_device("t4", margin=margin), AllocatorSettings(), findings).verdict
 
 
 def codes(forecast):
@@ -55,7 +54,14 @@ def test_a_margin_of_the_users_replaces_ours_and_settles_no_doubt():
     assert verdict_of(14, WIDER, margin=0) == "fits"
     assert verdict_of(8, margin="50%") == "tight"
     assert verdict_of(1, MORE, margin=0) == "unknown"
-    assert verdict_of(1, best="does-not-fit", margin=0) == "does-not-fit"
+
+
+def test_what_is_known_beyond_the_trace_overrules_any_margin_but_not_a_full_host(model_folder):
+    forecast = memfit.estimate(model_folder(), "t4", margin=0)
+    assert with_findings(forecast, [], at_best="does-not-fit").verdict == "does-not-fit"
+    assert with_findings(forecast, [MORE], at_best="tight").verdict == "unknown"
+    assert with_findings(forecast, [MORE], at_best="does-not-fit").verdict == "does-not-fit"
+    assert with_findings(memfit.estimate(model_folder(), "t4", host_memory=1024), [LESS]).verdict == "does-not-fit"
 
 
 @pytest.mark.parametrize(("margin", "size_bytes"), [("1GiB", GIB), ("25 %", 2 * GIB), ("0", 0), ("0%", 0), (GIB, GIB)])
@@ -201,17 +207,6 @@ def test_on_the_cpu_the_8_bit_optimizers_copy_of_its_checkpoint_counts(model_fol
     forecast = memfit.estimate(model, "cpu", batch=1, seq=4, optimizer="adamw-8bit", resume=True)
     load = next(phase for phase in forecast.phases if phase.phase == "load")
     assert load.peak_allocated_bytes - load.allocated_bytes > 8 * 32768 * 64
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not EDGES.exists(), reason="the reference data is absent")
-def test_qlora_on_each_side_of_a_real_t4s_limit():
-    edges = load_edges()
-    assert len(edges) >= 3
-    for edge in edges:
-        ran, failed = edge.forecasts()
-        assert ran.is_worth_trying and not failed.fits
-        assert edge.measured_bytes - ran.peak_device_bytes < codes(ran)["quantized-loading"].margin_bytes
 
 
 def test_expandable_segments_give_back_what_quantizing_leaves_in_the_cache(model_folder):

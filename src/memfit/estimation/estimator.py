@@ -18,7 +18,6 @@ from memfit.core.patches import is_at_least, replacing
 from memfit.core.trace import Phase
 from memfit.estimation import findings, host
 from memfit.estimation.forecast import SimulatedRun, make_forecast
-from memfit.estimation.labels import BUCKETS  # noqa: F401  # TEMP
 from memfit.estimation.tracker import Tracker
 from memfit.models.sources import ModelSource
 from memfit.parallel.ranks import ALONE, Ranks
@@ -30,7 +29,6 @@ from memfit.tasks.base.resolve import resolve
 from memfit.training.workload import Workload
 
 _MAX_STEPS = 5
-PIPELINE_MICRO_BATCHES = 2  # TEMP
 
 
 def warm_up() -> None:
@@ -58,7 +56,6 @@ def simulate_job(
     micro_batches: int | None = None,
 ) -> SimulatedRun:
     """Take steps until memory has settled, and evaluate. `micro_batches` limits how many of them each step runs."""
-    micro_batches = micro_batches or (PIPELINE_MICRO_BATCHES if recipe.partition else None)  # TEMP
     with simulating(source, job, recipe, device.in_layout(recipe), ranks=ranks) as run:
         tracker, kernels = run.tracker, run.simulation.attention_kernels
         device = device.in_layout(recipe, run.workload.wrapper.communicators)

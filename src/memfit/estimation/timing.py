@@ -25,7 +25,6 @@ _COMPUTING = ("product", "attention", "attention-backward")
 # Guesses, in round figures.
 _HOP_SECONDS = 5e-6
 LOOPBACK_BYTES_PER_SECOND = 2e9
-_MESSAGE_SECONDS = 3e-4
 
 
 def step_seconds(trace: Trace, device: Device, recipe: Recipe, left_out: int, retries: int) -> float:
@@ -124,15 +123,6 @@ def _collective_seconds(kernel: Kernel, device: Device, recipe: Recipe) -> float
         rate = min(rate, LINK_SHARE * bytes_per_second(device.links.network) / rings)
     laps = 2 if kernel.family == "all-reduce" else 1
     return laps * (ranks - 1) * (_HOP_SECONDS + kernel.size_bytes / ranks / rate)
-
-
-def handover_seconds(size_bytes: int, device: Device, recipe: Recipe) -> float:
-    """For one end of a pipeline's message, which goes through the host and holds up its rank meanwhile."""
-    rate = LOOPBACK_BYTES_PER_SECOND
-    if recipe.devices // recipe.copies > device.links.node_devices:
-        rate = min(rate, LINK_SHARE * bytes_per_second(device.links.network))
-    to_host = device.speed and device.speed.link_bytes_per_second
-    return _MESSAGE_SECONDS + size_bytes / (2 * rate) + (size_bytes / to_host if to_host else 0)
 
 
 def _link_rate(device: Device) -> float:

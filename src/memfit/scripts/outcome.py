@@ -12,8 +12,8 @@ from memfit.core.trace import Allocation, Site, Trace
 from memfit.core.units import format_bytes
 from memfit.estimation.forecast import SimulatedRun, make_forecast, with_findings
 from memfit.estimation.timing import links_assumption
+from memfit.scripts.command import Order
 from memfit.scripts.guards.saving import Saves
-from memfit.scripts.launch import Order
 from memfit.scripts.ranks import World
 from memfit.scripts.watching.leaks import may_fill, training_leaks
 from memfit.scripts.watching.watcher import Watcher
@@ -39,7 +39,7 @@ def script_forecast(
     leaks = (*training_leaks(pacer), *watcher.loaders.evaluation_leaks)
     # One that tries ever larger batches until it runs out, and then ends, would never end on a card that grows.
     has_died = ending == "out-of-memory" and (error is not None or not pacer.steps)
-    needs_rerun = has_died and not order.stretches and not any(map(may_fill, leaks))
+    needs_rerun = has_died and not order.grows and not any(map(may_fill, leaks))
     watcher.tracker.note_host("save", saves.peak_host_bytes, on_every_rank=False)
     forecast = make_forecast(_simulated_run(order, watcher, world, ending, error))
     script = ScriptRun(

@@ -10,7 +10,7 @@ import torch
 
 from memfit.core.forecast import Ending
 from memfit.estimation.tracker import MIN_STEPS, SAME_PEAK, Step, Tracker
-from memfit.scripts.launch import Steps
+from memfit.scripts.command import Steps
 from memfit.scripts.watching.source import Key, ahead
 
 MAX_STEPS = 50

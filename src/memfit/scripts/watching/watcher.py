@@ -22,7 +22,7 @@ from memfit.core.patches import around
 from memfit.core.units import GIB, MIB
 from memfit.estimation.labels import optimizer_state
 from memfit.estimation.tracker import MIN_STEPS, Step, Tracker
-from memfit.scripts.launch import Steps
+from memfit.scripts.command import Steps
 from memfit.scripts.watching import source
 from memfit.scripts.watching.leaks import may_fill, training_leaks
 from memfit.scripts.watching.loaders import Batches, Loaders
