@@ -1,7 +1,9 @@
+import peft
 import pytest
 import torch
 
 from memfit import InputError, Job, Recipe
+from memfit.models.lora import add_adapters
 from memfit.models.sources import find_model
 from memfit.tasks.base.resolve import resolve
 
@@ -54,3 +56,19 @@ def test_models_share_no_config_and_resolving_draws_no_random_numbers(model_fold
     assert torch.equal(torch.get_rng_state(), state)
     filled.build_model().config.vocab_size = 1
     assert filled.build_model().config.vocab_size == filled.outline.config.vocab_size == 512
+
+
+def test_a_default_of_pefts_that_is_a_pattern_becomes_the_names_that_it_matches(model_folder, monkeypatch):
+    defaults = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+    monkeypatch.setitem(defaults, "llama", r".*\.1\..*\.(q_proj|v_proj)")
+    filled = resolved(model_folder(), lora=2)
+    assert filled.job.lora_targets == ("model.layers.1.self_attn.q_proj", "model.layers.1.self_attn.v_proj")
+    assert add_adapters(filled.build_model(), filled.lora).get_nb_trainable_parameters()[0] == 2 * (128 + 96)
+
+
+def test_a_default_target_that_the_model_lacks_is_no_mistake_of_the_users(model_folder, monkeypatch):
+    monkeypatch.setitem(peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING, "llama", ["q_proj", "q"])
+    once = resolved(model_folder(), lora=2)
+    assert resolve(once.source, once.job).job == once.job
+    with pytest.raises(InputError, match="no module 'q'"):
+        resolved(model_folder(), lora=2, lora_targets="q,v_proj")

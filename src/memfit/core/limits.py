@@ -11,11 +11,6 @@ from memfit.core.errors import InputError, MemfitError, summarise
 from memfit.core.job import Job, Recipe
 from memfit.core.units import format_bytes
 
-MAX_LAYERS = 512
-MAX_WIDTH = 2**17
-MAX_FEED_FORWARD = 2**20
-MAX_VOCABULARY = 2**23
-MAX_EXPERTS = 2**11
 MAX_TOKENS = 2**24
 MAX_IMAGE_SIZE = 2**14
 MAX_GRAD_ACCUM = 2**12
@@ -29,11 +24,11 @@ MAX_GENERATED_TOKENS = 2**10
 MAX_MICRO_STEPS = 3
 
 _CONFIG_LIMITS = {
-    MAX_LAYERS: "num_hidden_layers n_layer n_layers num_layers num_decoder_layers encoder_layers decoder_layers",
-    MAX_WIDTH: "hidden_size n_embd d_model dim num_attention_heads n_head num_heads head_dim d_kv",
-    MAX_FEED_FORWARD: "intermediate_size n_inner d_ff hidden_dim ffn_dim encoder_ffn_dim decoder_ffn_dim",
-    MAX_VOCABULARY: "vocab_size num_labels",
-    MAX_EXPERTS: "num_experts num_local_experts n_routed_experts",
+    512: "num_hidden_layers n_layer n_layers num_layers num_decoder_layers encoder_layers decoder_layers",
+    2**17: "hidden_size n_embd d_model dim num_attention_heads n_head num_heads head_dim d_kv",
+    2**20: "intermediate_size n_inner d_ff hidden_dim ffn_dim encoder_ffn_dim decoder_ffn_dim",
+    2**23: "vocab_size num_labels",
+    2**11: "num_experts num_local_experts n_routed_experts",
 }
 _LIMIT_OF_FIELD = {name: limit for limit, names in _CONFIG_LIMITS.items() for name in names.split()}
 # Dense siblings of a mixture of experts, and a few models' defaults, write zero here.

@@ -1,6 +1,7 @@
 """LoRA adapters, through peft. It takes a second to import, which jobs without adapters should not pay."""
 
 import copy
+import re
 import warnings
 from typing import Any
 
@@ -10,6 +11,7 @@ from memfit.core.errors import InputError, suggest, summarise
 from memfit.core.job import Job
 
 HEAD_NAMES = ("classifier", "score", "qa_outputs")  # peft/peft_model.py, 0.22, matches them as suffixes.
+_ALL_LINEAR = ("all-linear",)
 
 
 def lora_targets(job: Job, model: Any) -> tuple[str, ...]:
@@ -18,9 +20,12 @@ def lora_targets(job: Job, model: Any) -> tuple[str, ...]:
         return ()
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as defaults
 
-    if job.lora_targets != ("all-linear",):
+    usual = defaults.get(model.config.model_type, ())
+    if isinstance(usual, str):  # A pattern, which keeps the adapters out of a vision tower with the same layer names.
+        usual = [name for name, _ in model.named_modules() if re.fullmatch(usual, name)]
+    if job.lora_targets not in (tuple(usual), _ALL_LINEAR):
         _check_names(model, job.lora_targets, "--lora-targets")
-    return job.lora_targets or tuple(defaults.get(model.config.model_type, ["all-linear"]))
+    return job.lora_targets or tuple(usual) or _ALL_LINEAR
 
 
 def lora_config(job: Job, model: Any, has_new_head: bool, task_type: str | None) -> Any:
@@ -35,7 +40,7 @@ def lora_config(job: Job, model: Any, has_new_head: bool, task_type: str | None)
         r=job.lora,
         lora_alpha=int(alpha) if alpha.is_integer() else alpha,
         lora_dropout=job.lora_dropout or 0.0,
-        target_modules="all-linear" if job.lora_targets == ("all-linear",) else list(job.lora_targets),
+        target_modules="all-linear" if job.lora_targets == _ALL_LINEAR else list(job.lora_targets),
         exclude_modules=head or None,
         modules_to_save=[*trained_whole, *job.lora_extra_modules] or None,
         task_type=task_type if has_new_head else None,
@@ -55,11 +60,10 @@ def add_adapters(model: Any, lora: Any) -> Any:
             warnings.filterwarnings("ignore", "fan_in_fan_out is set")  # peft sets it right for each layer by itself.
             return get_peft_model(model, copy.deepcopy(lora))  # peft changes the config that it is given.
     except (ValueError, TypeError) as error:
-        targets = (
-            lora.target_modules if isinstance(lora.target_modules, str) else ", ".join(sorted(lora.target_modules))
-        )
+        targets = lora.target_modules
+        names = targets if isinstance(targets, str) else ", ".join(sorted(targets))
         advice = "Name other modules with --lora-targets."
-        raise InputError(f"peft cannot adapt this model's {targets} modules. {advice} {summarise(error)}") from error
+        raise InputError(f"peft cannot adapt this model's {names} modules. {advice} {summarise(error)}") from error
 
 
 def temp_lora(model: Any, job: Job) -> tuple[Any, Job]:  # TEMP
@@ -81,8 +85,6 @@ def _check_names(model: torch.nn.Module, targets: tuple[str, ...], flag: str) ->
     modules = dict(model.named_modules())
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in modules):
-            matrices = [
-                name for name, module in modules.items() if getattr(getattr(module, "weight", 0), "ndim", 0) > 1
-            ]
+            matrices = [name for name, each in modules.items() if getattr(getattr(each, "weight", 0), "ndim", 0) > 1]
             valid = ["all-linear", *(name.rpartition(".")[2] for name in matrices)]
             raise InputError(f"{flag}: the model has no module {target!r}. {suggest(target, valid)}")

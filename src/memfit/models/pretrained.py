@@ -98,7 +98,7 @@ def _copy_weights(stored: Any, model: Any) -> tuple[str, ...]:
             if names[source] == 1:  # A converted weight takes RAM, and the model should not be there twice.
                 source.data = source.new_empty(0)
         elif source is not None and isinstance(target, torch.nn.Parameter):
-            target.copy_(grown(name, source, target.shape, model.get_submodule(name.rpartition(".")[0])))
+            target.copy_(_grown(name, source, target.shape, model.get_submodule(name.rpartition(".")[0])))
             grown_weights.append(name)
         elif isinstance(target, torch.nn.Parameter):
             raise InputError(f"The checkpoint has nothing for {name}. Leave --set out, or train with --from-scratch.")
@@ -109,7 +109,7 @@ def holds_positions(name: str) -> bool:
     return any(part in name for part in _POSITION_NAMES)
 
 
-def grown(name: str, weight: torch.Tensor, shape: torch.Size, owner: torch.nn.Module) -> torch.Tensor:
+def _grown(name: str, weight: torch.Tensor, shape: torch.Size, owner: torch.nn.Module) -> torch.Tensor:
     """For new tokens, more positions or a larger image."""
     is_positions = holds_positions(name)
     if is_positions and weight.dim() == 3 and weight.shape[::2] == shape[::2]:
@@ -191,7 +191,7 @@ def _tensors(file: str) -> Iterator[tuple[str, int]]:
     with safe_open(file, "pt") as opened:
         names = opened.keys()
     for name in names:
-        with safe_open(file, "pt") as opened:  # Anew, or all that was read would stay resident.
+        with safe_open(file, "pt") as opened:  # Again for each, or all that was read would stay resident.
             yield name, _crc(opened.get_tensor(name))
 
 

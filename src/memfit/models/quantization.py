@@ -18,21 +18,12 @@ from memfit.core.patches import is_at_least
 from memfit.core.units import GIB
 from memfit.models.config import compute_dtype, loading_precision
 from memfit.models.lora import add_adapters, temp_lora, trained_head
-from memfit.simulator.device import label, unrecorded
+from memfit.simulator.device import unrecorded
 from memfit.simulator.state import DEVICE_TYPE, current
 
 Move = Callable[[torch.nn.Module], object]
 
 _WARM_UP_HEADROOM_BYTES = 1.2 * GIB  # modeling_utils.py, `caching_allocator_warmup`.
-
-
-def quantization_state(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """The scales and code tables, which are neither parameters nor buffers, each with its layer's name."""
-    for name, module in model.named_modules():
-        for weight in module.parameters(recurse=False):
-            if quant_state := getattr(weight, "quant_state", None):
-                yield name, quant_state.absmax
-                yield name, quant_state.code
 
 
 def parameter_count(weight: torch.Tensor) -> int:
@@ -41,7 +32,7 @@ def parameter_count(weight: torch.Tensor) -> int:
     return weight.numel() if quant_state is None else quant_state.shape.numel()
 
 
-def is_fused_experts(name: str, weight: torch.Tensor) -> bool:
+def _is_fused_experts(name: str, weight: torch.Tensor) -> bool:
     """All of a layer's experts in one parameter. It is no `Linear`, so transformers does not quantize it."""
     return weight.dim() == 3 and "expert" in name
 
@@ -59,7 +50,7 @@ def quantization_assumptions(model: torch.nn.Module, job: Job, checkpointing: bo
         )
     if head := trained_head(lora):
         yield f"The head is trained, so llm_int8_skip_modules keeps it from being quantized: {', '.join(head)}."
-    if any(is_fused_experts(name, weight) for name, weight in model.named_parameters()):
+    if any(_is_fused_experts(name, weight) for name, weight in model.named_parameters()):
         yield (
             "transformers does not quantize fused experts, so they stay in "
             f"{loading_precision(job) if job.no_upcast else 'fp32'}. Loading stacks each from one tensor per expert."
@@ -86,8 +77,6 @@ def load_in_4bit(base_model: Any, job: Job, lora: Any, card: Device, device: tor
     is_simulated = device.type == DEVICE_TYPE
     model = _add_simulated_adapters(base_model, job, lora) if is_simulated else add_adapters(base_model, lora)
     move(model)
-    for name, tensor in quantization_state(base_model):  # TEMP
-        label(tensor, "weights", name)
     return model
 
 
@@ -171,7 +160,7 @@ def _warm_up(size_bytes: float, device: torch.device) -> None:
 
 def _expert_pieces(name: str, weight: torch.Tensor, device: torch.device) -> list[torch.Tensor]:
     """conversion_mapping.py: checkpoints hold experts one by one, and they are stacked on the device."""
-    if not is_fused_experts(name, weight):
+    if not _is_fused_experts(name, weight):
         return []
     return [torch.empty(weight.shape[1:], dtype=weight.dtype, device=device) for _ in range(len(weight))]
 

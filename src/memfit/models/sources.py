@@ -12,7 +12,7 @@ from typing import Any
 from memfit.core.errors import InputError, suggest
 from memfit.core.units import MIB, parse_count
 
-MAX_CONFIG_BYTES = 16 * MIB
+_MAX_CONFIG_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,8 @@ class ModelSource:
     """The contents of `config.json`."""
     location: str | None = None
     """The folder or hub id that holds the model's code, if it has any. None for a preset."""
-    warning: str | None = None
+    hub_problem: str | None = None
+    """Why the hub model could not be read, where a preset stands in for it."""
     hub_id: str | None = None
     """The hub model that a preset describes."""
     options: dict[str, Any] = field(default_factory=dict)
@@ -32,6 +33,11 @@ class ModelSource:
     """Of a hub model. All its files are read at this one."""
     revision: str | None = None
     """The branch, tag or commit that was asked for."""
+
+    @property
+    def warning(self) -> str | None:
+        preset = preset_for_hub_id(self.hub_id or "") if self.hub_problem else None
+        return f"{self.hub_problem} The preset {preset.name} stands in for it." if preset else None
 
     def without_checkpointing(self) -> "ModelSource":
         """Some configs switch it on. Under a plan, that is the plan's to decide."""
@@ -116,17 +122,15 @@ def _from_hub(hub_id: str, revision: str | None) -> ModelSource:
         return ModelSource(fields, hub_id, commit=file.parent.name, revision=revision)  # It is in snapshots/COMMIT.
 
     if preset := preset_for_hub_id(hub_id):
-        warning = (
-            f"{hub_id}{f' at {revision}' if revision else ''} {problem}. The preset {preset.name} stands in for it."
-        )
-        return ModelSource(preset.fields, warning=warning, hub_id=hub_id, revision=revision)
+        name = f"{hub_id} at {revision}" if revision else hub_id
+        return ModelSource(preset.fields, hub_problem=f"{name} {problem}.", hub_id=hub_id, revision=revision)
     nearest = suggest(hub_id.rpartition("/")[2], presets()).replace("Nearest", "Nearest presets")
     raise InputError(f"{hub_id!r} {problem}. {nearest} `memfit models` lists them all.")
 
 
 def _read_config(file: Path, name: str) -> dict[str, Any]:
     try:
-        if not file.is_file() or file.stat().st_size > MAX_CONFIG_BYTES:
+        if not file.is_file() or file.stat().st_size > _MAX_CONFIG_BYTES:
             raise InputError(f"{name} is not a model's config. Give config.json or the folder that holds it.")
         fields = json.loads(file.read_bytes())  # From bytes, json also reads a byte-order mark and UTF-16.
     except json.JSONDecodeError as error:

@@ -48,12 +48,10 @@ def find_origin(name: str, source: ModelSource, wants_weights: bool) -> Origin:
     if not wants_weights or location is None:
         return Origin(source, location, has_weights=False)
     if source.location is None:
-        is_planned = source.leaves_checkpointing
-        source = source if source.warning else find_model(location, source.revision)
-        source = source.without_checkpointing() if is_planned else source
-        if source.warning:
-            problem = source.warning.partition(" The preset")[0]
-            raise InputError(f"{problem} Its weights are needed, except by `memfit train --from-scratch`.")
+        found = source if source.hub_problem else find_model(location, source.revision)
+        if found.hub_problem:
+            raise InputError(f"{found.hub_problem} Its weights are needed, except by `memfit train --from-scratch`.")
+        source = found.without_checkpointing() if source.leaves_checkpointing else found
     elif Path(location).is_dir() and not any(any(Path(location).glob(pattern)) for pattern in _WEIGHT_FILES):
         raise InputError(
             f"{name} has a config and no weights. Add --from-scratch to `memfit train` to start from random ones."
