@@ -2,7 +2,10 @@ import pytest
 from corpora import Bench
 
 from memfit.core.data import Data
-from memfit.data.reading.sources import open_source
+from memfit.data.formats import format_of
+from memfit.data.records import Notes
+from memfit.data.sources import open_source
+from memfit.tasks.base.task import find_task
 
 
 @pytest.fixture
@@ -21,13 +24,14 @@ def save(tmp_path, monkeypatch):
 
 @pytest.fixture
 def read():
-    """The records without their places. `read.source` and `read.notes` are those of the latest call."""
+    """The records without their places. Its attributes, such as `read.notes`, are those of the latest call."""
 
-    def read(name, task, split="train", **flags):
-        read.source = open_source(name, Data(**flags), split)
-        read.records = list(read.source.records(task))
-        read.notes = " ".join(read.source.notes)
-        assert {type(record) for record in read.records} == {read.source.kind(task)}
+    def read(name, task, is_evaluation=False, **flags):
+        read.source = open_source(name, options := Data(**flags), is_evaluation)
+        format, notes = format_of(find_task(task)), Notes(name, options.refuses_unusable)
+        read.records = list(read.source.records(format, notes))
+        read.sentences, read.notes, read.class_names = notes.sentences(), " ".join(notes.sentences()), notes.class_names
+        assert {type(record) for record in read.records} == {read.source.kind(format)}
         done, total = read.source.progress()
         assert done == total
         return [tuple(field for field in record[1:] if field != {}) for record in read.records]

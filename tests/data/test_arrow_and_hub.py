@@ -1,17 +1,16 @@
 """Files are written by the real `datasets`. Only `load_dataset`, which needs the hub, is replaced."""
 
 import io
-import sys
 from pathlib import Path
 
+import datasets
 import pytest
 from PIL import Image
 
 from memfit.core.data import Data
 from memfit.core.errors import InputError
-from memfit.data.reading.sources import open_source
+from memfit.data.sources import open_source
 
-datasets = pytest.importorskip("datasets")
 TASK = "sequence-classification"
 
 
@@ -39,9 +38,9 @@ def test_parquet_and_saved_data_sets_keep_their_class_names(save, read):
     datasets.DatasetDict(train=rows, validation=rows).save_to_disk("saved")
     for name in ("a.parquet", "saved"):
         assert read(name, TASK, skip_unusable=True) == [("a", None, "maybe"), ("b", None, "no")]
-        assert read.source.label_names == ("no", "maybe")
+        assert read.class_names == ("no", "maybe")
         assert "Skipped 1 row with no label" in read.notes
-    assert read.source.has_evaluation_split
+    assert read.source.has_evaluation_split()
     with pytest.raises(InputError, match=r"cut\.parquet is not a whole Parquet file"):
         read(save("cut.parquet", Path("a.parquet").read_bytes()[:-20]), TASK)
 
@@ -65,7 +64,7 @@ def test_images_stay_bytes(hub, read):
     hub["pets", None] = {"train": rows}
     for name in ("a.parquet", "pets"):
         assert read(name, "image-classification") == [(stream.getvalue(), "dog")]
-        assert read.source.label_names == ("cat", "dog")
+        assert read.class_names == ("cat", "dog")
 
 
 def test_a_hub_set_and_its_splits(hub, read):
@@ -73,20 +72,20 @@ def test_a_hub_set_and_its_splits(hub, read):
     hub["org/glue", "mnli"] = {name: labelled([name], [0]) for name in names}
     assert read("org/glue:mnli", TASK) == [("train", None, "no")]
     assert read.records[0].where == "org/glue:mnli:train, row 1"
-    assert read.source.has_evaluation_split
+    assert read.source.has_evaluation_split()
     signature = read.source.signature()
-    assert read("org/glue:mnli", TASK, "evaluation") == [("validation_matched", None, "no")]
+    assert read("org/glue:mnli", TASK, is_evaluation=True) == [("validation_matched", None, "no")]
     assert "chosen over validation_mismatched" in read.notes
     assert read.source.signature() != signature == open_source("org/glue:mnli", Data()).signature()
     assert read("org/glue:mnli:test", TASK) == [("test", None, "no")]
-    assert not read.source.has_evaluation_split
+    assert not read.source.has_evaluation_split()
 
 
 @pytest.mark.parametrize(("label", "is_evaluation"), [(0, True), (-1, False)])
 def test_a_test_split_serves_only_old_runs_and_only_with_its_labels(label, is_evaluation, hub):
     hub["imdb", None] = {"train": labelled(["a"], [0]), "test": labelled(["b"], [label])}
-    assert not open_source("imdb", Data()).has_evaluation_split
-    assert open_source("imdb", Data(legacy_reading=True)).has_evaluation_split == is_evaluation
+    assert not open_source("imdb", Data()).has_evaluation_split()
+    assert open_source("imdb", Data(legacy_reading=True)).has_evaluation_split() == is_evaluation
 
 
 def test_one_of_several_training_splits_must_be_named(hub):
@@ -108,9 +107,3 @@ def test_bad_names(name, message, hub):
     hub["org/glue", "rte"] = {"train": labelled(["a"], [0])}
     with pytest.raises(InputError, match=message):
         open_source(name, Data())
-
-
-def test_the_extra_is_named(save, monkeypatch):
-    monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(InputError, match=r"memfit\[hub\]"):
-        open_source("org/glue", Data())

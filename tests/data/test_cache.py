@@ -8,9 +8,14 @@ import pytest
 import torch
 from corpora import everything, sentence
 
+from memfit.core import storing
 from memfit.core.errors import InputError
-from memfit.data import cache
-from memfit.data.cache import cache_folder, cached_store
+from memfit.data import store
+from memfit.data.store import cached_store
+
+
+def cache_folder():
+    return storing.cache_folder() / "tokens"
 
 
 def tokenizes(bench, path, **flags):
@@ -39,7 +44,7 @@ def test_blocks_of_another_length_share_the_tokens(bench):
     assert tokenizes(bench, path, seq=16)[1] and not tokenizes(bench, path, seq=32)[1]
 
 
-@pytest.mark.parametrize("name", ["index.json", "input_ids.values", "input_ids.ends"])
+@pytest.mark.parametrize("name", ["facts.json", "examples.arrow"])
 def test_a_damaged_entry_is_made_again(bench, name):
     path = bench.write(sentence(0, 200))
     expected = everything(tokenizes(bench, path, seq=16)[0].training)["input_ids"]
@@ -54,14 +59,14 @@ def test_a_full_disk_is_explained_and_leaves_no_entry(bench):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with pytest.raises(InputError, match=r"No space left.*MEMFIT_CACHE"):
-        cached_store("key", rows)
+        cached_store("key", rows())
     assert not [entry for entry in cache_folder().iterdir() if entry.is_dir()]
 
 
 def old_entry(name, idle_days, size_bytes=1):
     entry = cache_folder() / name
     entry.mkdir(parents=True)
-    (entry / "input_ids.values").write_bytes(bytes(size_bytes))
+    (entry / "examples.arrow").write_bytes(bytes(size_bytes))
     for path in (cache_folder(), entry, *entry.iterdir()):
         path.chmod(0o755)
     os.utime(entry, (time.time() - idle_days * 86_400,) * 2)
@@ -84,14 +89,15 @@ def test_idle_entries_go_and_so_do_the_oldest_past_the_size(bench, monkeypatch):
     foreign = old_entry("mine", idle_days=99)
     assert not tokenizes(bench, path, seq=16)[1]  # Using an entry keeps it.
     assert [entry.exists() for entry in (used, foreign, *entries)] == [True] * 5 + [False]
-    monkeypatch.setattr(cache, "_MAX_BYTES", 120_000)
+    monkeypatch.setattr(store, "_MAX_BYTES", 120_000)
     tokenizes(bench, path, seq=16)
     assert [entry.exists() for entry in entries] == [True, True, False, False]
 
 
-def test_ram_does_not_grow_with_the_text(bench):
+def test_ram_does_not_grow_with_the_text(bench, monkeypatch):
+    monkeypatch.setattr(store, "_BATCH_BYTES", 2**16)  # So that a short text fills several.
     line, peaks = sentence(0, 1000) + "\n", []
-    for lines in (1, 150, 600):  # The first loads modules.
+    for lines in (1, 100, 400):  # The first loads modules.
         path = bench.write(line * lines)
         tracemalloc.start()
         bench.prepare("gpt2", path)
@@ -101,7 +107,7 @@ def test_ram_does_not_grow_with_the_text(bench):
 
 
 def test_rows_that_were_read_do_not_stay_in_ram(bench):
-    store = cached_store("key", lambda: ({"content": bytes(2**16)} for _ in range(1024)))
+    rows = cached_store("key", ({"content": bytes(2**16)} for _ in range(1024)))
     before = psutil.Process().memory_info().rss
-    assert sum(len(store.get("content", row)) for row in range(1024)) == 2**26
+    assert sum(len(rows.get("content", row)) for row in range(1024)) == 2**26
     assert psutil.Process().memory_info().rss - before < 2**24

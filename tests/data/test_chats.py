@@ -4,10 +4,10 @@ from corpora import everything, said, score, sentence, words
 from small_configs import small_config
 
 from memfit.core.errors import InputError
-from memfit.core.job import Job, Recipe
-from memfit.data.isolation import prove_isolation
-from memfit.models.build import build_model
+from memfit.core.job import Job
+from memfit.data.packing import prove_isolation
 from memfit.models.sources import ModelSource, find_model
+from memfit.tasks.base.resolve import resolve
 
 PROMPT = "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 TURNS = "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content | trim }}<end>\n{% endfor %}"
@@ -104,9 +104,8 @@ def test_packed_lines_never_predict_the_next_line(bench):
 
 
 def prove(source, **flags):
-    with torch.device("meta"):
-        model, job = build_model(source, Job("model", task="causal-lm", seq=32, **flags), Recipe())
-    prove_isolation(source, job, model)
+    job = Job("model", task="causal-lm", seq=32, **flags)
+    prove_isolation(source, job, resolve(source, job).outline)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from memfit.core.errors import InputError
-from memfit.data.records import Chat, Labelled, Pair, Question, Text
+from memfit.data.formats import ANY_FORMAT
+from memfit.data.records import Chat, LabelledText, Pair, Question, Text
 
 CLASSIFY = "sequence-classification"
 USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
@@ -21,20 +22,20 @@ def read_rows(save, read):
     [
         ({"id": 1, "text": "a", "url": "u"}, "causal-lm", ("a", True), Text),
         ({"id": 1, "lyrics": "a"}, "masked-lm", ("a", True), Text),
-        ({"text": "a", "label": 1}, "causal-lm", ("a", True), Labelled),
+        ({"text": "a", "label": 1}, "causal-lm", ("a", True), LabelledText),
         ({"text": "a", "summary": "b"}, "causal-lm", ("a", True), Pair),
-        ({"source": "web", "text": "a", "target": 1}, "causal-lm", ("a", True), Labelled),
-        ({"idx": 0, "sentence": "a", "label": 1}, CLASSIFY, ("a", None, "1"), Labelled),
-        ({"Review": "a", "Sentiment": "good"}, CLASSIFY, ("a", None, "good"), Labelled),
-        ({"headline": "a", "label": 1}, CLASSIFY, ("a", None, "1"), Labelled),
-        ({"text": "a", "target": 1, "keyword": "k"}, CLASSIFY, ("a", None, "1"), Labelled),
-        ({"text": "a", "label": 1, "category": "c"}, CLASSIFY, ("a", None, "1"), Labelled),
-        ({"Sentence 1": "a", "Sentence 2": "b", "label": 1}, CLASSIFY, ("a", "b", "1"), Labelled),
-        ({"premise": "a", "hypothesis": "b", "label": 1}, CLASSIFY, ("a", "b", "1"), Labelled),
-        ({"question": "a", "sentence": "b", "label": 1}, CLASSIFY, ("a", "b", "1"), Labelled),
-        ({"question1": "a", "question2": "b", "is_duplicate": 1}, CLASSIFY, ("a", "b", "1"), Labelled),
-        ({"Quality": 1, "#1 ID": 7, "#1 String": "a", "#2 String": "b"}, CLASSIFY, ("a", "b", "1"), Labelled),
-        ({"question": "a", "passage": "b", "answer": True}, CLASSIFY, ("a", "b", "true"), Labelled),
+        ({"source": "web", "text": "a", "target": 1}, "causal-lm", ("a", True), LabelledText),
+        ({"idx": 0, "sentence": "a", "label": 1}, CLASSIFY, ("a", None, "1"), LabelledText),
+        ({"Review": "a", "Sentiment": "good"}, CLASSIFY, ("a", None, "good"), LabelledText),
+        ({"headline": "a", "label": 1}, CLASSIFY, ("a", None, "1"), LabelledText),
+        ({"text": "a", "target": 1, "keyword": "k"}, CLASSIFY, ("a", None, "1"), LabelledText),
+        ({"text": "a", "label": 1, "category": "c"}, CLASSIFY, ("a", None, "1"), LabelledText),
+        ({"Sentence 1": "a", "Sentence 2": "b", "label": 1}, CLASSIFY, ("a", "b", "1"), LabelledText),
+        ({"premise": "a", "hypothesis": "b", "label": 1}, CLASSIFY, ("a", "b", "1"), LabelledText),
+        ({"question": "a", "sentence": "b", "label": 1}, CLASSIFY, ("a", "b", "1"), LabelledText),
+        ({"question1": "a", "question2": "b", "is_duplicate": 1}, CLASSIFY, ("a", "b", "1"), LabelledText),
+        ({"Quality": 1, "#1 ID": 7, "#1 String": "a", "#2 String": "b"}, CLASSIFY, ("a", "b", "1"), LabelledText),
+        ({"question": "a", "passage": "b", "answer": True}, CLASSIFY, ("a", "b", "true"), LabelledText),
         ({"prompt": "a", "completion": " b"}, "causal-lm", ("a", " b"), Pair),
         ({"prompt": "a", "completion": " b"}, "seq2seq", ("a", "b"), Pair),
         ({"instruction": "a", "input": "c", "output": "b", "text": "t"}, "causal-lm", ("a\n\nc", "b"), Pair),
@@ -66,7 +67,7 @@ def read_rows(save, read):
 )
 def test_columns_are_inferred(row, task, expected, look, read_rows, read):
     assert read_rows([row], task) == [expected]
-    assert read.source.kind(None) is look
+    assert read.source.kind(ANY_FORMAT) is look
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,7 @@ def test_tool_calls_are_kept_and_unanswered_chats_are_counted(read_rows, read):
     call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f"}}]}
     rows = [{"messages": [USER, call], "source": "x"}, {"messages": [USER]}]
     assert read_rows(rows, "causal-lm", skip_unusable=True) == [([USER, {**call, "content": ""}],)]
-    assert read.source.notes == [
+    assert read.sentences == [
         "a.jsonl: messages from 'messages'. Not used: 'source'.",
         "Skipped 1 row with no answer from the assistant (a.jsonl, line 2).",
     ]

@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 from memfit.core.data import Data
 from memfit.core.errors import InputError
-from memfit.data.reading.sources import open_source
+from memfit.data.formats import FORMATS
+from memfit.data.records import Notes
+from memfit.data.sources import open_source
 
 TASK = "sequence-classification"
 ROWS = [("Great café, loved it", "1"), ('She said "wow"\nand left', "0"), ("So so; £5", "1")]
@@ -74,7 +76,7 @@ def test_whatever_a_csv_writer_wrote_comes_back(texts, separator):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "a.csv")
         path.write_text(table([(text, "x") for text in texts], delimiter=separator), "utf-8")
-        assert [record.text for record in open_source(str(path), Data()).records("masked-lm")] == texts
+        assert [one.text for one in open_source(str(path), Data()).records(FORMATS["masked-text"], Notes())] == texts
 
 
 def test_records_name_the_line_on_which_they_start(save, read):
@@ -121,9 +123,9 @@ def test_a_long_cell_is_read(save, read):
 def test_skipped_rows_are_counted_and_spellings_settled(save, read):
     name = save("a.csv", "text,label\na,Good.\nb,\nc,N/A\n,good\nd,good\ne,good\nf,TRUE\n")
     assert [label for *_, label in read(name, TASK, skip_unusable=True)] == ["good", "good", "good", "true"]
-    assert "Skipped 2 rows with no label (first: a.csv, line 3)." in read.source.notes
-    assert "Skipped 1 row with no text (a.csv, line 5)." in read.source.notes
-    assert "Read 1 label spelt 'Good.' as 'good' (a.csv, line 2)." in read.source.notes
+    assert "Skipped 2 rows with no label (first: a.csv, line 3)." in read.sentences
+    assert "Skipped 1 row with no text (a.csv, line 5)." in read.sentences
+    assert "Read 1 label spelled 'Good.' as 'good' (a.csv, line 2)." in read.sentences
 
 
 @pytest.mark.parametrize(

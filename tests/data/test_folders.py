@@ -6,8 +6,9 @@ from PIL import Image
 
 from memfit.core.data import Data
 from memfit.core.errors import InputError
-from memfit.data.reading.sources import open_source
-from memfit.data.records import Picture
+from memfit.data.formats import ANY_FORMAT
+from memfit.data.records import LabelledImage
+from memfit.data.sources import open_source
 
 IMAGES, CLASSIFY = "image-classification", "sequence-classification"
 
@@ -25,8 +26,8 @@ def test_each_folder_is_a_class_even_one_named_train(save_images, save, read):
     save("d/bus/notes.txt", "x")
     expected = [(Path("d/bus/more/a.png"), "bus"), (Path("d/bus/z.png"), "bus"), (Path("d/train/b.PNG"), "train")]
     assert read("d", IMAGES, skip_unusable=True) == expected
-    assert (read.source.kind(None), read.source.label_names) == (Picture, ("bus", "train"))
-    assert not read.source.has_evaluation_split
+    assert (read.source.kind(ANY_FORMAT), read.class_names) == (LabelledImage, ("bus", "train"))
+    assert not read.source.has_evaluation_split()
     assert "Skipped 1 file in no class folder (d/loose.png)" in read.notes
     assert "Left out 1 other file in a folder of images (d/bus/notes.txt)" in read.notes
 
@@ -36,17 +37,17 @@ def test_each_folder_is_a_class_even_one_named_train(save_images, save, read):
 def test_split_folders(held_out, around, save_images, read):
     save_images(*(around + name for name in ("train/10/a.png", "train/9/a.png", f"{held_out}/9/b.png")))
     assert [label for _, label in read("d", IMAGES)] == ["10", "9"]
-    assert read.source.label_names == ("9", "10")
-    assert read.source.has_evaluation_split == (held_out != "test")
-    assert read("d", IMAGES, "evaluation") == [(Path(f"d/{around}{held_out}/9/b.png"), "9")]
+    assert read.class_names == ("9", "10")
+    assert read.source.has_evaluation_split() == (held_out != "test")
+    assert read("d", IMAGES, is_evaluation=True) == [(Path(f"d/{around}{held_out}/9/b.png"), "9")]
 
 
 def test_a_test_split_without_labels_is_no_evaluation(save_images, save):
     save_images("train/cat/a.png", "train/dog/a.png", "test/b.png")
     save("t/train.csv", "id,text,label\n1,a,1\n")
     save("t/test.csv", "id,text\n2,b\n")
-    assert not open_source("d", Data(legacy_reading=True)).has_evaluation_split
-    assert not open_source("t", Data(legacy_reading=True)).has_evaluation_split
+    assert not open_source("d", Data(legacy_reading=True)).has_evaluation_split()
+    assert not open_source("t", Data(legacy_reading=True)).has_evaluation_split()
 
 
 def test_a_table_labels_images(save_images, save, read):
@@ -92,7 +93,7 @@ def test_shards_are_split_by_their_names(save, read):
     save("d/data/dev.csv", "text,label\nc,1\n")
     save("d/data/test.csv", "text,label\nd,1\n")
     assert read("d", CLASSIFY) == [("a", None, "1"), ("b", None, "0")]
-    assert read("d", CLASSIFY, "evaluation") == [("c", None, "1")]
+    assert read("d", CLASSIFY, is_evaluation=True) == [("c", None, "1")]
 
 
 def test_held_out_files_are_never_trained_on(save, read):
@@ -105,13 +106,15 @@ def test_held_out_files_are_never_trained_on(save, read):
 def test_a_table_named_test_is_held_out_from_the_others(save, read):
     save("d/reviews.csv", "text\na\n")
     save("d/test.csv", "text\nb\n")
-    assert (read("d", "causal-lm"), read("d", "causal-lm", "evaluation")) == ([("a", True)], [("b", True)])
+    assert (read("d", "causal-lm"), read("d", "causal-lm", is_evaluation=True)) == ([("a", True)], [("b", True)])
 
 
 def test_files_must_hold_one_kind(save, read):
     save("d/a.jsonl", '{"text": "a"}')
     save("d/b.jsonl", '{"prompt": "a", "completion": "b"}')
-    with pytest.raises(InputError, match=r"b\.jsonl holds sources and targets, but the files before it hold texts"):
+    with pytest.raises(
+        InputError, match=r"b\.jsonl holds sources and targets, but .* before it hold plain text"
+    ):
         read("d", "causal-lm")
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from memfit.core.errors import InputError
-from memfit.data.reading import files
+from memfit.data import files
 
 TASK = "sequence-classification"
 ROWS = [{"text": "Café \u2028 one", "label": 12345}, {"text": 'two "2" 🙂', "label": 0}]
@@ -32,9 +32,9 @@ def test_each_shape_gives_the_same_records_under_either_suffix(shape, suffix, sa
     assert read(save(f"a.{suffix}", SHAPES[shape]), TASK) == EXPECTED
 
 
-@pytest.mark.parametrize("size", [1, 7, 50])
+@pytest.mark.parametrize("size", [80, 81, 87, 113])
 def test_a_value_may_be_cut_anywhere_between_pieces(size, save, read, monkeypatch):
-    monkeypatch.setattr(files, "PIECE_CHARACTERS", size)
+    monkeypatch.setattr(files, "PIECE_BYTES", size)
     assert read(save("a.json", json.dumps({"version": 1.25e10, "data": ROWS * 3}, indent=1)), TASK) == EXPECTED * 3
     assert read.records[1].where == "a.json, line 8, item 2"
 
@@ -58,7 +58,7 @@ def test_a_list_of_strings_is_texts_and_half_an_emoji_is_replaced(save, read):
         ("a.jsonl", f'{LINES[0]}\n{{"text": ["a"], "label": 1}}', "line 2: the text should be text"),
         ("a.jsonl", f'{LINES[0]}\n{{"text": "a", "label": [1, 2]}}', "line 2: .* each example has one class"),
         ("a.json", f"[\n{LINES[0]}\n{LINES[1]}]", "line 3: .* expected ',' or ']'"),
-        ("a.json", f"[\n{LINES[0]},\n", "the file ends"),
+        ("a.json", f"[\n{LINES[0]},\n", "may have been cut short"),
         ("a.json", '[\n{"text":\n oops}]', "line 3: .* at 'oops"),
         ("a.json", '{"text": ["a", "b"], "label": [1]}', "text has 2, label has 1"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "train and test each hold a list of rows"),

@@ -7,7 +7,7 @@ from PIL import Image
 
 from memfit.core.errors import InputError
 from memfit.core.job import Job
-from memfit.data.pictures import load_image_processor
+from memfit.data.images import load_image_processor
 from memfit.data.preparing import prepare_for_scoring
 from memfit.models.config import make_config
 from memfit.models.sources import ModelSource
@@ -93,7 +93,7 @@ def test_pairs_are_cut_and_typed_as_the_tokenizer_does_it(bench):
     assert "1 of 2 examples are truncated" in said(corpus)
 
 
-def pictures(folder):
+def images(folder):
     for label, shade in (("dark", 0), ("light", 255)):
         (folder / label).mkdir(parents=True)
         Image.new("RGB", (30, 20), (shade,) * 3).save(folder / label / "colour.jpg")
@@ -106,7 +106,7 @@ def pictures(folder):
     ("channels", "precision", "dtype"), [(3, "bf16", torch.bfloat16), (1, "amp-bf16", torch.float32)]
 )
 def test_images_of_any_mode_reach_the_models_shape_and_dtype(bench, channels, precision, dtype):
-    folder = str(pictures(bench.folder / "images"))
+    folder = str(images(bench.folder / "images"))
     corpus = bench.prepare("vit", folder, fields={"num_channels": channels}, precision=precision, eval_data=folder)
     batch = everything(corpus.training)
     assert (batch["pixel_values"].shape, batch["pixel_values"].dtype) == ((6, channels, 16, 16), dtype)
@@ -115,7 +115,7 @@ def test_images_of_any_mode_reach_the_models_shape_and_dtype(bench, channels, pr
 
 
 def test_a_cut_image_is_named_before_training(bench):
-    file = pictures(bench.folder / "images") / "dark" / "colour.jpg"
+    file = images(bench.folder / "images") / "dark" / "colour.jpg"
     file.write_bytes(file.read_bytes()[:-20])
     with pytest.raises(InputError, match=r"colour.jpg cannot be read"):
         bench.prepare("vit", bench.folder / "images")

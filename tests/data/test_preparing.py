@@ -7,7 +7,7 @@ from memfit.core.errors import InputError
 from memfit.core.job import Job
 from memfit.data.preparing import prepare
 from memfit.models.sources import ModelSource
-from memfit.tasks.batches import example_batch
+from memfit.tasks.base.task import task_of
 
 TEXT = sentence(0, 300)
 PAIRS = [{"source": sentence(row, 3 + row), "target": sentence(-row, 1 + row)} for row in range(4)]
@@ -38,7 +38,7 @@ QUESTIONS = [{"question": "w1", "context": "w2 w3", "answers": {"text": ["w3"], 
 def test_the_task_follows_the_data_and_batches_are_those_forecast(bench, model_type, content, flags, task):
     corpus = bench.prepare(model_type, bench.write(content), seq=32, **flags)
     model, batch = bench.model(corpus), everything(corpus.training)
-    forecast = example_batch(corpus.job, model.config, len(corpus.training))
+    forecast = task_of(corpus.job).worst_batch(corpus.job, model.config, len(corpus.training))
     assert corpus.job.task == task
     assert {n: (t.dtype, t.dim()) for n, t in batch.items()} == {n: (t.dtype, t.dim()) for n, t in forecast.items()}
     assert batch["input_ids"].shape[1] == corpus.training.extent.seq <= 32

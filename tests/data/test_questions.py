@@ -68,7 +68,7 @@ def test_answers_are_placed_aloud(save, read):
 def test_an_answer_outside_the_context_serves_only_generation(save, read):
     name = save("a.csv", table({"answer": "France"}, {"answer": "café"}))
     assert [question for question, *_ in read(name, TASK, skip_unusable=True)] == ["Who?"]
-    assert "Skipped 1 row whose answer is not in the context (a.csv, line 2)." in read.source.notes
+    assert "Skipped 1 row whose answer is not in the context (a.csv, line 2)." in read.sentences
     assert read(name, "seq2seq")[0][2] == ((-1, "France"),)
 
 

@@ -6,7 +6,7 @@ import torch
 from corpora import WORDS, everything, said, score, words
 
 from memfit.core.errors import InputError
-from memfit.tasks.answers import best_span
+from memfit.tasks.question_answering import best_span
 
 CONTEXT = " ".join(WORDS[:60])
 
@@ -22,6 +22,8 @@ def squad(bench, *answers, contexts=(CONTEXT,)):
 
 class Oracle(torch.nn.Module):
     """Points where the labels do, `late` tokens later."""
+
+    config = None
 
     def __init__(self, late=0):
         super().__init__()
@@ -78,7 +80,7 @@ def test_of_two_generated_answers_the_surer_counts(bench):
     path = squad(bench, "w2 w3")
     corpus = bench.prepare("t5", path, seq=40, eval_data=path)
     right, wrong = (corpus.preprocessor(text)["input_ids"] for text in ("w2 w3", "w8 w9"))
-    model = torch.nn.Module()
+    model = Oracle()
     model.generate = lambda **_: torch.tensor([wrong, right, [2, 0, 0]])
     model.forward = lambda labels, **_: SimpleNamespace(loss=torch.tensor(float(labels.tolist() != [right])))
     assert score(model, corpus)["exact_match"] == 1

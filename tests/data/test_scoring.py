@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import memfit
 from memfit.models.lora import add_lora
-from memfit.tasks.metrics import ClassScorer, RegressionScorer, rouge_scores, squad_scores
+from memfit.tasks.base.metrics import rouge_scores, squad_scores
+from memfit.tasks.sequence_classification import ClassScorer, RegressionScorer
 
 LINES = "\n".join(sentence(row, 1 + 3 * row) for row in range(11))
 PAIRS = [{"source": sentence(row, 3 + row), "target": sentence(-row, 1 + row)} for row in range(5)]
@@ -106,9 +107,9 @@ def metrics(scorer, logits, labels):
 
 
 def test_class_metrics():
-    binary = metrics(ClassScorer(), torch.eye(2)[[1, 0, 1, 1]], [1, 1, 1, 0])
+    binary = metrics(ClassScorer(2), torch.eye(2)[[1, 0, 1, 1]], [1, 1, 1, 0])
     assert binary == pytest.approx({"accuracy": 0.5, "f1": 2 / 3, "matthews": -1 / 3})
-    assert metrics(ClassScorer(), torch.eye(3)[[0, 2, 1, 0, 0, 1]], [0, 1, 2] * 2)["f1"] == pytest.approx(0.8 / 3)
+    assert metrics(ClassScorer(3), torch.eye(3)[[0, 2, 1, 0, 0, 1]], [0, 1, 2] * 2)["f1"] == pytest.approx(0.8 / 3)
 
 
 def test_regression_metrics():

@@ -34,7 +34,7 @@ def images(bench, *names):
         (["contest.csv", "latestData.csv", "DevOps.csv", "devices.csv"], 30, 0),
     ],
 )
-def test_splits_are_found_however_they_are_spelt(names, training, held_out, bench):
+def test_splits_are_found_however_they_are_spelled(names, training, held_out, bench):
     corpus = bench.prepare("bert", folder(bench, *names))
     assert (len(corpus.training), len(corpus.evaluation or ())) == (training, held_out)
 
@@ -111,9 +111,9 @@ def test_eval_data_takes_a_test_split_only_by_its_own_name(bench):
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        (["250.0", "250.00", "401.9"] * 3, r"line 3: the zeros of the label '250\.00'"),
-        (["1.1", "1.2", "1.10"], r"line 4: the zeros of the label '1\.10'"),
-        (["008.45", "401.9"], r"line 2: the zeros of the label '008\.45'"),
+        (["250.0", "250.00", "401.9"] * 3, r"line 3: the label '250\.00' has zeros"),
+        (["1.1", "1.2", "1.10"], r"line 4: the label '1\.10' has zeros"),
+        (["008.45", "401.9"], r"line 2: the label '008\.45' has zeros"),
         (["pos", "neg"] * 30 + ["?"], r"line 62: the label '\?' is rare"),
         (["pos", "neg"] * 30 + ["4.5"], r"line 62: the label '4\.5' is rare"),
         (["[0]", '"[0, 1]"'], "line 3: .* each example has one class"),
@@ -213,13 +213,10 @@ def test_one_column_beside_an_index(header, bench):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_utf8_is_read_as_such_beside_a_file_in_a_code_page(encoding, bench):
-    content = table(["café", "thé"])
-    held_out = bench.write(content.encode("cp1252"), "b.csv")
-    corpus = bench.prepare(
-        "bert", bench.write(content.encode(encoding), "a.csv"), eval_data=held_out, encoding="cp1252"
-    )
-    assert classes(corpus) == ["café", "thé"]
+def test_utf8_is_never_read_as_a_code_page(encoding, bench):
+    path = bench.write(table(["tea"] * 5000 + ["café"]).encode(encoding), "a.csv")
+    with pytest.raises(InputError, match=r"a\.csv is UTF-8, and --encoding cp1252 would garble it"):
+        bench.prepare("bert", path, encoding="cp1252")
 
 
 def test_an_old_run_keeps_its_reading(bench):

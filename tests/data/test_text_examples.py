@@ -10,8 +10,8 @@ from corpora import everything, said, score, sentence, words
 from memfit.core.data import Data
 from memfit.core.errors import InputError
 from memfit.core.job import Job
-from memfit.data.byte_tokenizer import byte_tokenizer, is_byte_tokenizer
 from memfit.data.preparing import prepare_for_scoring
+from memfit.data.tokenizing import byte_tokenizer, is_byte_tokenizer
 
 NOISE = random.Random(0).randbytes(4000)
 

@@ -1,7 +1,6 @@
 """What a run learns is what the user meant, or it is refused. All through `prepare`, whatever reads the files."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 from corpora import (
@@ -23,7 +22,7 @@ from corpora import (
 from memfit.core.data import Data
 from memfit.core.errors import InputError
 from memfit.core.job import Job
-from memfit.data.preparing import as_recorded, prepare, prepare_for_scoring
+from memfit.data.preparing import prepare_for_scoring
 
 MARKED = (
     "{% for m in messages %}<turn>{{ m.role }}\n{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<end>"
@@ -34,7 +33,6 @@ TOOLS = "{% for tool in tools or [] %}tool {{ tool.name }} {% endfor %}"
 
 @pytest.mark.parametrize("name", ["text", "json", "csv", "parquet", "imagefolder", "text:default"])
 def test_a_formats_name_is_not_the_working_directory(name, bench, monkeypatch):
-    pytest.importorskip("datasets")
     monkeypatch.chdir(bench.folder)
     bench.write(sentence(0, 900), "diary.txt")
     with pytest.raises(InputError, match=r"There is no file or folder .* not its format"):
@@ -287,11 +285,7 @@ def test_a_run_from_before_these_rules_keeps_its_examples(bench):
     data = folder(bench, "train.csv", "test.csv", "extra.csv")
     bench.write(table(["01", "02", "null"]) + f"{sentence(0, 700)},2\n", "d/train.csv")
     bench.write(table(["01", "02"]), "d/test.csv")
-    bench.prepare("llama", bench.write([PAIR]))  # For its model and tokenizer.
-    record = SimpleNamespace(job={"seq": 512, "target_seq": None}, data={})
-    corpus = prepare(
-        *as_recorded(Data(str(data)), Job("llama"), record), bench.source, str(bench.folder / "own"), no_progress
-    )
+    corpus = bench.prepare("llama", data, legacy_reading=True, seq=512)
     assert everything(corpus.training)["labels"].tolist() == [0, 1, 1]
     assert (corpus.job.set["id2label"], corpus.job.seq, len(corpus.evaluation)) == ({"0": "1", "1": "2"}, 512, 2)
 

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from memfit.core.data import Data
 from memfit.core.job import Job, Recipe
 from memfit.data.preparing import prepare
-from memfit.models.build import build_model
 from memfit.models.sources import ModelSource
+from memfit.tasks.base.resolve import resolve
 from memfit.training.scoring import evaluate
 
 WORDS = [f"w{number}" for number in range(80)]
@@ -99,7 +99,7 @@ class Bench:
 
     def model(self, corpus):
         torch.manual_seed(0)
-        return build_model(self.source, corpus.job, Recipe())[0]
+        return resolve(self.source, corpus.job).build_model()
 
 
 def score(model, corpus):

@@ -46,6 +46,11 @@ class Data:
     """For a run whose checkpoints lack this field. It keeps its examples, so its data is read by the rules it had."""
 
     @property
+    def columns(self) -> list[str]:
+        """Those that flags name."""
+        return [name for name in (self.text_column, self.pair_column, self.label_column) if name]
+
+    @property
     def refuses_unusable(self) -> bool:
         return not (self.skip_unusable or self.legacy_reading)
 

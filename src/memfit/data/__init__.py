@@ -1,1 +1,1 @@
-"""Users' data: read as records, tokenized once, and served as batches."""
+"""From a file, a folder or a data set on the hub to batches. Start at `preparing.prepare`."""

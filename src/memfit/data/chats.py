@@ -1,122 +1,217 @@
-"""Tokenize chats, and prompts with their completions, marking the tokens that the loss is taken on."""
+"""Read chats, in OpenAI's form (role, content) or ShareGPT's (from, value), and prompts with their completions."""
 
-import bisect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection
 from typing import Any
 
-from memfit.core.errors import InputError, summarise
-from memfit.data.answer_spans import AnswerFinder
-from memfit.data.records import Chat, Pair
-from memfit.data.setup import Setup
-from memfit.data.store import Row
-from memfit.data.tally import Tally
+from memfit.data.columns import QUESTION, SYSTEM, Cells, as_structure, is_missing, key, spell
+from memfit.data.records import Chat, Pair, RowError, UnusableRowError, excerpt
 
-Marked = tuple[list[int], list[int]]
-"""Ids, and for each whether it is part of an answer."""
-_GENERATION_MARK = re.compile(r"\{%-?\s*generation\s*-?%\}")
-_PLAIN_TEMPLATE = (
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
-    "{% if message.role == 'assistant' %}{{ eos_token or '' }}{% endif %}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:{% endif %}"
+Messages = list[dict[str, Any]]
+FURTHER_INPUT = ("input", "context")
+"""Beside an instruction or a question, as in Alpaca and Dolly."""
+
+# Columns, by their `key`.
+_SYSTEM = (*SYSTEM, "systemmessage", "systeminstruction")
+_HISTORY = ("history", "chathistory", "conversationhistory")
+_TEMPLATE_ARGUMENTS = {"tools": "tools", "functions": "tools", "documents": "documents", "chattemplatekwargs": None}
+_PROMPT_PARTS = (*FURTHER_INPUT, *QUESTION, "instruction", "prompt")
+_CHOICES = ("choices", "choices.text", "options")
+_LAST_ANSWERS = ("completion", "response", "output", "answer")
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_LABELS = ("label", "labels")
+
+# The keys of a message.
+_ROLE_KEYS, _CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "text")
+_SPELLINGS = {
+    "system": "system developer",
+    "user": "user human prompter",
+    "assistant": "assistant gpt chatgpt bard bing bot model ai functioncall",
+    "tool": "tool function observation ipython",
+}
+_ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+# As OpenAI, Axolotl, ms-swift, TRL, LLaMA-Factory and torchtune mark what is to be learned, and the value that says no.
+_MARKS = {"masked": True} | dict.fromkeys(
+    ("weight", "train", "training", "traindetail", "loss", "lossmask", "lossscale", "label", "labels", "ktotag"), False
 )
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+_DOUBTFUL_LABELS = re.compile(  # The last are false as Excel saves it in other languages.
+    r"(?i)0|-1|no|bad|reject(ed)?|negative|incorrect|wrong|undesir(able|ed)|fail(ed)?|falsch|faux|falso|onwaar"
+)
+_NOT_LEARNED = "whose answer is marked as not to be learned"
 
 
-def ensure_template(setup: Setup) -> list[str]:
-    """Returns a note if the tokenizer had to be given one."""
-    if setup.tokenizer.chat_template:
-        return []
-    opening = "{{ bos_token }}" if setup.frame[0] == [setup.tokenizer.bos_token_id] else ""
-    setup.tokenizer.chat_template = opening + _PLAIN_TEMPLATE
-    return ["The tokenizer has no chat template. A plain one ('User: ...', 'Assistant: ...') is used and saved."]
+def holds_messages(value: Any) -> bool:
+    turns = as_structure(value)
+    first = turns[0] if isinstance(turns, list) and turns else None
+    return isinstance(first, dict) and any(key(name) in _ROLE_KEYS for name in first)
 
 
-def encode_chats(records: Iterable[Chat | Pair], setup: Setup, tally: Tally) -> Iterator[Row]:
-    tokenizer, finder = setup.tokenizer, None
-    for record in records:
-        if isinstance(record, Pair) and not tokenizer.chat_template:
-            ids, marks = _joined(record, setup)
-        elif not tokenizer.chat_template:
-            raise InputError(
-                f"{record.where}: this row is a chat, with a system prompt, history or tools, and the tokenizer has no "
-                "chat template. Move it to the top of the file, and every row is read as a chat."
-            )
-        else:
-            chat = _as_chat(record)
-            try:
-                finder = finder or AnswerFinder(tokenizer)
-                text = finder.render(chat.messages, **chat.template_arguments)
-                left_out = not setup.options.legacy_reading and finder.left_out(
-                    chat.messages, text, **chat.template_arguments
-                )
-                ids, marks = _templated(chat, text, finder, setup)
-            except Exception as error:
-                raise InputError(
-                    f"{record.where}: the model's chat template refuses this chat. {summarise(error)}"
-                ) from error
-            if left_out:
-                advice = "Remove that part, or give a --tokenizer whose template writes it"
-                tally.lose(f"lose their {left_out} in the chat template", record.where, advice)
-                continue
-        if not any(marks[1 : setup.seq]):  # Nothing predicts the first token.
-            if len(ids) > setup.seq:
-                tally.lose(f"have no answer within --seq {setup.seq:,}", record.where, "Shorten it, or raise --seq")
-            else:
-                tally.lose("have no answer", record.where)
-            continue
-        if len(ids) > setup.seq:
-            tally.cut("--seq", setup.seq, record.where)
-        yield {"input_ids": ids[: setup.seq], "is_answer": bytes(marks[: setup.seq])}
+def chat_columns(values: dict[str, Any], used: Collection[str] = ()) -> list[str]:
+    """Those that hold more of a chat than a prompt and its completion."""
+    known = (*_SYSTEM, *_HISTORY, *_TEMPLATE_ARGUMENTS)
+    return [one for one in known if one not in used and not is_missing(values.get(one)) and as_structure(values[one])]
 
 
-def _as_chat(record: Chat | Pair) -> Chat:
-    if isinstance(record, Chat):
-        return record
-    messages = [{"role": "user", "content": record.source}, {"role": "assistant", "content": record.target}]
-    return Chat(record.where, messages, {})
+def read_pair(cells: Cells) -> Pair:
+    if more := _more_of_chat(cells):
+        raise RowError(f"the model's source has no place for the {more[0]}. Write it into that, or rename its column")
+    return Pair(cells.where, _source(cells).strip(), cells.text("target").strip())
 
 
-def _joined(record: Pair, setup: Setup) -> Marked:
-    """Tokenized apart, as they are when the model is prompted."""
-    texts = [setup.clipped(text, setup.seq) for text in (record.source, record.target)]
-    encoded = setup.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-    prompt, completion = setup.frame[0] + encoded[0], encoded[1] + setup.ending
-    return prompt + completion, [0] * len(prompt) + [1] * len(completion)
+def read_prompt(cells: Cells) -> Pair | Chat:
+    """A language model reads the two as one text, so the space between them is part of the data."""
+    return read_chat(cells) if _more_of_chat(cells) else Pair(cells.where, _source(cells), cells.text("target"))
 
 
-def _templated(chat: Chat, text: str, finder: AnswerFinder, setup: Setup) -> Marked:
-    tokenizer, messages, options = setup.tokenizer, chat.messages, chat.template_arguments
-    answers = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
-    learned = [turn for turn in answers if messages[turn].get("weight") != 0 or setup.options.legacy_reading]
-    start = setup.clipped(text, setup.seq)
-    is_marked = tokenizer.is_fast and _GENERATION_MARK.search(tokenizer.get_chat_template(tools=options.get("tools")))
-    if is_marked and learned == answers and start == text:  # The marks cover every answer, of the whole text.
-        encoded = tokenizer.apply_chat_template(
-            messages,
-            return_dict=True,
-            return_assistant_tokens_mask=True,
-            tokenizer_kwargs={"verbose": False},
-            **options,
+def read_chat(cells: Cells) -> Chat:
+    if "messages" not in cells.parts:
+        unlearned = {} if cells.is_legacy else {"weight": 0}  # A prompt may hold earlier answers.
+        messages = [turn | unlearned for turn in _turns(cells, "source")] + _turns(cells, "target")
+    elif is_missing(cells.parts["messages"]):
+        raise UnusableRowError("with no messages")
+    else:
+        messages = _as_messages(cells.parts["messages"], cells)
+    cells.used.update(more := _more_of_chat(cells))
+    if not cells.is_legacy:
+        messages = [_weighted(message) for message in _with_other_columns(messages, more, cells)]
+    answers = [one for one in messages if one["role"] == "assistant"]
+    if not any(one["content"] or one.get("tool_calls") or one.get("function_call") for one in answers):
+        raise UnusableRowError("with no answer from the assistant")
+    if not cells.is_legacy and all(one.get("weight") == 0 for one in answers):
+        raise UnusableRowError(_NOT_LEARNED, advice=None)
+    if any(one["role"] == "user" and not one["content"] for one in messages):
+        raise UnusableRowError("with an empty message from the user")
+    if (system := cells.text("system")) and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    elif system and system.strip() not in messages[0]["content"] and not cells.is_legacy:
+        raise UnusableRowError("with two different system prompts", "Keep either the column or the message")
+    return Chat(cells.where, messages, _template_arguments(cells, more))
+
+
+def check_answer(cells: Cells) -> None:
+    """It must be one to learn, and have all of its prompt, unless flags have chosen the columns."""
+    others = cells.others
+    marks = {name: spell(others[name]) for name in (*_LABELS, "ktotag", "weight") if not is_missing(others.get(name))}
+    for name in (name for name in _LABELS if _DOUBTFUL_LABELS.fullmatch(marks.get(name, ""))):
+        raise RowError(
+            f"the label {others[name]!r} may mark a bad answer. Write false for those and true for the others, or "
+            "rename the column to train on all"
         )
-        return encoded["input_ids"], encoded["assistant_masks"]
-    encoded = tokenizer(start, add_special_tokens=False, return_offsets_mapping=tokenizer.is_fast, verbose=False)
-    ids = encoded["input_ids"]
-    marks, last = [0] * len(ids), 0
-    for span in finder.spans(messages, text, learned, **options):
-        first, last = _tokens_of(span, start, encoded, tokenizer)
-        if first >= setup.seq:
-            break
-        marks[first:last] = [1] * len(marks[first:last])
-    never_stops = 0 < last <= min(len(ids), setup.seq) and ids[last - 1] not in finder.turn_ends
-    if never_stops and messages[-1]["role"] == "assistant":  # The template has no token to end a turn with.
-        return ids[:last] + setup.ending, marks[:last] + [1] * len(setup.ending)
-    return ids, marks
+    # A row's label may also be a mere topic.
+    if _is_unwanted(marks := {name: mark for name, mark in marks.items() if name not in _LABELS or mark == "false"}):
+        cells.used.update(marks)
+        raise UnusableRowError(_NOT_LEARNED, advice=None)
+    if cells.columns.text and cells.columns.label:
+        return
+    for column in filter(others.get, _MEDIA):
+        raise RowError(f"memfit trains chats on text only, and this has {column}. Remove or rename that column")
+    given = cells.parts.get("messages", cells.parts.get("source"))
+    is_plain = "source" in cells.parts and isinstance(given, str) and not holds_messages(given)
+    for column in (*_PROMPT_PARTS, *_CHOICES) if is_plain else ("context",):
+        value = as_structure(others.get(column)) if column in _CHOICES else others.get(column)
+        if not isinstance(value, list if column in _CHOICES else str):
+            continue
+        prompt = _source(cells) if is_plain else "".join(turn["content"] for turn in _as_messages(given or [], cells))
+        if any(str(part).strip() not in prompt for part in (value if isinstance(value, list) else [value])):
+            can_add = is_plain and isinstance(value, str) and "input" not in cells.parts
+            fix = f"Add it with --pair-column {column}" if can_add else "Write it into the prompt"
+            problem = f"the {column} {excerpt(value)} would be left out of the prompt"
+            raise RowError(f"{problem}. {fix}, or rename its column to leave it out")
 
 
-def _tokens_of(span: tuple[int, int], text: str, encoded: Any, tokenizer: Any) -> tuple[int, int]:
-    if not tokenizer.is_fast:
-        first, last = (len(tokenizer(text[:end], add_special_tokens=False, verbose=False)["input_ids"]) for end in span)
-        return first, last
-    offsets = encoded["offset_mapping"]
-    first = bisect.bisect_right(offsets, span[0], key=lambda offset: offset[1])
-    return first, bisect.bisect_left(offsets, span[1], key=lambda offset: offset[0])
+def _more_of_chat(cells: Cells) -> list[str]:
+    return [] if cells.is_legacy else chat_columns(cells.others)
+
+
+def _source(cells: Cells) -> str:
+    source, further = cells.text("source"), cells.text("input")
+    return f"{source.rstrip()}\n\n{further}" if further else source
+
+
+def _turns(cells: Cells, part: str) -> Messages:
+    if isinstance(cells.parts[part], list) or holds_messages(cells.parts[part]):
+        return _as_messages(cells.parts[part], cells)
+    if part == "source":
+        return [{"role": "user", "content": _source(cells)}]
+    return [{"role": "assistant", "content": cells.text(part)}]
+
+
+def _with_other_columns(messages: Messages, more: list[str], cells: Cells) -> Messages:
+    if systems := [column for column in more if column in _SYSTEM]:
+        cells.parts["system"] = cells.parts.get("system") or cells.all[systems[0]]
+    first = int(bool(messages) and messages[0]["role"] == "system")
+    for column in (column for column in more if column in _HISTORY):
+        messages[first:first] = _as_history(cells.all[column], cells)
+    last = next((column for column in _LAST_ANSWERS if not is_missing(cells.all.get(column))), None)
+    if last and messages and messages[-1]["role"] == "user":
+        cells.parts["target"] = cells.all[last]
+        cells.used.add(last)
+        messages += _turns(cells, "target")
+    return messages
+
+
+def _as_history(value: Any, cells: Cells) -> Messages:
+    """Takes messages, or Alpaca's pairs of a question and its answer."""
+    if holds_messages(turns := as_structure(value)):
+        return _as_messages(turns, cells)
+    if not isinstance(turns, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
+        fix = 'Write it as [["question", "answer"], ...], or rename the column to leave it out'
+        raise RowError(f"the history is {excerpt(value)}. {fix}")
+    said = (one for turn in turns for one in zip(("user", "assistant"), turn, strict=True))
+    return [{"role": role, "content": cells.as_text(text, "history")} for role, text in said]
+
+
+def _template_arguments(cells: Cells, more: list[str]) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    for column in (column for column in more if column in _TEMPLATE_ARGUMENTS):
+        value, name = as_structure(cells.all[column]), _TEMPLATE_ARGUMENTS[column]
+        members = value if name and isinstance(value, list) else [value]
+        if not all(isinstance(member, dict) for member in members):
+            raise RowError(f"{column} is {excerpt(value)}. Write it as JSON objects, or rename it to leave it out")
+        arguments |= {name: members} if name else value
+    return arguments
+
+
+def _weighted(message: dict[str, Any]) -> dict[str, Any]:
+    """With `weight` 0 in place of any mark that keeps it out of the loss."""
+    marks = {key(name): value for name, value in message.items() if key(name) in _MARKS}
+    rest = {name: value for name, value in message.items() if key(name) not in _MARKS}
+    return rest | ({"weight": 0} if message["role"] == "assistant" and _is_unwanted(marks) else {})
+
+
+def _is_unwanted(marks: dict[str, Any]) -> bool:
+    for name, value in marks.items():
+        if spell(value) not in _TRUTHS:
+            raise RowError(
+                f"the {name} is {excerpt(value)}, but an answer is learned or not. Give 1 or 0, or rename it"
+            )
+    return any(_TRUTHS[spell(value)] == _MARKS[name] for name, value in marks.items())
+
+
+def _as_messages(value: Any, cells: Cells) -> Messages:
+    if not isinstance(turns := as_structure(value), list):
+        raise RowError(f'messages are a list such as [{{"role": "user", "content": "Hi"}}], not {excerpt(value)}')
+    return [_message(turn, f"message {number}", cells) for number, turn in enumerate(turns, 1)]
+
+
+def _message(turn: Any, place: str, cells: Cells) -> dict[str, Any]:
+    fields = {key(name): value for name, value in turn.items()} if isinstance(turn, dict) else {}
+    role = next((fields[name] for name in _ROLE_KEYS if fields.get(name) is not None), None)
+    if role is None or not fields.keys() & {*_CONTENT_KEYS, "toolcalls", "functioncall"}:
+        raise RowError(f"{place} needs a role and a content, but is {excerpt(turn)}")
+    if key(str(role)) not in _ROLES:
+        raise RowError(f"{place} has the role {excerpt(role)}. Use system, user, assistant or tool")
+    content = next((fields[name] for name in _CONTENT_KEYS if fields.get(name) is not None), None)
+    if isinstance(content, list):
+        content = "".join(_text_of(part, place) for part in content)
+    # Tool calls and the like are for the chat template. Parquet gives every message every key, as null.
+    rest = {name: one for name, one in turn.items() if key(name) not in _ROLE_KEYS + _CONTENT_KEYS and one is not None}
+    return {"role": _ROLES[key(str(role))], "content": cells.as_text(content, f"content of {place}"), **rest}
+
+
+def _text_of(part: Any, place: str) -> str:
+    text = part.get("text") if isinstance(part, dict) else part
+    if not isinstance(text, str):
+        raise RowError(f"{place} holds {excerpt(part)}, and memfit trains chats on text only. Remove that part")
+    return text
