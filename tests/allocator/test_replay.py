@@ -32,7 +32,7 @@ def test_the_last_step_is_repeated_until_the_cache_settles():
 
 def test_a_step_that_leaks_is_not_repeated():
     trace = trace_of([1, 1], (), (0,), (1,))
-    assert (trace.handed_on(), trace.growth_bytes()) == (None, MIB)
+    assert (trace.handed_on(), trace.kept_and_rise_bytes(trace.steps[-1])[0]) == (None, MIB)
     assert len(replay(trace, CachingAllocator()).steps) == 3
 
 

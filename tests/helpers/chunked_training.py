@@ -15,7 +15,7 @@ from chunking import WORDS, batch, own_loss, results, small_model, with_saver
 from torch.distributed.fsdp import fully_shard
 
 from memfit.savers import chunked_loss
-from memfit.savers.chunked.deferred import Record
+from memfit.savers.chunked.record import Record
 
 EXAMPLES = [dict(zip(batch(), row, strict=True)) for row in zip(*batch(rows=8).values(), strict=True)]
 ARGUMENTS = {

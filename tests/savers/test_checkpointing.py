@@ -48,7 +48,7 @@ def test_a_block_that_the_model_lacks_is_refused():
         memfit.apply(small_model("llama")[0], checkpoint_blocks="0-2")
 
 
-def test_selective_lies_between_in_memory_and_repeats_no_matrix_product():
+def test_selective_lies_between_in_memory_and_repeats_no_matmul():
     def cost(**savers):
         model, batch = small_model("llama", set={"num_hidden_layers": 6})
         model = memfit.apply(model, **savers) if savers else model
@@ -62,7 +62,7 @@ def test_selective_lies_between_in_memory_and_repeats_no_matrix_product():
 
 
 def selectively(function, *inputs):
-    return checkpoint(function, *inputs, use_reentrant=False, context_fn=checkpointing.selective_contexts)
+    return checkpoint(function, *inputs, use_reentrant=False, context_fn=checkpointing._selective_contexts)
 
 
 def gradient(run, backwards=1):
@@ -72,7 +72,7 @@ def gradient(run, backwards=1):
     return [torch.autograd.grad(loss, hidden, retain_graph=True) for _ in range(backwards)]
 
 
-def test_a_product_that_is_overwritten_is_computed_again():
+def test_a_matmul_result_that_is_overwritten_is_computed_again():
     weight = torch.randn(8, 8)
 
     def block(hidden):
@@ -83,7 +83,7 @@ def test_a_product_that_is_overwritten_is_computed_again():
 
 def test_dropout_after_a_kept_random_op_draws_the_same_mask(monkeypatch):
     """On a GPU the kept op is fused attention with dropout. The CPU's takes none, so another stands in."""
-    monkeypatch.setattr(checkpointing, "KEPT_OPS", {"native_dropout"})
+    monkeypatch.setattr(checkpointing, "_KEPT_OPS", {"native_dropout"})
 
     def block(hidden):
         return torch.nn.functional.dropout(torch.native_dropout(hidden, 0.5, True)[0], 0.5).sin()

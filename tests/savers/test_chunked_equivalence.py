@@ -239,13 +239,13 @@ def in_place_product(total, left, right, **_):
     return 2 * left[0] * left[1] * right[1]
 
 
-@pytest.mark.parametrize(("is_frozen", "products"), [(False, 3), (True, 2)])
-def test_no_extra_product_and_none_for_ignored_rows(is_frozen, products):
+@pytest.mark.parametrize(("is_frozen", "matmuls"), [(False, 3), (True, 2)])
+def test_no_extra_matmul_and_none_for_ignored_rows(is_frozen, matmuls):
     saved = with_saver(small_model())
     saved.lm_head.requires_grad_(not is_frozen)
     scored = (batch()["labels"][:, 1:] != -100).sum().item()
     backbone = flops(saved, **batch(1.0))
-    assert flops(saved, **batch()) - backbone == products * 2 * scored * saved.lm_head.weight.numel()
+    assert flops(saved, **batch()) - backbone == matmuls * 2 * scored * saved.lm_head.weight.numel()
 
 
 @pytest.mark.parametrize("smoothing", [False, True])

@@ -9,12 +9,11 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import memfit
-from memfit.savers import forwards, lean_dropout
-from memfit.savers.windowed import tiles
+from memfit.savers import lean_dropout, recompute, tiled_attention
 
 
 def lean():
-    return forwards.under_mode(lean_dropout._Answering)
+    return recompute.under_mode(lean_dropout._LeanDropoutMode)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -54,7 +53,9 @@ CALLS = {
 def test_attention_equals_pytorchs_given_the_same_mask(call, monkeypatch):
     """Every third key is dropped, which is the same as zeroing its value."""
     kept = (torch.arange(70) % 3 > 0).float()
-    monkeypatch.setattr(tiles, "kept_elements", lambda like, *_: kept[: like.shape[-1]].expand_as(like).clone())
+    monkeypatch.setattr(
+        tiled_attention, "dropout_mask", lambda like, *_: kept[: like.shape[-1]].expand_as(like).clone()
+    )
     heads = 2 if call == "grouped" else 4
     query, key, value = inputs = [torch.randn(2, count, 70, 8, requires_grad=True) for count in (4, heads, heads)]
     inputs = [*inputs, CALLS[call]["attn_mask"]] if "learned" in call else inputs
@@ -140,7 +141,7 @@ def test_tiles_draw_the_same_masks_again(model_type, monkeypatch):
     alone = train(model, batch, lean_dropout=True)
     assert worst_difference(alone, train(model, batch, lean_dropout=True, tile_tokens=10**6))[0] < TOLERANCE
     if model_type == "bart":  # Its dropout is a function, where the others' are modules that enter the mode again.
-        monkeypatch.setattr(forwards, "under_mode", lambda _: torch.enable_grad(), raising=True)
+        monkeypatch.setattr(recompute, "under_mode", lambda _: torch.enable_grad(), raising=True)
         assert worst_difference(alone, train(model, batch, lean_dropout=True, tile_tokens=10**6))[0] > TOLERANCE
 
 

@@ -7,8 +7,8 @@ from savers_equivalence import TOLERANCE, small_model, train, worst_difference
 from torch import nn
 
 import memfit
-from memfit.savers.rowwise import NotRowwise, prove
-from memfit.savers.tiling import find_inline, run_in_tiles
+from memfit.savers.rowwise import NotRowwise, find_inline, prove
+from memfit.savers.tiling import run_in_tiles
 
 FAMILIES = ["llama", "gemma2", "qwen3", "phi3", "gpt2", "opt", "bert", "longformer", "bart", "led", "t5", "vit"]
 FAMILIES += ["bloom", "albert", "biogpt", "apertus", "falcon"]
@@ -116,7 +116,7 @@ def test_a_gated_block_is_proved():
         gate, value = module.up(hidden).chunk(2, dim=-1)
         return module.up(nn.functional.silu(gate) * value + 1)
 
-    assert prove(Computes(gated), lambda stand_in, rows: stand_in(rows)).products == 2
+    assert prove(Computes(gated), lambda stand_in, rows: stand_in(rows)).matmuls == 2
 
 
 class Inline(nn.Module):
@@ -134,8 +134,8 @@ class InlineThatLeaks(nn.Module):
 
 
 def test_inline_lines_count_only_if_nothing_else_uses_their_parts():
-    assert find_inline(Inline()) is not None
-    assert find_inline(InlineThatLeaks()) is None
+    assert find_inline(Inline) is not None
+    assert find_inline(InlineThatLeaks) is None
 
 
 def test_a_block_with_a_hook_inside_is_refused():

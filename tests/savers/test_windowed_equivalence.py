@@ -9,9 +9,7 @@ import torch
 import transformers
 from windowed_models import batch, led, longformer
 
-from memfit.savers import checkpointing, windowed_attention
-from memfit.savers.windowed import kernels
-from memfit.savers.windowed import kernels as fused
+from memfit.savers import checkpointing, sliding_window, windowed_attention
 
 TOLERANCE = 1e-4
 both_models = pytest.mark.parametrize("build", [longformer, led])
@@ -19,7 +17,7 @@ both_models = pytest.mark.parametrize("build", [longformer, led])
 
 @pytest.fixture(autouse=True, params=["tiles", "fused"])
 def path(request, monkeypatch):
-    monkeypatch.setattr(kernels, "is_cpu", lambda _: request.param == "tiles")
+    monkeypatch.setattr(sliding_window, "is_cpu", lambda _: request.param == "tiles")
     return request.param
 
 
@@ -77,7 +75,7 @@ def test_other_windows_and_heads(window, heads):
 
 
 def test_heads_taken_in_uneven_groups(monkeypatch):
-    monkeypatch.setattr(fused, "_COPY_BYTES", 1)
+    monkeypatch.setattr(sliding_window, "_COPY_BYTES", 1)
     plain = longformer(hidden_size=40, num_attention_heads=5)
     assert worst_error(plain, saved(plain), batch(plain)) < TOLERANCE
 

@@ -7,13 +7,13 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from windowed_models import batch, longformer
 
-from memfit.savers import windowed_attention
+from memfit.savers import sliding_window, windowed_attention
 from memfit.savers.internals import has_hooks
-from memfit.savers.windowed import kernels
-from memfit.savers.windowed import kernels as fused
-from memfit.savers.windowed.tiles import GlobalTokens, Window
+from memfit.savers.sliding_window import GlobalTokens, Window
 
-KERNELS = pytest.mark.parametrize("attend", [kernels.attend_in_window, fused.attend_in_blocks], ids=["tiles", "fused"])
+KERNELS = pytest.mark.parametrize(
+    "attend", [sliding_window.attend_in_window, sliding_window.attend_in_blocks], ids=["tiles", "fused"]
+)
 
 
 def problem(length, reach, dilation=1, head_dim=4):
@@ -69,10 +69,10 @@ def with_dropout(kind, length):
     value = torch.eye(length, dtype=torch.float64)[None, :, None].repeat(3, 1, 2, 1).requires_grad_()
     padding = torch.zeros(3, 1, 1, length).masked_fill(~window.is_local[:, None, None], -1e30)
     attend = {
-        "tiles": functools.partial(kernels.attend_in_window, window=window),
-        "fused": functools.partial(fused.attend_in_blocks, window=window),
-        "cross": functools.partial(kernels.attend_to_all, bias=padding),
-        "causal": functools.partial(kernels.attend_to_all, bias=None, causal=True),
+        "tiles": functools.partial(sliding_window.attend_in_window, window=window),
+        "fused": functools.partial(sliding_window.attend_in_blocks, window=window),
+        "cross": functools.partial(sliding_window.attend_to_all, bias=padding),
+        "causal": functools.partial(sliding_window.attend_to_all, bias=None, causal=True),
     }[kind]
     return lambda dropout: attend(query, key, value, dropout=dropout)[window.is_local], (query, key, value), window
 

@@ -135,7 +135,7 @@ class CachingAllocator:
         return block
 
     def _take_new(self, pool: Pool, size_bytes: int) -> Block:
-        """Each rung gives up more of the cache. None looks in the cache again, even if waiting has freed a block."""
+        """Each attempt gives up more of the cache. None looks in the cache again, even if waiting has freed a block."""
         if self._garbage_threshold_bytes is not None:
             self.segments.collect_garbage(self._large_pools(), self._garbage_threshold_bytes)
         may_reject = self.settings.throw_on_cudamalloc_oom and self._allowed_bytes is None

@@ -5,30 +5,54 @@ go on growing for a few steps more. Repeating events is far cheaper than simulat
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
-from memfit.allocator.caching import CardFull
+from memfit.allocator.caching import CachingAllocator, CardFull
 from memfit.core.forecast import OutOfMemory
 from memfit.core.trace import Trace
 from memfit.core.units import MIB
 
-MAX_REPEATS = 16
+_MAX_REPEATS = 16
+MAPPED_BYTES = 32 * MIB
+"""glibc maps a request this large anew each time: DEFAULT_MMAP_THRESHOLD_MAX in malloc/malloc.c."""
 
 
-class Allocator(Protocol):
+@dataclass(frozen=True, slots=True)
+class _HostBlock:
+    size_bytes: int
+
+
+class HostAllocator:
+    """The CPU's allocator, as PyTorch counts it: no rounding and no cache."""
+
+    retries = 0
+    segment_changes = 0
+
+    def __init__(self, capacity_bytes: int | None = None) -> None:
+        self.capacity_bytes = capacity_bytes
+        self.allocated_bytes = 0
+
     @property
-    def allocated_bytes(self) -> int: ...
-    @property
-    def reserved_bytes(self) -> int: ...
-    @property
-    def retries(self) -> int: ...
-    @property
-    def segment_changes(self) -> int: ...
-    def allocate(self, requested_bytes: int, stream: int) -> Any: ...
-    def record_stream(self, block: Any, stream: int) -> None: ...
-    def synchronize(self) -> None: ...
-    def release(self, block: Any) -> None: ...
-    def empty_cache(self) -> None: ...
+    def reserved_bytes(self) -> int:
+        return self.allocated_bytes
+
+    def allocate(self, requested_bytes: int, stream: int = 0) -> _HostBlock:
+        if self.capacity_bytes is not None and self.allocated_bytes + requested_bytes > self.capacity_bytes:
+            raise CardFull
+        self.allocated_bytes += requested_bytes
+        return _HostBlock(requested_bytes)
+
+    def empty_cache(self) -> None:
+        """There is none."""
+
+    def record_stream(self, block: _HostBlock, stream: int) -> None:
+        """Nothing runs ahead of the CPU, so no block waits."""
+
+    def synchronize(self) -> None:
+        """Nor is there anything to wait for."""
+
+    def release(self, block: _HostBlock) -> None:
+        self.allocated_bytes -= block.size_bytes
 
 
 @dataclass
@@ -70,7 +94,7 @@ class Replay:
         return max(max(step.reserved_bytes, default=0) for step in self.steps)
 
 
-def replay(trace: Trace, allocator: Allocator) -> Replay:
+def replay(trace: Trace, allocator: CachingAllocator | HostAllocator) -> Replay:
     """Stops at the first request that the allocator cannot serve."""
     blocks: dict[int, Any] = {}
     steps: list[StepReplay] = []
@@ -108,7 +132,7 @@ def replay(trace: Trace, allocator: Allocator) -> Replay:
     handed_on = trace.handed_on()
     if handed_on is None or not trace.goes_on:
         return Replay(steps, allocator.retries, None)
-    for repeat in range(MAX_REPEATS):
+    for repeat in range(_MAX_REPEATS):
         # A step that keeps nothing and changes no segment ends as it began, so every later one is the same.
         # What one hands on moves between blocks, so that takes a repeat to show.
         if allocator.segment_changes == changes_before and (repeat or not handed_on):
@@ -118,45 +142,3 @@ def replay(trace: Trace, allocator: Allocator) -> Replay:
         if failure := play(trace.steps[-1]):
             break
     return Replay(steps, allocator.retries, failure)
-
-
-# JOINED: The CPU's allocator, as PyTorch counts it: no rounding and no cache.
-
-MAPPED_BYTES = 32 * MIB
-"""glibc maps a request this large anew each time: DEFAULT_MMAP_THRESHOLD_MAX in malloc/malloc.c."""
-
-
-@dataclass(frozen=True, slots=True)
-class HostBlock:
-    size_bytes: int
-
-
-class HostAllocator:
-    retries = 0
-    segment_changes = 0
-
-    def __init__(self, capacity_bytes: int | None = None) -> None:
-        self.capacity_bytes = capacity_bytes
-        self.allocated_bytes = 0
-
-    @property
-    def reserved_bytes(self) -> int:
-        return self.allocated_bytes
-
-    def allocate(self, requested_bytes: int, stream: int = 0) -> HostBlock:
-        if self.capacity_bytes is not None and self.allocated_bytes + requested_bytes > self.capacity_bytes:
-            raise CardFull
-        self.allocated_bytes += requested_bytes
-        return HostBlock(requested_bytes)
-
-    def empty_cache(self) -> None:
-        """There is none."""
-
-    def record_stream(self, block: HostBlock, stream: int) -> None:
-        """Nothing runs ahead of the CPU, so no block waits."""
-
-    def synchronize(self) -> None:
-        """Nor is there anything to wait for."""
-
-    def release(self, block: HostBlock) -> None:
-        self.allocated_bytes -= block.size_bytes

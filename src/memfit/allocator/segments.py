@@ -1,4 +1,4 @@
-"""Segments of a fixed size, PyTorch's default. One can go back to the driver only when all of it is free."""
+"""The two ways in which a pool takes memory from the driver and gives it back."""
 
 from collections.abc import Iterable
 
@@ -6,8 +6,12 @@ from memfit.allocator.blocks import MIN_BLOCK_BYTES, SMALL_REQUEST_BYTES, Block,
 from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.units import round_up
 
+_ENDLESS_RANGE_BYTES = 2**60
+
 
 class FixedSegments:
+    """PyTorch's default. A segment can go back to the driver only when all of it is free."""
+
     def __init__(self, driver: Driver, settings: AllocatorSettings, oversize_bytes: float) -> None:
         self._driver = driver
         self._settings = settings
@@ -68,14 +72,12 @@ def _free_segments(pools: Iterable[Pool]) -> list[Block]:
     return [block for pool in pools for block in pool.free_blocks() if block.fills_segment]
 
 
-# JOINED: Expandable segments: a pool holds one vast range of addresses, and maps pages of memory into it as needed.
-#
-# Free neighbours always merge, since no segment boundary lies between them, and any wholly free page can go back.
-
-_ENDLESS_RANGE_BYTES = 2**60
-
-
 class ExpandableSegments:
+    """A pool holds one vast range of addresses, and maps pages of memory into it as needed.
+
+    Free neighbours always merge, since no segment boundary lies between them, and any wholly free page can go back.
+    """
+
     def __init__(self, driver: Driver, settings: AllocatorSettings, total_bytes: int | None) -> None:
         self._driver = driver
         self._settings = settings
@@ -138,7 +140,7 @@ class ExpandableSegments:
         return False
 
     def collect_garbage(self, pools: Iterable[Pool], threshold_bytes: int) -> None:
-        """And here."""
+        """PyTorch collects no expandable blocks."""
 
     def _unmap_whole_pages(self, block: Block) -> None:
         pool = block.pool

@@ -14,7 +14,7 @@ _POOL_NAMES = {True: "small_pool", False: "large_pool"}
 
 
 @dataclasses.dataclass(slots=True)
-class Figure:
+class _Figure:
     current: int = 0
     peak: int = 0
     allocated: int = 0
@@ -32,8 +32,8 @@ class Figure:
 class CountingAllocator(CachingAllocator):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._by_pool = {name: {pool: Figure() for pool in ("all", *_POOL_NAMES.values())} for name in _BY_POOL}
-        self._oversize = {name: Figure() for name in _OVERSIZE}
+        self._by_pool = {name: {pool: _Figure() for pool in ("all", *_POOL_NAMES.values())} for name in _BY_POOL}
+        self._oversize = {name: _Figure() for name in _OVERSIZE}
         self._requests: dict[Block, int] = {}
         self._failures = 0
         self._retries_at_reset = 0
@@ -88,7 +88,7 @@ class CountingAllocator(CachingAllocator):
         super()._free(block)
         self._count_cache(block.pool)
 
-    def _figures(self) -> list[Figure]:
+    def _figures(self) -> list[_Figure]:
         return [*self._oversize.values(), *(figure for pools in self._by_pool.values() for figure in pools.values())]
 
     def _add(self, name: str, small: bool, amount: int) -> None:

@@ -1,8 +1,8 @@
-"""Pin `scaled_dot_product_attention` to one fused kernel, or keep it off cuDNN's."""
+"""Pin `scaled_dot_product_attention` to one fused kernel or keep it off cuDNN's, and make a model suit that kernel."""
 
 import contextlib
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,9 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from memfit.core.errors import InputError
 from memfit.core.job import Recipe
+from memfit.savers.forwards import replace_forward
 
 _BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION, "efficient": SDPBackend.EFFICIENT_ATTENTION}
+WITHOUT_MASK = "trailing_padding"
 _UNGROUPED = "sdpa_ungrouped"
 
 
@@ -43,6 +46,26 @@ def ungroup_heads(model: Any) -> None:
         transformers.AttentionInterface.register(_UNGROUPED, _ungrouped_attention)
         transformers.AttentionMaskInterface.register(_UNGROUPED, sdpa_mask)
         model.set_attn_implementation(_UNGROUPED)
+
+
+def drop_padding_mask(model: torch.nn.Module) -> None:
+    """Give a causal model no mask in training, so that the flash kernel can run.
+
+    No token attends to the padding that follows it, so the loss is the same. Padding anywhere else is refused.
+    """
+    replace_forward(model, WITHOUT_MASK, _without_mask)
+
+
+def _without_mask(model: torch.nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    mask = kwargs.get("attention_mask")
+    if mask is None or not (model.training and torch.is_grad_enabled()):
+        return inner(*args, **kwargs)
+    if mask.dim() != 2 or (mask[:, 1:] > mask[:, :-1]).any():
+        raise InputError(
+            "The plan uses flash attention, which takes no mask, and this batch needs its mask. "
+            "Pad on the right, or plan again with --attention sdpa."
+        )
+    return inner(*args, **kwargs | {"attention_mask": None})
 
 
 def _ungrouped_attention(

@@ -22,13 +22,16 @@ from transformers import PreTrainedModel
 
 from memfit.core.errors import InputError, summarise
 from memfit.models.parts import bare_model
-from memfit.savers.chunked import rules as rules  # Importing it registers the rules.
-from memfit.savers.chunked.deferred import DeferredLogits, Record, Watch, defer, meta_tensor
-from memfit.savers.chunked.formula import Formula, Product, Slot
+from memfit.savers.chunked.formula import Formula, Matmul, Slot
+from memfit.savers.chunked.logits import DeferredLogits, defer
+from memfit.savers.chunked.record import ModelCall, Record, meta_tensor
 from memfit.savers.devices import autocast_dtype
-from memfit.savers.forwards import replace_forward, replacement_of, restore_forwards
+from memfit.savers.forwards import forward_replaced, replace_forward, restore_forwards
 
 _NAME = "chunked_loss"
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_TRIAL_TOKENS = 4
+_WIDTH_FIELDS = ("hidden_size", "d_model", "output_embedding_size")
 
 
 def check(model: Any, chunk_tokens: int | None = None) -> None:
@@ -47,18 +50,8 @@ def remove(model: Any) -> None:
 def _proven_head(model: Any, chunk_tokens: int | None) -> str:
     if chunk_tokens is not None and (type(chunk_tokens) is not int or chunk_tokens < 1):
         raise InputError(f"--chunk-tokens must be a whole number above 0, and is {chunk_tokens!r}. Try 256.")
-    applied = replacement_of(model, _NAME)
-    if applied is None:
-        return prove(model, model.forward)
-    replace_forward(model, _NAME, _pass_on)
-    try:
-        return prove(model, model.forward)
-    finally:
-        replace_forward(model, _NAME, applied)
-
-
-def _pass_on(_: Any, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return inner(*args, **kwargs)
+    with forward_replaced(model, _NAME, lambda _, inner, /, *args, **kwargs: inner(*args, **kwargs)):
+        return _prove(model)
 
 
 @dataclass(frozen=True)
@@ -75,9 +68,9 @@ class _ChunkedForward:
             return inner(*args, **kwargs)
         if torch.compiler.is_compiling():
             torch.compiler.disable(_refuse_compiling)(model)
-        words = vocabulary_size(model, self.head)
-        interception = Interception(model, self.head, words, Watch(self.chunk_tokens, is_strict=has_labels))
-        return interception.run(lambda: inner(*args, **kwargs))
+        return _Interception(model, self.head, ModelCall(self.chunk_tokens, is_strict=has_labels)).run(
+            lambda: inner(*args, **kwargs)
+        )
 
 
 def _refuse_compiling(model: Any) -> None:
@@ -92,26 +85,21 @@ def _labels_place(model: Any) -> int:
     return names.index("labels") if "labels" in names else sys.maxsize
 
 
-# JOINED: Run a model's own forward, with its head's product deferred.
-
-_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
-
-
-class Refusal(InputError):
+class _Refusal(InputError):
     def __init__(self, model: torch.nn.Module, reason: str) -> None:
         super().__init__(f"The chunked loss does not apply to {type(model).__name__}: {reason}. Leave --loss out.")
-        self.reason = reason
 
     def __reduce__(self) -> Any:
         return InputError, self.args
 
 
-class Interception(TorchFunctionMode):
-    """While the module named `head` runs, products that are `words` wide are deferred."""
+class _Interception(TorchFunctionMode):
+    """While the module named `head` runs, matmuls that are as wide as the vocabulary are deferred."""
 
-    def __init__(self, model: torch.nn.Module, head: str, words: int, watch: Watch) -> None:
+    def __init__(self, model: torch.nn.Module, head: str, model_call: ModelCall) -> None:
         super().__init__()
-        self._model, self._head, self._words, self._watch = model, head, words, watch
+        self._model, self._head, self._call = model, head, model_call
+        self._vocab_size = _outputs(model.get_submodule(head)) or _configured_vocab_size(model)
         self._thread = threading.get_ident()  # DataParallel's replicas share their hooks.
         self._grad_enabled = torch.is_grad_enabled()
         self._is_inside = False
@@ -125,9 +113,9 @@ class Interception(TorchFunctionMode):
                 output = forward()
         finally:
             self._stop()
-            self._watch.refuse, self._watch.is_running = None, False
-        if self._watch.is_strict and self.head_ran and not self._watch.losses:
-            raise Refusal(self._model, f"its forward computes no cross-entropy from the logits of {self._head}")
+            self._call.refuse, self._call.is_running = None, False
+        if self._call.is_strict and self.head_ran and not self._call.losses:
+            raise _Refusal(self._model, f"its forward computes no cross-entropy from the logits of {self._head}")
         return output
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -139,7 +127,7 @@ class Interception(TorchFunctionMode):
 
     def _enter(self, *_: Any) -> None:
         if threading.get_ident() == self._thread and not self._is_inside:
-            self._is_inside, self._watch.refuse = True, None
+            self._is_inside, self._call.refuse = True, None
             self.__enter__()
 
     def _stop(self) -> None:
@@ -152,25 +140,25 @@ class Interception(TorchFunctionMode):
             return
         self._stop()
         self.head_ran = True
-        if not self._watch.is_strict:
+        if not self._call.is_strict:
             return
         outputs = output if isinstance(output, (tuple, list)) else [output]
-        if not self._watch.losses and not any(map(_is_still_deferred, outputs)):
-            reason = f"its head, {self._head} ({type(head).__name__}), is not a plain matrix product"
-            raise self._needs_whole(self._watch.reader) if self._watch.reader else Refusal(self._model, reason)
-        self._watch.refuse = self._needs_whole
+        if not self._call.losses and not any(map(_is_still_deferred, outputs)):
+            reason = f"its head, {self._head} ({type(head).__name__}), is not a plain matmul"
+            raise self._needs_whole(self._call.reader) if self._call.reader else _Refusal(self._model, reason)
+        self._call.refuse = self._needs_whole
 
-    def _needs_whole(self, reader: str) -> Refusal:
-        return Refusal(self._model, f"its forward calls {reader} on the logits in a way that needs them whole")
+    def _needs_whole(self, reader: str) -> _Refusal:
+        return _Refusal(self._model, f"its forward calls {reader} on the logits in a way that needs them whole")
 
     def _dtype_of(self, hidden: Any, weight: Any, bias: Any) -> torch.dtype | None:
-        """The dtype in which the product would run, if it is one to defer."""
+        """The dtype in which the matmul would run, if it is one to defer."""
         tensors = [hidden, weight] if bias is None else [hidden, weight, bias]
         if not all(type(t) in (Tensor, torch.nn.Parameter) and t.is_floating_point() for t in tensors):
             return None
-        if hidden.dim() < 2 or not hidden.numel() or weight.shape != (self._words, hidden.shape[-1]):
+        if hidden.dim() < 2 or not hidden.numel() or weight.shape != (self._vocab_size, hidden.shape[-1]):
             return None
-        if (bias is not None and bias.shape != (self._words,)) or len({t.device for t in tensors}) > 1:
+        if (bias is not None and bias.shape != (self._vocab_size,)) or len({t.device for t in tensors}) > 1:
             return None
         dtypes = {t.dtype for t in tensors}
         if autocast_dtype(hidden.device) and torch.float64 not in dtypes:
@@ -178,15 +166,15 @@ class Interception(TorchFunctionMode):
         return dtypes.pop() if len(dtypes) == 1 else None
 
     def _defer(self, call: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        product = Product(Slot(), Slot(), None if bias is None else Slot(), dtype)
-        pairs = ((product.hidden, hidden.flatten(0, -2)), (product.weight, weight), (product.bias, bias))
+        matmul = Matmul(Slot(), Slot(), None if bias is None else Slot(), dtype)
+        pairs = ((matmul.hidden, hidden.flatten(0, -2)), (matmul.weight, weight), (matmul.bias, bias))
         tensors = {slot: t if self._grad_enabled else t.detach() for slot, t in pairs if slot and t is not None}
-        meta = meta_tensor((*hidden.shape[:-1], self._words), dtype)
-        return defer(Record(call, meta, hidden.device, Formula(product, tensors, hidden.device), self._watch))
+        meta = meta_tensor((*hidden.shape[:-1], self._vocab_size), dtype)
+        return defer(Record(call, meta, hidden.device, Formula(matmul, tensors, hidden.device), self._call))
 
 
 def _linear_operands(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any] | None:
-    """A product's arguments as `linear` takes them."""
+    """A matmul's arguments as `linear` takes them."""
     if function is torch.nn.functional.linear:
         named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
         return named.get("input"), named.get("weight"), named.get("bias")
@@ -199,69 +187,65 @@ def _is_still_deferred(value: Any) -> bool:
     return isinstance(value, DeferredLogits) and value.record.formula is not None
 
 
-# JOINED: Prove that a model's loss can be chunked, by running its own forward on four tokens with the logits deferred.
-#
-# The backbone is replaced by a stand-in for that call, so the proof costs nothing for a large model, needs no image or
-# audio, and disturbs no state. Only where the forward will not take a stand-in does the backbone run.
+def _prove(model: Any) -> str:
+    """Run the model's own forward on a few tokens with the logits deferred. Returns the name of the head.
 
-_TOKENS = 4
-
-
-def prove(model: Any, forward: Any) -> str:
-    """The name of the module that makes the logits. `forward` is the model's, without this saver."""
+    The backbone is replaced by a stand-in for that call, so the proof costs nothing for a large model, needs no image
+    or audio, and disturbs no state. Only where the forward will not take a stand-in does the backbone run.
+    """
     # A subclass may take `**kwargs` and pass them on.
     parameters = {name for owner in type(model).__mro__ for name in _parameter_names(owner)}
-    heads = head_candidates(model)
+    heads = _head_candidates(model)
     if not heads:
-        raise Refusal(
-            model, "it has no head that scores a vocabulary; the task must be causal-lm, masked-lm or seq2seq"
+        raise _Refusal(
+            model, "it has no head that scores a vocabulary; the task must predict tokens, as causal-lm does"
         )
     if "labels" not in parameters:
-        raise Refusal(model, "its forward takes no labels")
+        raise _Refusal(model, "its forward takes no labels")
     refusals, failure = [], None
     for stand_in in (True, False):
         for head in heads:
-            for width in hidden_widths(model, head) if stand_in else [None]:
+            for width in _hidden_widths(model, head) if stand_in else [None]:
                 try:
-                    if _reaches_loss(model, forward, head, width, _inputs(model, head, parameters)):
+                    if _reaches_loss(model, head, width, _inputs(model, head, parameters)):
                         return head
-                except Refusal as refusal:
+                except _Refusal as refusal:
                     refusals.append(refusal)
                 except Exception as error:
                     failure = error
         if refusals:
             raise refusals[0]
     if failure:
-        raise Refusal(model, f"a trial call on {_TOKENS} tokens failed ({summarise(failure)})") from failure
-    raise Refusal(model, f"its forward never calls {' or '.join(heads)}, so its logits come from somewhere unknown")
+        raise _Refusal(model, f"a trial call on {_TRIAL_TOKENS} tokens failed ({summarise(failure)})") from failure
+    raise _Refusal(model, f"its forward never calls {' or '.join(heads)}, so its logits come from somewhere unknown")
 
 
 def _parameter_names(owner: type) -> Any:
     return inspect.signature(vars(owner)["forward"]).parameters if callable(vars(owner).get("forward")) else ()
 
 
-def _inputs(model: Any, head: str, parameters: set[str]) -> dict[str, torch.Tensor]:
+def _inputs(model: Any, head: str, parameters: set[str]) -> dict[str, Tensor]:
     device = next(itertools.chain(model.get_submodule(head).parameters(), model.parameters())).device
     # Ids stand for an image or a sound too, since only the stand-in is given it.
     main = "input_ids" if "input_ids" in parameters else model.main_input_name
     names = [name for name in ("labels", main, "decoder_input_ids") if name in parameters]
-    return {name: torch.arange(2, 2 + _TOKENS, device=device)[None] for name in names}
+    return {name: torch.arange(2, 2 + _TRIAL_TOKENS, device=device)[None] for name in names}
 
 
-def _reaches_loss(model: Any, forward: Any, head: str, width: int | None, inputs: dict[str, torch.Tensor]) -> bool:
-    watch = Watch(None, is_strict=True, is_probe=True)
+def _reaches_loss(model: Any, head: str, width: int | None, inputs: dict[str, Tensor]) -> bool:
+    model_call = ModelCall(None, is_strict=True, is_probe=True)
     device = inputs["labels"].device
-    hidden = None if width is None else torch.zeros(1, _TOKENS, width, dtype=_dtype(model, head), device=device)
-    with torch.inference_mode(False), torch.enable_grad(), _quiet(model), _standing_in(model, head, hidden):
+    hidden = None if width is None else torch.zeros(1, _TRIAL_TOKENS, width, dtype=_dtype(model, head), device=device)
+    with torch.inference_mode(False), torch.enable_grad(), _for_a_trial(model, head, hidden):
         try:
-            Interception(model, head, vocabulary_size(model, head), watch).run(lambda: forward(**inputs))
-        except Refusal:
+            _Interception(model, head, model_call).run(lambda: model.forward(**inputs))
+        except _Refusal:
             raise
         except Exception:
             # After the loss, a forward may miss outputs that a stand-in lacks. Real calls are watched to their end.
-            if hidden is None or not watch.losses:
+            if hidden is None or not model_call.losses:
                 raise
-    return watch.losses > 0
+    return model_call.losses > 0
 
 
 def _dtype(model: Any, head: str) -> torch.dtype:
@@ -272,7 +256,7 @@ def _dtype(model: Any, head: str) -> torch.dtype:
 class _BackboneOutput:
     """Hidden states, and None for whatever else is asked of it."""
 
-    def __init__(self, hidden: torch.Tensor) -> None:
+    def __init__(self, hidden: Tensor) -> None:
         self.last_hidden_state = self.logits = hidden
 
     def __getattr__(self, name: str) -> None:
@@ -287,45 +271,24 @@ class _BackboneOutput:
 
 
 @contextlib.contextmanager
-def _standing_in(model: Any, head: str, hidden: torch.Tensor | None) -> Iterator[None]:
-    if hidden is None:
-        yield
-        return
-    before = {backbone: vars(backbone).get("forward") for backbone in backbones(model, head)}
-    try:
-        for backbone in before:
-            vars(backbone)["forward"] = lambda *_, **__: _BackboneOutput(hidden)
-        yield
-    finally:
-        for backbone, forward in before.items():
-            vars(backbone).pop("forward", None)
-            vars(backbone).update({"forward": forward} if forward else {})
-
-
-@contextlib.contextmanager
-def _quiet(model: Any) -> Iterator[None]:
-    """The model takes its training branches, and no dropout inside it draws a random number."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        for module in modes:
+def _for_a_trial(model: Any, head: str, hidden: Tensor | None) -> Iterator[None]:
+    """The model takes its training branches, no dropout inside it draws, and its backbones return `hidden`, if any."""
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
             # On some CPUs, a 4-bit layer that runs in evaluation mode repacks its weights for good, and cannot train.
             module.training = module is model or type(module).__module__.startswith("bitsandbytes")
+        if hidden is not None:
+            for backbone in _backbones(model, head):
+                undo.enter_context(forward_replaced(backbone, "stand-in", lambda *_, **__: _BackboneOutput(hidden)))
         yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
-# JOINED: Find where a model turns hidden states into scores for a vocabulary.
-
-_WIDTH_FIELDS = ("hidden_size", "d_model", "output_embedding_size")
-
-
-def head_candidates(model: Any) -> list[str]:
+def _head_candidates(model: Any) -> list[str]:
     """Names of the modules that may make the logits, the likeliest first.
 
     That is the output embedding. A few models never call it, and use its weight in the module that holds it. Others
-    name none or the wrong one, and then any module that has an output or a bias for each word may be the head.
+    name none or the wrong one, and then any module that has an output or a bias for each token may be the head.
     """
     if not isinstance(model, PreTrainedModel):
         return []
@@ -335,19 +298,13 @@ def head_candidates(model: Any) -> list[str]:
     names = [name for name, module in modules.items() if module is named and is_layer][-1:]
     names += [name.rpartition(".")[0] for name in names]
     # With no output embedding, a layer of the backbone that is as wide as the vocabulary is so by chance.
-    excluded = set() if named is not None else {part for whole in backbones(model, "") for part in whole.modules()}
-    if words := _configured_words(model):
-        names += [
-            name for name in reversed(modules) if modules[name] not in excluded and _outputs(modules[name]) == words
-        ]
+    excluded = set() if named is not None else {part for whole in _backbones(model, "") for part in whole.modules()}
+    if size := _configured_vocab_size(model):
+        names += [name for name, each in reversed(modules.items()) if each not in excluded and _outputs(each) == size]
     return [name for name in dict.fromkeys(names) if name]
 
 
-def vocabulary_size(model: Any, head: str) -> int:
-    return _outputs(model.get_submodule(head)) or _configured_words(model)
-
-
-def backbones(model: Any, head: str) -> list[torch.nn.Module]:
+def _backbones(model: Any, head: str) -> list[torch.nn.Module]:
     """The transformers models inside this one that do not hold its head."""
     return [
         module
@@ -356,7 +313,7 @@ def backbones(model: Any, head: str) -> list[torch.nn.Module]:
     ]
 
 
-def hidden_widths(model: Any, head: str) -> list[int]:
+def _hidden_widths(model: Any, head: str) -> list[int]:
     """How wide the backbone's output may be. Layers between it and the head can change the width."""
     configs = (_decoder_config(model), model.config)
     widths = [getattr(model.get_submodule(head), "in_features", None)]
@@ -366,11 +323,11 @@ def hidden_widths(model: Any, head: str) -> list[int]:
 
 def _outputs(module: torch.nn.Module) -> int | None:
     bias = getattr(module, "bias", None)
-    by_bias = len(bias) if isinstance(bias, torch.Tensor) and bias.dim() == 1 else None
+    by_bias = len(bias) if isinstance(bias, Tensor) and bias.dim() == 1 else None
     return getattr(module, "out_features", by_bias)
 
 
-def _configured_words(model: Any) -> int:
+def _configured_vocab_size(model: Any) -> int:
     return getattr(_decoder_config(model), "vocab_size", None) or 0
 
 

@@ -1,15 +1,20 @@
-"""What savers ask of the device that a tensor is on, whether it is real or simulated."""
+"""What savers ask of a tensor's device, real or simulated, and copies between it and the host.
+
+Where the device has streams, copies run beside its computation. Device memory is only ever allocated and released on
+the computing stream, after it has waited for the copy. That needs no `record_stream`, under which the moment of a
+release, and so the peak, would depend on timing.
+"""
 
 import contextlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from memfit.core.units import ceil_div
-from memfit.simulator import state
+from memfit.simulator import layout, state
+
+_PINS = ("cuda", "xpu")
+_HAS_NO_STREAMS = ("cpu", "mps", "xla", "meta")
 
 
 def is_cpu(device: torch.device) -> bool:
@@ -23,15 +28,6 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if is_on else None
 
 
-# JOINED: Copies between a device and the host. Where the device has streams, they run beside its computation.
-#
-# Device memory is only ever allocated and released on the computing stream, after it has waited for the copy. That
-# needs no `record_stream`, under which the moment of a release, and so the peak, would depend on timing.
-
-_PINS = ("cuda", "xpu")
-_HAS_NO_STREAMS = ("cpu", "mps", "xla", "meta")
-
-
 def is_host(device: torch.device) -> bool:
     return device.type == "cpu"
 
@@ -43,7 +39,7 @@ def streams_of(device: torch.device) -> Any:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Its elements fill one stretch of memory, in whatever order, so one plain copy moves it."""
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)).is_contiguous()
+    return layout.is_dense(tensor.shape, tensor.stride())
 
 
 def host_buffer(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -68,7 +64,7 @@ class Copy:
         return self.on_device
 
     def __del__(self) -> None:
-        self.wait()  # One that nobody needed after all may still be writing to the memory that is being released.
+        self.wait()  # An unused copy may still be writing to the memory that is being released.
 
 
 class Link:
@@ -108,61 +104,3 @@ class Links(dict[torch.device, Link]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Links, ()
-
-
-# JOINED: Draw dropout's masks, and remember where a device's random numbers stood, so that they can be drawn again.
-
-_DRAWS = 2**16
-"""Each 64-bit random number is cut into four, which is six times as fast as `bernoulli_`."""
-
-
-def kept_elements(like: torch.Tensor, probability: float, dtype: torch.dtype) -> torch.Tensor:
-    """Ones, and zeros at the nearest multiple of 1/65,536 to `probability`."""
-    bits = like.new_empty(ceil_div(like.numel(), 4), dtype=torch.int64).random_(-(2**63), None)
-    draws = bits.view(torch.int16)[: like.numel()].view(like.shape)
-    dropped = round(probability * _DRAWS)
-    return (draws.ge_(dropped - _DRAWS // 2) if dropped < _DRAWS else draws.zero_()).to(dtype)
-
-
-def rescale_kept(probability: float) -> float:
-    """By the share that is really kept, so that the mean is exact."""
-    return _DRAWS / max(1, _DRAWS - round(probability * _DRAWS))
-
-
-def is_drawable(probability: float) -> bool:
-    return 0 < round(probability * _DRAWS) < _DRAWS
-
-
-class RandomState:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._state: bytes | None = self._read()
-
-    def forget_if_unchanged(self) -> None:
-        """Nothing has been drawn since, so there is nothing to replay."""
-        if self._state == self._read():
-            self._state = None
-
-    def restore(self) -> None:
-        if not self._state:
-            return
-        state = torch.frombuffer(bytearray(self._state), dtype=torch.uint8)
-        if self._device.type == "cpu":
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(self._device).set_rng_state(state, self._device)
-
-    @contextmanager
-    def replayed(self) -> Iterator[None]:
-        present = RandomState(self._device) if self._state else self
-        self.restore()
-        try:
-            yield
-        finally:
-            present.restore()
-
-    def _read(self) -> bytes:
-        """As bytes: on the CPU a tensor would count as the job's memory, which the same job on a GPU does not hold."""
-        if self._device.type == "cpu":
-            return torch.get_rng_state().numpy().tobytes()
-        return torch.get_device_module(self._device).get_rng_state(self._device).numpy().tobytes()

@@ -1,11 +1,10 @@
 """Give the CPU what a GPU has already: dropout that is quick to draw, and keeps little.
 
 PyTorch's CPU dropout draws one number for each element and keeps noise as wide as its input, and any dropout sends
-`scaled_dot_product_attention` to the kernel that keeps every score. Inside each block, both calls are answered here.
+`scaled_dot_product_attention` to the kernel that keeps every score. Inside each block, both calls are replaced.
 """
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,20 +17,20 @@ from torch.overrides import TorchFunctionMode
 from memfit.core.errors import InputError
 from memfit.models.parts import bare_model, find_blocks
 from memfit.savers.checkpointing import foreign_function
-from memfit.savers.devices import autocast_dtype, is_cpu, is_drawable, kept_elements, rescale_kept
-from memfit.savers.forwards import as_set_now, mode_in_force, replace_forward, restore_forwards, under_mode
+from memfit.savers.devices import autocast_dtype, is_cpu
+from memfit.savers.forwards import replace_forward, restore_forwards
 from memfit.savers.internals import CHECKPOINT_FUNCTION
-from memfit.savers.windowed.tiles import attend_in_tiles, full_tiling
+from memfit.savers.recompute import active_mode, under_mode, with_current_settings
+from memfit.savers.tiled_attention import dropout_mask, dropout_scale, full_attention, is_drawable
 
-NAME = "lean_dropout"
-
-_TILE_QUERIES = 128  # With no window to overshoot, thicker products are faster.
+_NAME = "lean_dropout"
+_TILE_QUERIES = 128  # With no window to overshoot, thicker matmuls are faster.
 
 
 def check(model: Any) -> None:
     if not find_blocks(bare_model(model)):
         name = type(bare_model(model)).__name__
-        raise InputError(f"--lean-dropout works inside whole blocks, and {name} has none. Leave it out.")
+        raise InputError(f"--lean-dropout needs transformer blocks, and {name} has none. Leave it out.")
 
 
 def apply(model: Any) -> None:
@@ -40,20 +39,20 @@ def apply(model: Any) -> None:
         # Its parts too, since a user's checkpoint may recompute one of them by itself.
         for part in block.modules():
             if isinstance(part, torch.nn.Dropout) or any(True for _ in part.children()):
-                replace_forward(part, NAME, _with_lean_dropout)
+                replace_forward(part, _NAME, _with_lean_dropout)
 
 
 def remove(model: Any) -> None:
-    restore_forwards(model, NAME)
+    restore_forwards(model, _NAME)
 
 
 def _with_lean_dropout(module: torch.nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or not module.training or mode_in_force():  # A compiler fuses dropout by itself.
+    if torch.compiler.is_compiling() or not module.training or active_mode():  # A compiler fuses dropout by itself.
         return inner(*args, **kwargs)
     hidden = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
     if hidden is None or not is_cpu(hidden.device):
         return inner(*args, **kwargs)
-    with under_mode(_Answering), _recomputed_alike(module):
+    with under_mode(_LeanDropoutMode), _recomputed_alike(module):
         return inner(*args, **kwargs)
 
 
@@ -63,19 +62,23 @@ def _recomputed_alike(block: torch.nn.Module) -> Iterator[None]:
     if (own := foreign_function(block)) is None:
         yield
         return
-    vars(block)[CHECKPOINT_FUNCTION] = lambda run, /, *args, **kwargs: own(as_set_now(block, run), *args, **kwargs)
+
+    def checkpoint(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return own(with_current_settings(block, run), *args, **kwargs)
+
+    vars(block)[CHECKPOINT_FUNCTION] = checkpoint
     try:
         yield
     finally:
         vars(block)[CHECKPOINT_FUNCTION] = own
 
 
-class _Answering(TorchFunctionMode):
+class _LeanDropoutMode(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        answer = _ANSWERS.get(function)
-        is_plain = answer is not None and all(each is Tensor for each in types) and mode_in_force()
-        result = answer(*args, **kwargs) if answer and is_plain else None
+        replacement = _REPLACEMENTS.get(function)
+        is_plain = replacement is not None and all(each is Tensor for each in types) and active_mode()
+        result = replacement(*args, **kwargs) if replacement and is_plain else None
         return function(*args, **kwargs) if result is None else result
 
 
@@ -84,9 +87,9 @@ class _Dropout(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, probability: float) -> Tensor:
-        kept = kept_elements(tensor, probability, torch.uint8)
+        kept = dropout_mask(tensor, probability, torch.uint8)
         ctx.save_for_backward(kept)
-        ctx.scale = rescale_kept(probability)
+        ctx.scale = dropout_scale(probability)
         return kept.to(tensor.dtype).mul_(tensor).mul_(ctx.scale)
 
     @staticmethod
@@ -119,8 +122,7 @@ def _attention(
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = (states.repeat_interleave(group, 1) for states in (key, value))
     query, key, value = (states.transpose(1, 2) for states in (query, key, value))
-    tiling = functools.partial(full_tiling, query.shape, key.shape[1], is_causal, query.device, queries=_TILE_QUERIES)
-    output = attend_in_tiles(query, key, value, tiling, dropout_p, attn_mask).transpose(1, 2)
+    output = full_attention(query, key, value, attn_mask, dropout_p, is_causal, _TILE_QUERIES).transpose(1, 2)
     if attn_mask is not None:
         output = output * _sees_a_key(attn_mask)
     dtype = autocast_dtype(query.device)
@@ -146,7 +148,7 @@ def _sees_a_key(mask: Tensor) -> Tensor:
     return mask.amax(-1, keepdim=True) > -math.inf
 
 
-_ANSWERS: dict[Any, Callable[..., Tensor | None]] = {
+_REPLACEMENTS: dict[Any, Callable[..., Tensor | None]] = {
     functional.dropout: _dropout,
     functional.scaled_dot_product_attention: _attention,
 }

@@ -32,7 +32,7 @@ class _Offload:
         self.handles = [
             optimizer.register_step_pre_hook(self.before_step),
             optimizer.register_step_post_hook(self.after_step),
-            optimizer.register_state_dict_pre_hook(self.settle),
+            optimizer.register_state_dict_pre_hook(self.synchronize),
         ]
         # bitsandbytes' runs no hooks. The reference is weak, so that an optimizer that is dropped frees its state.
         vars(optimizer)["load_state_dict"] = functools.partial(_load, weakref.ref(optimizer))
@@ -84,15 +84,15 @@ class _Offload:
         while self.leaving:
             self.leaving.pop().wait()
 
-    def settle(self, *_: Any) -> None:
+    def synchronize(self, *_: Any) -> None:
         """After this the host may read the state."""
         self.release()
         for link in self.links.values():
             link.synchronize()
 
     def _fetch(self, optimizer: torch.optim.Optimizer, piece: Piece) -> dict[Slot, devices.Copy]:
-        away = ((slot, tensor) for slot, tensor in _movable(optimizer, piece) if tensor.device.type == "cpu")
-        return {slot: self.links[slot[0].device].fetch(tensor) for slot, tensor in away}
+        offloaded = ((slot, tensor) for slot, tensor in _movable(optimizer, piece) if tensor.is_cpu)
+        return {slot: self.links[slot[0].device].fetch(tensor) for slot, tensor in offloaded}
 
 
 def check(optimizer: Any) -> None:
@@ -105,13 +105,13 @@ def apply(optimizer: Any) -> None:
     if _ATTRIBUTE not in vars(optimizer):
         offload = vars(optimizer)[_ATTRIBUTE] = _Offload(optimizer)
         offload.send(optimizer, list(parameters_of(optimizer)), {})
-        offload.settle()
+        offload.synchronize()
 
 
 def remove(optimizer: Any) -> None:
     optimizer = bare_optimizer(optimizer)
     if offload := vars(optimizer).pop(_ATTRIBUTE, None):
-        offload.settle()
+        offload.synchronize()
         for handle in offload.handles:
             handle.remove()
         del vars(optimizer)["load_state_dict"]

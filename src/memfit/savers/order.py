@@ -11,8 +11,9 @@ import torch
 from memfit.core.errors import InputError
 from memfit.core.job import Job, Recipe
 from memfit.models.parts import bare_model
-from memfit.savers import step_in_backward, trailing_padding
-from memfit.savers.attention_kernel import ungroup_heads
+from memfit.savers import step_in_backward
+from memfit.savers.attention_kernel import WITHOUT_MASK, ungroup_heads
+from memfit.savers.forwards import restore_forwards
 from memfit.savers.optimizer_pieces import bare_optimizer
 
 Options = dict[str, Any]
@@ -31,6 +32,7 @@ class Saver:
 
     @property
     def code(self) -> Any:
+        """Imported on first use, so that a job does not depend on the models that another saver imports."""
         return importlib.import_module(f"memfit.savers.{self.name}")
 
 
@@ -105,7 +107,7 @@ def remove_savers(model: Any) -> None:
     """From the model, and from every optimizer that was given with it."""
     check_targets(model)
     model = bare_model(model)
-    trailing_padding.remove(model)
+    restore_forwards(model, WITHOUT_MASK)
     targets = {"model": [model], "optimizer": list(_optimizers.pop(model, ()))}
     for saver in reversed(SAVERS):
         for target in targets[saver.changes]:

@@ -1,10 +1,14 @@
-"""Prove that a computation treats each token by itself, without weights, data or a device.
+"""Find feed-forward blocks, and prove that they treat each token by itself, without weights, data or a device.
 
-Its code is run on `Rows`, a symbol that allows only what stays within the last dimension. The symbol has no shape and
+A block's code is run on `Rows`, a symbol that allows only what stays within the last dimension. It has no shape and
 no values, so code that depends on either, such as a router or a convolution along the sequence, is not proved.
 """
 
+import ast
 import functools
+import inspect
+import re
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -15,21 +19,21 @@ from transformers.pytorch_utils import Conv1D
 from memfit.savers import internals
 from memfit.savers.forwards import has_foreign_forward
 
-_PRODUCTS = (torch.nn.Linear, Conv1D)
+_LINEAR_LAYERS = (torch.nn.Linear, Conv1D)
 _KEEPS_ROWS = {"to", "type", "type_as", "float", "contiguous", "clone", "dropout", "softplus", "leaky_relu", "prelu"}
 _KEEPS_ROWS |= {"elu", "mish", "hardswish", "relu6", "square", "truediv"}
 _REDUCTIONS = {"mean", "sum", "var", "std", "amax", "norm"}
 
 
 class NotRowwise(Exception):
-    pass
+    """Its text completes a sentence about the module, such as "it indexes the tokens"."""
 
 
 @dataclass
 class Work:
     """What a proved computation holds."""
 
-    products: int = 0
+    matmuls: int = 0
     statistics: int = 0
     """Reductions along a row, each with temporaries that backward keeps. A fused LayerNorm has none."""
 
@@ -57,7 +61,7 @@ class Rows:
     def __matmul__(self, weight: Any) -> "Rows":
         if not (isinstance(weight, torch.Tensor) and weight.dim() == 2):
             raise NotRowwise("it multiplies by something other than a weight")
-        return _product(self)
+        return _matmul(self)
 
     def __bool__(self) -> bool:
         raise NotRowwise("it branches on values")
@@ -76,7 +80,7 @@ def prove(module: torch.nn.Module, compute: Callable[..., Any], inputs: int = 1)
     """`compute(module, *tensors)` must give one tensor, row by row, in training and out of it. Raises NotRowwise."""
     if _is_patched(module):
         raise NotRowwise("it has a patched forward")
-    if is_product(module) and any(any(flags) for _, *flags in outline(module)):
+    if is_linear(module) and any(any(flags) for _, *flags in fingerprint(module)):
         raise NotRowwise("it has a hook or a patched forward inside it, or an aLoRA adapter")
     for training in (False, True):
         work = Work()
@@ -92,15 +96,15 @@ def prove(module: torch.nn.Module, compute: Callable[..., Any], inputs: int = 1)
     return work
 
 
-def is_product(module: torch.nn.Module) -> bool:
+def is_linear(module: torch.nn.Module) -> bool:
     """A plain or quantized linear layer, or peft's LoRA around one unless it is switched on by position (aLoRA)."""
     if type(module).__module__.startswith("peft.tuners.lora"):
-        return not _is_by_position(module) and is_product(getattr(module, "base_layer", torch.nn.Identity()))
+        return not _is_by_position(module) and is_linear(getattr(module, "base_layer", torch.nn.Identity()))
     is_quantized = type(module).__module__.startswith("bitsandbytes") and type(module).__name__ == "Linear4bit"
-    return is_quantized or any(type(module).forward is kind.forward for kind in _PRODUCTS)
+    return is_quantized or any(type(module).forward is kind.forward for kind in _LINEAR_LAYERS)
 
 
-def outline(module: torch.nn.Module) -> tuple[Any, ...]:
+def fingerprint(module: torch.nn.Module) -> tuple[Any, ...]:
     """What a proof about the module rests on. It holds names only, so that it copies and pickles."""
     return tuple(
         (
@@ -126,7 +130,7 @@ def _symbolic(module: torch.nn.Module, training: bool) -> Any:
     """A stand-in that runs no hooks and no weights, and whose changes to itself do not reach the model."""
     children = {name: _symbolic(child, training) for name, child in module.named_children()}
     for name, child in module.named_children():
-        parts = list(child.modules()) if is_product(child) else [child]  # A product's own parts are not followed.
+        parts = list(child.modules()) if is_linear(child) else [child]  # A linear layer's own parts are not followed.
         if any(map(internals.has_forward_hooks, parts)):  # They would see tiles, and may do anything with them.
             vars(children[name])["forward"] = functools.partial(_refuse, f"its {name} has a hook")
         elif any(map(_is_patched, parts)):
@@ -135,7 +139,7 @@ def _symbolic(module: torch.nn.Module, training: bool) -> Any:
             vars(children[name])["forward"] = functools.partial(_refuse, f"its {name} has an aLoRA adapter")
     stand_in = internals.symbolic_module(module, children)
     vars(stand_in)["training"] = training
-    run = _product if is_product(module) else functools.partial(_run_unchanged, stand_in)
+    run = _matmul if is_linear(module) else functools.partial(_run_unchanged, stand_in)
     vars(stand_in)["forward"] = run
     return stand_in
 
@@ -152,8 +156,8 @@ def _run_unchanged(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _product(rows: Rows) -> Rows:
-    rows._work.products += 1
+def _matmul(rows: Rows) -> Rows:
+    rows._work.matmuls += 1
     return Rows(rows._work)
 
 
@@ -164,7 +168,7 @@ def _follow(name: str, /, *args: Any, **kwargs: Any) -> Any:
     if (name.endswith("_") or kwargs.get("inplace")) and (not isinstance(first, Rows) or first._is_input):
         raise NotRowwise("it overwrites a tensor that is not its own")
     if name == "linear" and sum(isinstance(operand, Rows) for operand in operands) == 1 and isinstance(first, Rows):
-        return _product(first)
+        return _matmul(first)
     if any(isinstance(operand, torch.Tensor) and operand.dim() > 1 for operand in operands):
         raise NotRowwise(f"it passes a matrix to {name}")
     name = name.removesuffix("_")
@@ -192,3 +196,113 @@ def _is_pointwise(name: str, args: tuple[Any, ...]) -> bool:
     packet = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     return name in _KEEPS_ROWS or any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
+@dataclass(frozen=True)
+class Inline:
+    """A feed-forward block that is no module of its own, but a few lines of its layer, as in BERT, BART and OPT.
+
+    The lines are recognised in the layer's source. The layer then runs as a stand-in whose earlier steps pass their
+    input on untouched, and whose last step does the work of all of them.
+    """
+
+    lines: str
+    """A pattern for the source. The group `wide` names the variable that holds the wide activations."""
+    compute: Callable[..., torch.Tensor]
+    """The same lines, as a function of the layer and the last step's arguments."""
+    skipped: tuple[str, ...]
+    last: str
+    inputs: int = 1
+    zeroed: tuple[str, ...] = ()
+
+    def steps(self, layer: torch.nn.Module) -> torch.nn.ModuleList:
+        steps = (getattr(layer, name) for name in (*self.skipped, self.last))
+        return torch.nn.ModuleList(step for step in steps if isinstance(step, torch.nn.Module))
+
+    def stand_ins(self, last: Callable[..., torch.Tensor]) -> dict[str, Any]:
+        return dict.fromkeys(self.skipped, _unchanged) | dict.fromkeys(self.zeroed, 0.0) | {self.last: last}
+
+
+def _unchanged(hidden: torch.Tensor) -> torch.Tensor:
+    return hidden
+
+
+def _bert(layer: Any, hidden: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+    return layer.output(layer.intermediate(hidden), residual)
+
+
+def _bart(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
+    wide = layer.activation_fn(layer.fc1(hidden))
+    return layer.fc2(torch.nn.functional.dropout(wide, p=layer.activation_dropout, training=layer.training))
+
+
+def _in_turn(steps: tuple[str, ...], layer: Any, hidden: torch.Tensor) -> torch.Tensor:
+    for step in steps:
+        hidden = getattr(layer, step)(hidden)
+    return hidden
+
+
+def _one_step_a_line(first: str, *others: str) -> Inline:
+    lines = rf"(?P<wide>\w+) = self\.{first}\(\w+\);" + "".join(
+        rf" (?P=wide) = self\.{step}\((?P=wide)\);" for step in others
+    )
+    return Inline(lines, functools.partial(_in_turn, (first, *others)), (first, *others[:-1]), others[-1])
+
+
+_INLINES = (
+    Inline(
+        r"(?P<wide>\w+) = self\.intermediate\(\w+\); \w+ = self\.output\((?P=wide), (?!(?P=wide)\))\w+\);",
+        _bert,
+        skipped=("intermediate",),
+        last="output",
+        inputs=2,
+    ),
+    Inline(
+        r"(?P<wide>\w+) = "
+        r"(self\.activation_fn\(self\.fc1\(\w+\)\)|self\.fc1\(\w+\); (?P=wide) = self\.activation_fn\((?P=wide)\)); "
+        r"(?P=wide) = nn\.functional\.dropout\((?P=wide), p=self\.activation_dropout, training=self\.training\); "
+        r"(?P=wide) = self\.fc2\((?P=wide)\);",
+        _bart,
+        skipped=("fc1", "activation_fn"),
+        last="fc2",
+        zeroed=("activation_dropout",),
+    ),
+    _one_step_a_line("fc1", "activation_fn", "fc2"),  # OPT
+    _one_step_a_line("ffn", "activation", "ffn_output"),  # ALBERT
+    _one_step_a_line("intermediate", "output"),  # BEiT
+)
+
+
+@functools.cache
+def find_inline(layer_class: Any) -> Inline | None:
+    statements = _statements(layer_class)
+    for inline in _INLINES:
+        match = re.search(r"(?<=; )" + inline.lines, statements)
+        if match is None:
+            continue
+        elsewhere = statements[: match.start()] + statements[match.end() :]
+        private = [rf"self\.{name}" for name in (*inline.skipped, inline.last, *inline.zeroed)]
+        if not re.search(rf"; {match['wide']} = [^;]*;$", match[0]):  # The wide activations outlive the lines.
+            private.append(match["wide"])
+        if not re.search(rf"\b({'|'.join(private)})\b", elsewhere):
+            return inline
+    return None
+
+
+def _statements(layer_class: type) -> str:
+    """The code of every method but the constructor. Neighbours in one suite are joined by `; ` and nothing else."""
+    if layer_class.__module__.startswith("torch."):
+        return ""
+    try:
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(layer_class))).body[0]
+    except (OSError, TypeError, SyntaxError):
+        return ""
+    methods = [node for node in definition.body if isinstance(node, ast.FunctionDef) and node.name != "__init__"]
+    if not any(method.name == "forward" for method in methods):  # It is inherited, and is not in this source.
+        return ""
+    text, depth = "", 0
+    for line in "\n".join(map(ast.unparse, methods)).splitlines():
+        indent = len(line) - len(line.lstrip())
+        text += ("; " if indent == depth else "; ; ") + line.strip()
+        depth = indent
+    return text + ";"

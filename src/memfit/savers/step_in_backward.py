@@ -45,7 +45,7 @@ class _Stepping:
         self.waiting_bytes = 0
         self.settings: list[Any] = []
         self.marked: torch.Tensor | None = None
-        self.census, self.known = _census(), weakref.WeakSet(_optimizers())
+        self.reference_counts, self.known = _reference_counts(), weakref.WeakSet(_optimizers())
         # The parameters outlive an optimizer that is replaced, and must not go on stepping it.
         on_gradient = functools.partial(_on_gradient, weakref.ref(optimizer))
         trained = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
@@ -77,9 +77,9 @@ class _Stepping:
 
     def is_replaced(self, optimizer: torch.optim.Optimizer) -> bool:
         """A newer optimizer has its weights. Its scheduler often keeps the old one alive, and PyTorch has no hook."""
-        if self.census == (census := _census()):
+        if self.reference_counts == (counts := _reference_counts()):
             return False
-        self.census = census
+        self.reference_counts = counts
         return any(other not in self.known and _takes_over(other, optimizer) for other in _optimizers())
 
     def unmark(self) -> None:
@@ -135,17 +135,17 @@ def _takes_over(other: Any, optimizer: torch.optim.Optimizer) -> bool:
     return not set(parameters_of(optimizer)).isdisjoint(parameters_of(other))
 
 
-def _kinds(kind: type[torch.optim.Optimizer] = torch.optim.Optimizer) -> list[type]:
-    return [kind, *(each for subclass in kind.__subclasses__() for each in _kinds(subclass))]
+def _optimizer_classes(kind: type[torch.optim.Optimizer] = torch.optim.Optimizer) -> list[type]:
+    return [kind, *(each for subclass in kind.__subclasses__() for each in _optimizer_classes(subclass))]
 
 
-def _census() -> list[int]:
+def _reference_counts() -> list[int]:
     """Each instance refers to its class, so this changes when an optimizer is made. Finding them takes far longer."""
-    return list(map(sys.getrefcount, _kinds()))
+    return list(map(sys.getrefcount, _optimizer_classes()))
 
 
 def _optimizers() -> list[torch.optim.Optimizer]:
-    return [each for each in gc.get_referrers(*_kinds()) if issubclass(type(each), torch.optim.Optimizer)]
+    return [each for each in gc.get_referrers(*_optimizer_classes()) if issubclass(type(each), torch.optim.Optimizer)]
 
 
 def _on_gradient(reference: weakref.ref[torch.optim.Optimizer], parameter: torch.Tensor) -> None:

@@ -4,12 +4,9 @@ Each keeps only its input, and backward recomputes it tile by tile. A module is 
 that it treats every token by itself. The proof is made again whenever adapters, hooks or other parts have changed it.
 """
 
-import ast
 import contextlib
 import functools
 import inspect
-import re
-import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -20,124 +17,30 @@ from memfit.core.errors import InputError
 from memfit.core.units import ceil_div
 from memfit.models.parts import bare_model
 from memfit.savers import internals
-from memfit.savers.devices import RandomState, autocast_dtype
-from memfit.savers.forwards import Switches, has_foreign_forward, replace_forward, restore_forwards
-from memfit.savers.rowwise import NotRowwise, is_product, outline, prove
+from memfit.savers.devices import autocast_dtype
+from memfit.savers.forwards import has_foreign_forward, replace_forward, restore_forwards
+from memfit.savers.recompute import ModuleSettings, RandomState
+from memfit.savers.rowwise import Inline, NotRowwise, find_inline, fingerprint, is_linear, prove
 
-# JOINED: Feed-forward blocks that are no module of their own, but a few lines of their layer, as in BERT, BART and OPT.
-#
-# The lines are recognised in the layer's source. The layer then runs as a stand-in whose earlier steps pass their input
-# on untouched, and whose last step does the work of all of them.
-
-
-@dataclass(frozen=True)
-class Inline:
-    lines: str
-    """A pattern for the source. The group `wide` names the variable that holds the wide activations."""
-    compute: Callable[..., torch.Tensor]
-    """The same lines, as a function of the layer and the last step's arguments."""
-    skipped: tuple[str, ...]
-    last: str
-    inputs: int = 1
-    zeroed: tuple[str, ...] = ()
-
-    def stand_ins(self, last: Callable[..., torch.Tensor]) -> dict[str, Any]:
-        return dict.fromkeys(self.skipped, _unchanged) | dict.fromkeys(self.zeroed, 0.0) | {self.last: last}
-
-
-def _unchanged(hidden: torch.Tensor) -> torch.Tensor:
-    return hidden
-
-
-def _bert(layer: Any, hidden: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
-    return layer.output(layer.intermediate(hidden), residual)
-
-
-def _bart(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
-    wide = layer.activation_fn(layer.fc1(hidden))
-    return layer.fc2(torch.nn.functional.dropout(wide, p=layer.activation_dropout, training=layer.training))
-
-
-def _in_turn(steps: tuple[str, ...], layer: Any, hidden: torch.Tensor) -> torch.Tensor:
-    for step in steps:
-        hidden = getattr(layer, step)(hidden)
-    return hidden
-
-
-def _one_step_a_line(first: str, *others: str) -> Inline:
-    lines = rf"(?P<wide>\w+) = self\.{first}\(\w+\);" + "".join(
-        rf" (?P=wide) = self\.{step}\((?P=wide)\);" for step in others
-    )
-    return Inline(lines, functools.partial(_in_turn, (first, *others)), (first, *others[:-1]), others[-1])
-
-
-_INLINES = (
-    Inline(
-        r"(?P<wide>\w+) = self\.intermediate\(\w+\); \w+ = self\.output\((?P=wide), (?!(?P=wide)\))\w+\);",
-        _bert,
-        skipped=("intermediate",),
-        last="output",
-        inputs=2,
-    ),
-    Inline(
-        r"(?P<wide>\w+) = "
-        r"(self\.activation_fn\(self\.fc1\(\w+\)\)|self\.fc1\(\w+\); (?P=wide) = self\.activation_fn\((?P=wide)\)); "
-        r"(?P=wide) = nn\.functional\.dropout\((?P=wide), p=self\.activation_dropout, training=self\.training\); "
-        r"(?P=wide) = self\.fc2\((?P=wide)\);",
-        _bart,
-        skipped=("fc1", "activation_fn"),
-        last="fc2",
-        zeroed=("activation_dropout",),
-    ),
-    _one_step_a_line("fc1", "activation_fn", "fc2"),  # OPT
-    _one_step_a_line("ffn", "activation", "ffn_output"),  # ALBERT
-    _one_step_a_line("intermediate", "output"),  # BEiT
-)
-
-
-def find_inline(layer: torch.nn.Module) -> Inline | None:
-    layer_class: Any = type(layer)
-    return _find_in_class(layer_class)
-
-
-@functools.cache
-def _find_in_class(layer_class: type) -> Inline | None:
-    statements = _statements(layer_class)
-    for inline in _INLINES:
-        match = re.search(r"(?<=; )" + inline.lines, statements)
-        if match is None:
-            continue
-        elsewhere = statements[: match.start()] + statements[match.end() :]
-        private = [rf"self\.{name}" for name in (*inline.skipped, inline.last, *inline.zeroed)]
-        if not re.search(rf"; {match['wide']} = [^;]*;$", match[0]):  # The wide activations outlive the lines.
-            private.append(match["wide"])
-        if not re.search(rf"\b({'|'.join(private)})\b", elsewhere):
-            return inline
-    return None
-
-
-def _statements(layer_class: type) -> str:
-    """The code of every method but the constructor. Neighbours in one suite are joined by `; ` and nothing else."""
-    if layer_class.__module__.startswith("torch."):
-        return ""
-    try:
-        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(layer_class))).body[0]
-    except (OSError, TypeError, SyntaxError):
-        return ""
-    methods = [node for node in definition.body if isinstance(node, ast.FunctionDef) and node.name != "__init__"]
-    if not any(method.name == "forward" for method in methods):  # It is inherited, and is not in this source.
-        return ""
-    text, depth = "", 0
-    for line in "\n".join(map(ast.unparse, methods)).splitlines():
-        indent = len(line) - len(line.lstrip())
-        text += ("; " if indent == depth else "; ; ") + line.strip()
-        depth = indent
-    return text + ";"
-
-
-NAME = "tiling"
-
+_NAME = "tiling"
+_DEFAULT_TILES = 8
+_MIN_DEFAULT_TOKENS = 512  # Matmuls on fewer rows leave much of a GPU idle.
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def check(model: Any, tile_tokens: int | None = None) -> None:
+    _find(bare_model(model), tile_tokens)
+
+
+def apply(model: Any, tile_tokens: int | None = None) -> None:
+    found = _find(bare_model(model), tile_tokens)
+    remove(model)
+    for module, replacement in found:
+        replace_forward(module, _NAME, replacement, innermost=True)
+
+
+def remove(model: Any) -> None:
+    restore_forwards(model, _NAME)
 
 
 def _uncompiled(function: _Function) -> _Function:
@@ -147,26 +50,26 @@ def _uncompiled(function: _Function) -> _Function:
 
 @dataclass
 class _Proof:
-    outline: tuple[Any, ...]
-    objection: str | None = None
+    fingerprint: tuple[Any, ...]
+    failure: str | None = None
 
     @_uncompiled
     def holds(self, module: torch.nn.Module, now: tuple[Any, ...], compute: Callable[..., Any], inputs: int) -> bool:
         """If it no longer does, a call without gradients may run whole, since it keeps nothing for backward."""
-        if now != self.outline:
+        if now != self.fingerprint:
             try:
                 prove(module, compute, inputs)
-                self.objection = None
+                self.failure = None
             except NotRowwise as reason:
-                self.objection = str(reason)
-            self.outline = now
-        if self.objection and torch.is_grad_enabled():
+                self.failure = str(reason)
+            self.fingerprint = now
+        if self.failure and torch.is_grad_enabled():
             raise InputError(
                 f"A {type(module).__name__} has changed since it was tiled, and may no longer treat each token by "
-                f"itself: {self.objection}. Call memfit.apply(model, tiling=True) again, which leaves it whole, or "
+                f"itself: {self.failure}. Call memfit.apply(model, tiling=True) again, which leaves it whole, or "
                 "memfit.remove(model)."
             )
-        return not self.objection
+        return not self.failure
 
 
 @dataclass(frozen=True)
@@ -182,7 +85,7 @@ class _TiledModule:
         # An optional argument, such as a norm's gate, or one that is broadcast, was no part of the proof.
         if len(args) + len(kwargs) != len(self.inputs) or not _have_the_same_rows(tensors):
             return inner(*args, **kwargs)
-        if not self.proof.holds(module, outline(module), _call, len(self.inputs)):
+        if not self.proof.holds(module, fingerprint(module), _call, len(self.inputs)):
             return inner(*args, **kwargs)
         hidden = tensors[0]
         if not self.is_norm or hidden.is_contiguous():
@@ -200,65 +103,51 @@ class _TiledLines:
     proof: _Proof
 
     def __call__(self, layer: torch.nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self.proof.holds(layer, outline(_steps(layer, self.inline)), self.inline.compute, self.inline.inputs):
+        inline = self.inline
+        if not self.proof.holds(layer, fingerprint(inline.steps(layer)), inline.compute, inline.inputs):
             return inner(*args, **kwargs)
-        stand_in = internals.with_children(layer, self.inline.stand_ins(functools.partial(self._tiled, layer)))
+        stand_in = internals.with_children(layer, inline.stand_ins(functools.partial(self._tiled, layer)))
         return type(layer).forward(stand_in, *args, **kwargs)
 
     @_uncompiled
     def _tiled(self, layer: torch.nn.Module, *inputs: torch.Tensor) -> torch.Tensor:
-        steps = _steps(layer, self.inline)
+        steps = self.inline.steps(layer)
         compute = functools.partial(self.inline.compute, layer)
         if len(inputs) == 2 and inputs[0] is inputs[1]:  # One gradient then serves both the input and the residual.
             return run_in_tiles(lambda tile: compute(tile, tile), inputs[:1], steps, self.tile_tokens)
         return run_in_tiles(compute, inputs, steps, self.tile_tokens)
 
 
-Tiled = tuple[torch.nn.Module, _TiledModule | _TiledLines]
+_Tiled = tuple[torch.nn.Module, _TiledModule | _TiledLines]
 
 
-def check(model: Any, tile_tokens: int | None = None) -> None:
-    _find(bare_model(model), tile_tokens)
-
-
-def apply(model: Any, tile_tokens: int | None = None) -> None:
-    found = _find(bare_model(model), tile_tokens)
-    remove(model)
-    for module, replacement in found:
-        replace_forward(module, NAME, replacement, innermost=True)
-
-
-def remove(model: Any) -> None:
-    restore_forwards(model, NAME)
-
-
-def _find(model: torch.nn.Module, tile_tokens: int | None) -> list[Tiled]:
+def _find(model: torch.nn.Module, tile_tokens: int | None) -> list[_Tiled]:
     body = getattr(model, "base_model", model)  # A head is the chunked loss's to tile.
     unproved: list[str] = []
     found = list(_search(body, tile_tokens, unproved))
     if all(isinstance(tiled, _TiledModule) and tiled.is_norm for _, tiled in found):
         example = f" In {unproved[-1]}." if unproved else ""
         raise InputError(
-            f"{type(model).__name__} has no feed-forward block that provably treats each token by itself, so it "
+            f"{type(model).__name__} has no feed-forward block that is known to treat each token by itself, so it "
             f"cannot be tiled.{example} Leave --tiling out; --checkpointing saves most of the same memory."
         )
     return found + list(_adapters_outside(body, found, tile_tokens))
 
 
-def _adapters_outside(body: torch.nn.Module, found: list[Tiled], tile_tokens: int | None) -> Iterator[Tiled]:
+def _adapters_outside(body: torch.nn.Module, found: list[_Tiled], tile_tokens: int | None) -> Iterator[_Tiled]:
     """An adapter in fp32, or behind dropout, keeps a copy of its input. Attention's four then outweigh the rest."""
-    parts = (_steps(module, tiled.inline) if isinstance(tiled, _TiledLines) else [module] for module, tiled in found)
+    parts = (tiled.inline.steps(module) if isinstance(tiled, _TiledLines) else [module] for module, tiled in found)
     inside = {inner for modules in parts for module in modules for inner in module.modules()}
     for module in body.modules():
-        if hasattr(module, "lora_A") and is_product(module) and module not in inside:
+        if hasattr(module, "lora_A") and is_linear(module) and module not in inside:
             with contextlib.suppress(NotRowwise):
                 prove(module, _call)
-                yield module, _TiledModule(tile_tokens, ("x",), is_norm=False, proof=_Proof(outline(module)))
+                yield module, _TiledModule(tile_tokens, ("x",), is_norm=False, proof=_Proof(fingerprint(module)))
 
 
-def _search(module: torch.nn.Module, tile_tokens: int | None, unproved: list[str]) -> Iterator[Tiled]:
+def _search(module: torch.nn.Module, tile_tokens: int | None, unproved: list[str]) -> Iterator[_Tiled]:
     """The largest parts that are proved, so that none lies inside another."""
-    if is_product(module) or type(module).__module__.startswith("peft."):
+    if is_linear(module) or type(module).__module__.startswith("peft."):
         return
     children, inputs = list(module.children()), _required_arguments(module)
     try:
@@ -267,12 +156,12 @@ def _search(module: torch.nn.Module, tile_tokens: int | None, unproved: list[str
         if type(module).__name__.lower().endswith(("mlp", "moe", "moeblock", "ffn", "feedforward")):
             unproved.append(f"{type(module).__name__}, {reason}")
     else:
-        if work.products > 1 or (work.statistics and not work.products and len(inputs) == 1):
-            yield module, _TiledModule(tile_tokens, inputs, is_norm=not work.products, proof=_Proof(outline(module)))
+        if work.matmuls > 1 or (work.statistics and not work.matmuls and len(inputs) == 1):
+            yield module, _TiledModule(tile_tokens, inputs, not work.matmuls, _Proof(fingerprint(module)))
             return
-    if (inline := find_inline(module)) and not has_foreign_forward(module) and _is_proved(module, inline):
-        yield module, _TiledLines(tile_tokens, inline, _Proof(outline(_steps(module, inline))))
-        children = [child for child in children if child not in _steps(module, inline)]
+    if (inline := find_inline(type(module))) and not has_foreign_forward(module) and _is_proved(module, inline):
+        yield module, _TiledLines(tile_tokens, inline, _Proof(fingerprint(inline.steps(module))))
+        children = [child for child in children if child not in inline.steps(module)]
     for child in children:
         yield from _search(child, tile_tokens, unproved)
 
@@ -292,20 +181,9 @@ def _have_the_same_rows(values: list[Any]) -> bool:
 
 def _is_proved(layer: torch.nn.Module, inline: Inline) -> bool:
     try:
-        return prove(layer, inline.compute, inline.inputs).products > 1
+        return prove(layer, inline.compute, inline.inputs).matmuls > 1
     except NotRowwise:
         return False
-
-
-def _steps(layer: torch.nn.Module, inline: Inline) -> torch.nn.ModuleList:
-    steps = (getattr(layer, name) for name in (*inline.skipped, inline.last))
-    return torch.nn.ModuleList(step for step in steps if isinstance(step, torch.nn.Module))
-
-
-# JOINED: Run a row-wise computation a tile of tokens at a time, and keep only its inputs for backward.
-
-DEFAULT_TILES = 8
-MIN_DEFAULT_TOKENS = 512  # Matrix products on fewer rows leave much of a GPU idle.
 
 
 @dataclass
@@ -313,7 +191,7 @@ class _Tiling:
     compute: Callable[..., torch.Tensor]
     tokens: int
     parameters: list[torch.Tensor]
-    switches: Switches
+    settings: ModuleSettings
     device: torch.device
     autocast_dtype: torch.dtype | None
     random_state: RandomState
@@ -339,14 +217,14 @@ def run_in_tiles(
     """The inputs agree in all but their last dimension. `module` holds all that `compute` uses."""
     leading, device = inputs[0].shape[:-1], inputs[0].device
     rows = leading.numel()
-    tile_tokens = tile_tokens or max(ceil_div(rows, DEFAULT_TILES), MIN_DEFAULT_TOKENS)
+    tile_tokens = tile_tokens or max(ceil_div(rows, _DEFAULT_TILES), _MIN_DEFAULT_TOKENS)
     if not rows or (rows <= tile_tokens and not torch.is_grad_enabled()):  # As in each step of generation.
         return compute(*inputs)
     tiling = _Tiling(
         compute,
         tile_tokens,
         [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.requires_grad],
-        Switches(module.modules() if torch.is_grad_enabled() else ()),
+        ModuleSettings(module.modules() if torch.is_grad_enabled() else ()),
         device,
         autocast_dtype(device),
         RandomState(device),
@@ -384,7 +262,7 @@ class _Recomputed(torch.autograd.Function):
         totals: list[torch.Tensor | None] = [None] * len(needed)
         # Detached, or a weight's hooks would run for each tile, and one made from another would count twice.
         weights = {id(weight): weight.detach().requires_grad_() for weight in tiling.parameters}
-        with tiling.random_state.replayed(), tiling.switches.restored(weights):
+        with tiling.random_state.replayed(), tiling.settings.restored(weights):
             for span in tiling.spans(len(output_grad)):
                 tiles = [t[span].detach().requires_grad_(need) for t, need in zip(inputs, needed, strict=False)]
                 for place, grad in _tile_gradients(tiling, tiles, [*weights.values()], output_grad[span]):

@@ -1,7 +1,7 @@
 """Longformer's and LED's attention without the banded scores or any length-by-length mask.
 
 Three kinds of forward are replaced: the encoder's self-attention, the attention in LED's decoder, and that of the
-encoder or decoder around them, which builds the masks. The parts are in `windowed/`.
+encoder or decoder around them, which builds the masks. The kernels are in `sliding_window.py`.
 """
 
 import functools
@@ -22,12 +22,11 @@ from memfit.core.errors import InputError
 from memfit.models.parts import bare_model
 from memfit.savers import forwards
 from memfit.savers.devices import autocast_dtype
-from memfit.savers.forwards import as_set_now
 from memfit.savers.internals import has_hooks
-from memfit.savers.windowed.kernels import attend_in_window, attend_to_all
-from memfit.savers.windowed.tiles import GlobalTokens, Window, as_bias
+from memfit.savers.recompute import with_current_settings
+from memfit.savers.sliding_window import GlobalTokens, Window, as_bias, attend_in_window, attend_to_all
 
-NAME = "windowed attention"
+_NAME = "windowed attention"
 
 _WINDOWED = (longformer.LongformerSelfAttention, led.LEDEncoderSelfAttention)
 _STACKS = (longformer.LongformerModel, led.LEDEncoder, led.LEDDecoder)
@@ -38,10 +37,11 @@ _ATTENTION_OF = {
     led.LEDDecoderLayer: {"self_attn": led.LEDDecoderAttention, "encoder_attn": led.LEDDecoderAttention},
 }
 _OWN_ATTENTION = "Leave --attention out, or choose another."
+_Builder = Callable[..., Any]
 
 
 def check(model: Any, dilation: tuple[int, ...] = (), dense: bool = False) -> None:
-    layers = _count_layers(model)
+    layers = max((module.layer_id + 1 for module in model.modules() if isinstance(module, _WINDOWED)), default=0)
     if not layers:
         raise InputError(
             f"{'Dense' if dense else 'Windowed'} attention replaces that of Longformer and LED, and "
@@ -50,9 +50,9 @@ def check(model: Any, dilation: tuple[int, ...] = (), dense: bool = False) -> No
     _check_dilation(dilation, layers, dense)
     for path, module in model.named_modules():
         if isinstance(module, (*_WINDOWED, *_STACKS)):
-            refuse_attention_weights(module.config.output_attentions)
+            _refuse_attention_weights(module.config.output_attentions)
         for reason in _unknown_code(module):
-            raise InputError(f"Windowed attention cannot prove that it applies to {path or 'the model'}: {reason}")
+            raise InputError(f"Windowed attention cannot be applied safely to {path or 'the model'}: {reason}")
 
 
 def apply(model: Any, dilation: tuple[int, ...] = (), dense: bool = False) -> None:
@@ -62,20 +62,16 @@ def apply(model: Any, dilation: tuple[int, ...] = (), dense: bool = False) -> No
         replacement: forwards.Replacement
         if isinstance(module, _WINDOWED):
             step = dilation[module.layer_id if len(dilation) > 1 else 0] if dilation else 1
-            replacement = EncoderAttention(step, dense)
+            replacement = _EncoderAttention(step, dense)
         elif isinstance(module, _REPLACED):
-            replacement = forward_with_lean_masks if isinstance(module, _STACKS) else decoder_attention
+            replacement = _forward_with_lean_masks if isinstance(module, _STACKS) else _decoder_attention
         else:
             continue
-        forwards.replace_forward(module, NAME, replacement, innermost=True)
+        forwards.replace_forward(module, _NAME, replacement, innermost=True)
 
 
 def remove(model: Any) -> None:
-    forwards.restore_forwards(model, NAME)
-
-
-def _count_layers(model: Any) -> int:
-    return max((module.layer_id + 1 for module in model.modules() if isinstance(module, _WINDOWED)), default=0)
+    forwards.restore_forwards(model, _NAME)
 
 
 def _check_dilation(dilation: tuple[int, ...], layers: int, dense: bool) -> None:
@@ -102,16 +98,13 @@ def _unknown_code(module: torch.nn.Module) -> Iterator[str]:
     is_changed = type(module).forward is not known.forward if known in _STACKS else type(module) is not known
     if is_changed or inspect.unwrap(known.forward).__module__ != known.__module__:
         yield f"{type(module).__name__} changes transformers' {known.__name__}. {_OWN_ATTENTION}"
-    if known in _STACKS and not has_known_builders(module):
+    if known in _STACKS and _LEAN_BUILDERS.keys().isdisjoint(inspect.unwrap(type(module).forward).__code__.co_names):
         yield f"this release of transformers builds its masks in an unknown way. {_OWN_ATTENTION}"
     if forwards.has_foreign_forward(module):
         yield "other code has replaced its forward, as Accelerate does. Apply windowed attention before that."
 
 
-# JOINED: The forward of Longformer's self-attention, which LED's encoder shares.
-
-
-def refuse_attention_weights(output_attentions: bool | None) -> None:
+def _refuse_attention_weights(output_attentions: bool | None) -> None:
     if output_attentions:
         raise InputError(
             "output_attentions asks for the attention weights, which windowed and dense attention never hold. "
@@ -120,7 +113,9 @@ def refuse_attention_weights(output_attentions: bool | None) -> None:
 
 
 @dataclass(frozen=True)
-class EncoderAttention:
+class _EncoderAttention:
+    """The forward of Longformer's self-attention, which LED's encoder shares."""
+
     dilation: int
     dense: bool
 
@@ -136,12 +131,12 @@ class EncoderAttention:
         output_attentions: bool = False,
     ) -> tuple[Tensor]:
         """`attention_mask` is negative at padding, zero at local tokens and positive at global ones."""
-        refuse_attention_weights(output_attentions)
+        _refuse_attention_weights(output_attentions)
         dropout = module.dropout if module.training else 0.0
         is_local = attention_mask == 0
         tokens = GlobalTokens.find(attention_mask > 0) if is_global_attn else None
         bias = _padding_bias(attention_mask >= 0, hidden_states.dtype) if tokens or self.dense else None
-        project = Projector(hidden_states, module.num_heads)
+        project = _Projector(hidden_states, module.num_heads)
         query, key, value = project(module.query), project(module.key), project(module.value)
         if self.dense:
             output = attend_to_all(query, key, value, bias, dropout)
@@ -152,7 +147,7 @@ class EncoderAttention:
         output = output.where(is_local[:, :, None, None], 0)
         if tokens:
             query = module.query_global(tokens.pick(hidden_states)).unflatten(-1, (module.num_heads, -1))
-            rows = attend_globally(module, query, project, bias, dropout).to(output.dtype)
+            rows = _attend_globally(module, query, project, bias, dropout).to(output.dtype)
             rows = rows.where(tokens.is_real[:, :, None, None], 0)
             output.scatter_add_(1, tokens.places[:, :, None, None].expand_as(rows), rows)
         return (output.flatten(2),)
@@ -164,10 +159,7 @@ def _padding_bias(is_token: Tensor, dtype: torch.dtype) -> Tensor | None:
     return None if visible.all() else as_bias(visible, dtype)[:, None, None]
 
 
-# JOINED: The forward of the self-attention and cross attention in LED's decoder.
-
-
-def decoder_attention(
+def _decoder_attention(
     module: Any,
     _: Any,
     hidden_states: Tensor,
@@ -175,14 +167,13 @@ def decoder_attention(
     cache: Any = None,
     attention_mask: Tensor | None = None,
     output_attentions: bool = False,
-    cache_position: Tensor | None = None,
     past_key_values: Any = None,
 ) -> tuple[Tensor, None, Any]:
-    """The last two arguments are those of earlier releases of transformers 5."""
-    refuse_attention_weights(output_attentions)
+    """The forward of self-attention and cross attention in LED's decoder. In 5.17, `cache` is `past_key_values`."""
+    _refuse_attention_weights(output_attentions)
     cache = past_key_values if cache is None else cache
     is_cross = key_value_states is not None
-    project = Projector(hidden_states, module.num_heads)
+    project = _Projector(hidden_states, module.num_heads)
     query = project(module.q_proj)
 
     own_cache, is_paired = cache, isinstance(cache, EncoderDecoderCache)
@@ -192,25 +183,21 @@ def decoder_attention(
         key, value = own_cache.layers[module.layer_idx].keys, own_cache.layers[module.layer_idx].values
     else:
         if key_value_states is not None:
-            project = Projector(key_value_states, module.num_heads)
+            project = _Projector(key_value_states, module.num_heads)
         key, value = project(module.k_proj).transpose(1, 2), project(module.v_proj).transpose(1, 2)
         if cache is not None:
-            places = () if is_cross or cache_position is None else ({"cache_position": cache_position},)
-            key, value = own_cache.update(key, value, module.layer_idx, *places)
+            key, value = own_cache.update(key, value, module.layer_idx)
         if is_cross and is_paired:
             cache.is_updated[module.layer_idx] = True
 
-    causal = means_causal(attention_mask)
+    causal = attention_mask is not None and attention_mask.shape == (0,)  # See `_causal_flag`.
     dropout = module.dropout if module.training else 0.0
     key, value, bias = key.transpose(1, 2), value.transpose(1, 2), None if causal else attention_mask
     output = attend_to_all(query, key, value, bias, dropout, causal=causal)
     return module.out_proj(output.flatten(2)), None, cache
 
 
-# JOINED: Calling an attention module's linear layers, whatever adapters or quantization have made of them.
-
-
-def is_plain(layer: nn.Module) -> bool:
+def _is_plain(layer: nn.Module) -> bool:
     """Whether its weight and bias say all that it does."""
     return (
         type(layer) is nn.Linear
@@ -220,14 +207,14 @@ def is_plain(layer: nn.Module) -> bool:
     )
 
 
-class Projector:
+class _Projector:
     """Projects one input into heads. Under autocast, each plain layer would otherwise keep a cast of its own."""
 
     def __init__(self, states: Tensor, heads: int) -> None:
         self.states, self._heads = states, heads
 
     def __call__(self, layer: nn.Module) -> Tensor:
-        return layer(self.cast if is_plain(layer) else self.states).unflatten(-1, (self._heads, -1))
+        return layer(self.cast if _is_plain(layer) else self.states).unflatten(-1, (self._heads, -1))
 
     @functools.cached_property
     def cast(self) -> Tensor:
@@ -235,22 +222,22 @@ class Projector:
         return self.states.to(dtype) if dtype and self.states.dtype == torch.float32 else self.states
 
 
-# JOINED: Global tokens attend to every token, through projections of their own. Backward recomputes all of it.
-
-
-def attend_globally(module: Any, query: Tensor, project: Projector, bias: Tensor | None, dropout: float) -> Tensor:
+def _attend_globally(module: Any, query: Tensor, project: _Projector, bias: Tensor | None, dropout: float) -> Tensor:
+    """Global tokens attend to every token, through projections of their own. Backward recomputes all of it."""
     count, _, head_dim = query.shape[1:]
-    plain = all(is_plain(layer) and layer.bias is not None for layer in (module.key_global, module.value_global))
+    plain = all(_is_plain(layer) and layer.bias is not None for layer in (module.key_global, module.value_global))
     attend = _by_projecting_queries if plain and count < head_dim else _by_projecting_states
     arguments = module, query, project.cast if plain else project.states, bias, dropout
     if not torch.is_grad_enabled():
         return attend(*arguments)
     is_random = dropout > 0 or not plain  # An adapter may have dropout of its own.
-    return checkpoint(as_set_now(module, attend), *arguments, use_reentrant=False, preserve_rng_state=is_random)
+    return checkpoint(
+        with_current_settings(module, attend), *arguments, use_reentrant=False, preserve_rng_state=is_random
+    )
 
 
 def _by_projecting_states(module: Any, query: Tensor, states: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
-    project = Projector(states, module.num_heads)
+    project = _Projector(states, module.num_heads)
     return attend_to_all(query, project(module.key_global), project(module.value_global), bias, dropout)
 
 
@@ -272,54 +259,36 @@ def _by_projecting_queries(module: Any, query: Tensor, states: Tensor, bias: Ten
     return output + weights.sum(-1).view(-1, count, heads, 1) * to_value.bias.unflatten(0, (heads, -1))
 
 
-# JOINED: Run an encoder's or decoder's own forward, without the length-by-length masks that it builds.
-#
-# It builds them with functions that it looks up in its module. So a copy of it is run whose globals hold leaner ones.
-# Everything else is the installed release's own code, and its module is not changed.
+def _forward_with_lean_masks(module: torch.nn.Module, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run an encoder's or decoder's own forward, without the length-by-length masks that it builds.
 
-Builder = Callable[..., Any]
-
-
-def forward_with_lean_masks(module: torch.nn.Module, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    It builds them with functions that it looks up in its module. So a copy of it is run whose globals hold leaner ones.
+    Everything else is the installed release's own code, and its module is not changed.
+    """
     return _with_lean_builders(type(module).forward)(module, *args, **kwargs)
 
 
-def has_known_builders(module: torch.nn.Module) -> bool:
-    forward = inspect.unwrap(type(module).forward)
-    # transformers 5.0's Longformer calls `get_extended_attention_mask`, which makes one row as it is.
-    return not {*_LEAN_BUILDERS, "get_extended_attention_mask"}.isdisjoint(forward.__code__.co_names)
-
-
-def means_causal(mask: Tensor | None) -> bool:
-    return mask is not None and mask.dim() == 1 and not mask.numel()
-
-
-def _inverted_row(build: Builder, mask: Tensor, dtype: torch.dtype, tgt_len: int | None = None) -> Tensor:
+def _inverted_row(build: _Builder, mask: Tensor, dtype: torch.dtype, tgt_len: int | None = None) -> Tensor:
     return build(mask, dtype, tgt_len=1)
 
 
-def _bidirectional_row(build: Builder, **arguments: Any) -> Tensor | None:
+def _bidirectional_row(build: _Builder, inputs_embeds: Tensor, **arguments: Any) -> Tensor | None:
     """All its rows are alike, so ask for that of one query."""
-    name = _embeddings_name(arguments)
-    return build(**arguments | {name: arguments[name][:, :1]})
+    return build(inputs_embeds=inputs_embeds[:, :1], **arguments)
 
 
-def _causal_flag(build: Builder, **arguments: Any) -> Tensor | None:
+def _causal_flag(build: _Builder, **arguments: Any) -> Tensor | None:
     """An empty mask stands for a plain triangle, which kernels need no mask for."""
     padding, cache = arguments.get("attention_mask"), arguments.get("cache", arguments.get("past_key_values"))
-    is_plain = (
+    is_triangle = (
         getattr(arguments["config"], "is_causal", True)
         and (cache is None or not cache.get_seq_length())
         and (padding is None or (padding.dim() == 2 and padding.all()))
     )
-    return arguments[_embeddings_name(arguments)].new_empty(0) if is_plain else build(**arguments)
+    return arguments["inputs_embeds"].new_empty(0) if is_triangle else build(**arguments)
 
 
-def _embeddings_name(arguments: dict[str, Any]) -> str:
-    return "inputs_embeds" if "inputs_embeds" in arguments else "input_embeds"  # Renamed partway through version 5.
-
-
-_LEAN_BUILDERS: dict[str, Builder] = {
+_LEAN_BUILDERS: dict[str, _Builder] = {
     "_prepare_4d_attention_mask_inverted": _inverted_row,
     "create_bidirectional_mask": _bidirectional_row,
     "create_causal_mask": _causal_flag,

@@ -9,7 +9,6 @@ import torch
 from memfit.core.device import Device
 from memfit.core.errors import SimulationError
 from memfit.core.forecast import Finding
-from memfit.core.trace import describe_line
 from memfit.simulator import internals
 from memfit.simulator.host import HostMemory
 from memfit.simulator.recorder import Recorder
@@ -67,7 +66,7 @@ class Simulation:
     def where(self) -> str:
         """The calling line, for a message."""
         site = self.recorder.sites.current()
-        place = describe_line(site.line, site.script_line) or "the training step"
+        place = site.lines or "the training step"
         return f"the backward of {place}" if site.phase == "backward" and not self.recorder.sites.modules else place
 
 

@@ -1,7 +1,10 @@
-"""The ops that leave logits deferred: those that treat every row alike, and those that only rearrange rows."""
+"""A tensor that stands for logits and holds none. Ops with a rule stay deferred, and any other computes them whole.
+
+There are rules for ops that treat every row alike, those that only rearrange rows, and those that give losses. A rule
+is called as `rule(function, *args, **kwargs)`, and returns the result, or None if it needs the whole logits.
+"""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,57 +13,177 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from memfit.core.errors import InputError
-from memfit.savers.chunked.deferred import DeferredLogits, Record, defer, meta_tensor, rule_for
-from memfit.savers.chunked.formula import Formula, Slot, Step, Sweep, log_softmax, some_words, widened
-from memfit.savers.devices import autocast_dtype, is_cpu
-from memfit.savers.internals import tree_map_only, unobserved
+from memfit.savers import internals
+from memfit.savers.chunked.formula import (
+    Formula,
+    Slot,
+    Step,
+    log_softmax,
+    row_losses,
+    some_columns,
+    summed_loss,
+    widened,
+)
+from memfit.savers.chunked.record import Record, meta_tensor
+from memfit.savers.devices import autocast_dtype
+from memfit.savers.internals import as_plain_tensors, tree_leaves, tree_map_only, unobserved
+from memfit.simulator.state import RuleRegistry
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "true_divide", "neg", "tanh", "sigmoid", "clamp")
 _OPERATORS = ("__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__", "__truediv__", "__neg__")
 _IN_PLACE = {f"{name}_": name for name in _ARITHMETIC}
 _IN_PLACE |= {"__iadd__": "add", "__isub__": "sub", "__imul__": "mul", "__itruediv__": "div", "__idiv__": "div"}
 _EVERYTHING = slice(None)
+_PROPERTIES = "shape dtype device ndim layout requires_grad grad_fn is_leaf is_cuda is_cpu is_meta is_sparse is_nested "
+_PROPERTIES += "is_quantized itemsize nbytes"
+_METHODS = "size dim ndimension numel nelement stride element_size is_floating_point is_complex is_contiguous __len__"
+_DESCRIPTIONS = {
+    *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES.split(), *internals.PRIVATE_DESCRIPTIONS)),
+    *(getattr(Tensor, name) for name in _METHODS.split()),
+    torch.is_floating_point,
+    torch.numel,
+}
+_RULES = RuleRegistry()
 
 Function = Callable[..., Tensor]
 
 
-def is_followed(logits: Any) -> bool:
+class DeferredLogits(Tensor):
+    record: Record
+    _adopted: Tensor | None = None
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        deferred = [value for value in tree_leaves((args, kwargs)) if isinstance(value, cls)]
+        with as_plain_tensors():
+            if function in _DESCRIPTIONS and all(tensor.record.value is None for tensor in deferred):
+                return function(*args, **kwargs)
+            is_open = "out" not in kwargs and all(tensor.record.formula for tensor in deferred)
+            rule = _rule_for(function) if is_open else None
+            if rule and (result := rule(function, *args, **kwargs)) is not None:
+                return result
+            args, kwargs = tree_map_only(cls, lambda tensor: tensor._whole(_name(function)), (args, kwargs))
+        return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Reached from C++, beneath autograd, which has already taken note of the op."""
+        args, kwargs = tree_map_only(cls, lambda tensor: tensor.record.read(str(op)).detach(), (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with as_plain_tensors():
+            return self._whole("pickle").__reduce_ex__(protocol)
+
+    def _whole(self, reader: str) -> Tensor:
+        value = self.record.read(reader)
+        if not self.requires_grad or value.requires_grad:
+            return value
+        if self._adopted is None:
+            with torch.enable_grad():
+                self._adopted = _Adopt.apply(self)
+        return self._adopted
+
+
+def defer(record: Record, overwritten: DeferredLogits | None = None) -> DeferredLogits:
+    """The tensor for a record: a new one, or the one that an in-place op wrote to."""
+    with as_plain_tensors():
+        tensors = record.formula.tensors.values() if record.formula else ()
+        return _Link.apply(overwritten, record, *tensors)
+
+
+class _Link(torch.autograd.Function):
+    """Puts the deferred tensor in the graph, for code that passes it by: DDP's search, a custom autograd function."""
+
+    @staticmethod
+    def forward(ctx: Any, overwritten: DeferredLogits | None, record: Record, *tensors: Tensor) -> DeferredLogits:
+        ctx.set_materialize_grads(False)
+        ctx.formula, ctx.chunk_tokens = record.formula, record.model_call.chunk_tokens
+        if overwritten is None:
+            logits = internals.tensor_without_storage(DeferredLogits, record.meta, record.device)
+        else:
+            ctx.mark_dirty(logits := overwritten)
+        logits.record = record
+        return logits
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Any, ...]:
+        formula: Formula = ctx.formula
+        if gradient is None:
+            return (None,) * len(ctx.needs_input_grad)
+        by_row = gradient.reshape(-1, gradient.shape[-1])
+        gradients = formula.sweep(ctx.chunk_tokens).run(
+            formula.tensors.values(),
+            ctx.needs_input_grad[2:],
+            formula.row_numbers(gradient.shape).flatten(),
+            lambda span, logits: by_row[span].to(logits),
+        )
+        return None, None, *gradients
+
+
+class _Adopt(torch.autograd.Function):
+    """The values of a deferred tensor that another autograd function returned, with the history that it gave them."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: DeferredLogits) -> Tensor:
+        return logits.record.read("an autograd function").detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def _rule_for(function: Any) -> Callable[..., Any] | None:
+    """For PyTorch's own method or function of that name. They are looked up now, since the CUDA shim replaces some."""
+    name = getattr(function, "__name__", "")
+    is_pytorchs = any(getattr(owner, name, None) is function for owner in (Tensor, torch, torch.nn.functional))
+    return _RULES.get(name) if is_pytorchs else None
+
+
+def _name(function: Any) -> str:
+    described = function.__self__ if getattr(function, "__name__", None) == "__get__" else function
+    return getattr(described, "__name__", str(described))
+
+
+def _is_followed(logits: Any) -> bool:
     """A formula cannot say that a step was taken with gradients off."""
     return isinstance(logits, DeferredLogits) and (torch.is_grad_enabled() or not logits.requires_grad)
 
 
-def formula_of(logits: DeferredLogits) -> Formula:
+def _formula_of(logits: DeferredLogits) -> Formula:
     assert logits.record.formula is not None
     return logits.record.formula
 
 
-@rule_for(*_ARITHMETIC, *_OPERATORS)
+@_RULES.add(*_ARITHMETIC, *_OPERATORS)
 def arithmetic(function: Function, *args: Any, **kwargs: Any) -> Tensor | None:
     formula = _with_step(function, args, kwargs)
     return defer(_record(function, args, kwargs, formula)) if formula else None
 
 
-@rule_for(*_IN_PLACE)
+@_RULES.add(*_IN_PLACE)
 def arithmetic_in_place(function: Function, logits: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-    if not is_followed(logits) or logits.record.is_view or logits.record.readers:  # Others would see the write.
+    if not _is_followed(logits) or logits.record.is_view or logits.record.readers:  # Others would see the write.
         return None
     formula = _with_step(getattr(Tensor, _IN_PLACE[function.__name__]), (logits, *args), kwargs)
     return defer(_record(function, (logits, *args), kwargs, formula, logits.record.meta), logits) if formula else None
 
 
-@rule_for("log_softmax")
+@_RULES.add("log_softmax")
 def normalise(function: Function, logits: Any, dim: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
-    if not is_followed(logits) or dim not in (-1, logits.dim() - 1):
+    if not _is_followed(logits) or dim not in (-1, logits.dim() - 1):
         return None
     dtype = function(_sample(logits).new_zeros(1), 0, *args, **kwargs).dtype  # Autocast has a say in it.
     meta = meta_tensor(logits.shape, dtype)
-    return defer(_record(function, (logits, dim, *args), kwargs, formula_of(logits).then(log_softmax), meta))
+    return defer(_record(function, (logits, dim, *args), kwargs, _formula_of(logits).then(log_softmax), meta))
 
 
-@rule_for("to", "float", "double", "half", "bfloat16", "type_as")
+@_RULES.add("to", "float", "double", "half", "bfloat16", "type_as")
 def convert(function: Function, logits: Any, *args: Any, **kwargs: Any) -> Tensor | None:
     """Chunks are computed in fp32 or wider whatever the casts, so these add no step."""
-    if not is_followed(logits) or "memory_format" in kwargs:
+    if not _is_followed(logits) or "memory_format" in kwargs:
         return None
     args, kwargs = tree_map_only(Tensor, _sample, (args, kwargs))
     converted = function(sample := _sample(logits), *args, **kwargs)
@@ -70,60 +193,60 @@ def convert(function: Function, logits: Any, *args: Any, **kwargs: Any) -> Tenso
         return None
     meta = _on_meta(torch.empty_like, (logits,), {"dtype": converted.dtype})
     call = (function, (logits.record, *args), kwargs)
-    return defer(Record(call, meta, converted.device, formula_of(logits), logits.record.watch))
+    return defer(Record(call, meta, converted.device, _formula_of(logits), logits.record.model_call))
 
 
-@rule_for("clone")
+@_RULES.add("clone")
 def clone(function: Function, logits: Any, **kwargs: Any) -> Tensor:
     """DDP clones every output inside an autograd function, where gradients are off."""
-    return defer(_record(function, (logits,), kwargs, formula_of(logits) if is_followed(logits) else None))
+    return defer(_record(function, (logits,), kwargs, _formula_of(logits) if _is_followed(logits) else None))
 
 
-@rule_for("view", "reshape", "flatten", "contiguous", "squeeze", "unsqueeze")
+@_RULES.add("view", "reshape", "flatten", "contiguous", "squeeze", "unsqueeze")
 def reshape(function: Function, logits: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-    if not is_followed(logits):
+    if not _is_followed(logits):
         return None
     meta = _on_meta(function, (logits, *args), kwargs)
     if meta is logits.record.meta:
         return logits
     if meta.shape[-1:] != logits.shape[-1:] or meta.dtype != logits.dtype:
         return None
-    return _view(function, (logits, *args), kwargs, formula_of(logits), meta)
+    return _view(function, (logits, *args), kwargs, _formula_of(logits), meta)
 
 
-@rule_for("transpose")
+@_RULES.add("transpose")
 def transpose(function: Function, logits: Any, dim0: int, dim1: int) -> Tensor | None:
-    if not is_followed(logits) or {dim0, dim1} & {-1, logits.dim() - 1}:
+    if not _is_followed(logits) or {dim0, dim1} & {-1, logits.dim() - 1}:
         return None
-    formula = formula_of(logits)
+    formula = _formula_of(logits)
     rows = formula.row_numbers(logits.shape).unsqueeze(-1).transpose(dim0, dim1)
     return _view(function, (logits, dim0, dim1), {}, dataclasses.replace(formula, rows=rows))
 
 
-@rule_for("__getitem__")
+@_RULES.add("__getitem__")
 def index(function: Function, logits: Any, key: Any) -> Tensor | None:
-    parts = _spelled_out(key, logits.dim()) if is_followed(logits) else None
+    parts = _spelled_out(key, logits.dim()) if _is_followed(logits) else None
     if parts is None or not isinstance(parts[-1], slice):
         return None
-    formula, words = formula_of(logits), parts[-1]
+    formula, columns = _formula_of(logits), parts[-1]
     rows = formula.row_numbers(logits.shape)[parts[:-1]]
-    formula = dataclasses.replace(formula if words == _EVERYTHING else formula.then(some_words, words), rows=rows)
+    formula = dataclasses.replace(formula if columns == _EVERYTHING else formula.then(some_columns, columns), rows=rows)
     meta = None
     if any(isinstance(part, Tensor) for part in parts):  # The meta device cannot count a mask.
-        meta = meta_tensor((*rows.shape, len(range(logits.shape[-1])[words])), logits.dtype)
+        meta = meta_tensor((*rows.shape, len(range(logits.shape[-1])[columns])), logits.dtype)
     return _view(function, (logits, key), {}, formula, meta)
 
 
-@rule_for("register_hook", "retain_grad")
+@_RULES.add("register_hook", "retain_grad")
 def watch_gradient(function: Any, logits: DeferredLogits, hook: Any = None) -> Any:
     """A chunked loss sends no gradient through the logits. Without one, they are made whole and all is as usual."""
-    watch = logits.record.watch
+    model_call = logits.record.model_call
     # FSDP and the module trackers hook every output, only to learn that backward has begun.
     is_pytorchs = (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("torch.")
-    if is_pytorchs and (watch.is_strict or watch.losses):
+    if is_pytorchs and (model_call.is_strict or model_call.losses):
         logits.record.hooks.append(hook)
         return function(logits, hook)
-    if watch.losses:
+    if model_call.losses:
         raise InputError(
             f"{function.__name__} asks for the logits' gradient, which the chunked loss never holds. Leave --loss out."
         )
@@ -133,16 +256,16 @@ def watch_gradient(function: Any, logits: DeferredLogits, hook: Any = None) -> A
 def _with_step(function: Function, args: Any, kwargs: dict[str, Any]) -> Formula | None:
     """None unless all deferred operands have the same rows, and each other tensor is the same for every row."""
     deferred = [value for value in (*args, *kwargs.values()) if isinstance(value, DeferredLogits)]
-    if not deferred or not all(map(is_followed, deferred)):
+    if not deferred or not all(map(_is_followed, deferred)):
         return None
-    first, shape = formula_of(deferred[0]), deferred[0].shape
-    if any(other.shape != shape or formula_of(other).rows is not first.rows for other in deferred):
+    first, shape = _formula_of(deferred[0]), deferred[0].shape
+    if any(other.shape != shape or _formula_of(other).rows is not first.rows for other in deferred):
         return None
-    tensors = {slot: tensor for other in deferred for slot, tensor in formula_of(other).tensors.items()}
+    tensors = {slot: tensor for other in deferred for slot, tensor in _formula_of(other).tensors.items()}
 
     def operand(value: Any) -> Any:
         if isinstance(value, DeferredLogits):
-            return formula_of(value).term
+            return _formula_of(value).term
         if not isinstance(value, Tensor):
             return value
         flat = value.flatten().to(first.device)
@@ -182,7 +305,7 @@ def _record(function: Function, args: Any, kwargs: Any, formula: Formula | None,
     source = next(value.record for value in (*args, *kwargs.values()) if isinstance(value, DeferredLogits))
     meta = _on_meta(function, args, kwargs) if meta is None else meta
     args, kwargs = tree_map_only(DeferredLogits, lambda logits: logits.record, (args, kwargs))
-    return Record((function, args, kwargs), meta, source.device, formula, source.watch)
+    return Record((function, args, kwargs), meta, source.device, formula, source.model_call)
 
 
 def _on_meta(function: Function, args: Any, kwargs: Any) -> Tensor:
@@ -198,10 +321,7 @@ def _sample(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
 
 
-# JOINED: The ops that turn deferred logits into losses.
-
-
-@rule_for("cross_entropy", "nll_loss")
+@_RULES.add("cross_entropy", "nll_loss")
 def cross_entropy(
     function: Any,
     logits: Any,
@@ -216,14 +336,14 @@ def cross_entropy(
         return None
     if logits.dim() != 2 or target.shape != logits.shape[:1] or target.dtype != torch.int64:
         return None
-    formula, sign = (formula_of(logits), 1) if function.__name__ == "cross_entropy" else _before_softmax(logits)
+    formula, sign = (_formula_of(logits), 1) if function.__name__ == "cross_entropy" else _before_softmax(logits)
     if formula is None or sign < 0 or reduction not in ("mean", "sum", "none") or not 0 <= label_smoothing <= 1:
         return None
     dtype = widened(logits.dtype) if autocast_dtype(logits.device) else logits.dtype
     if not _count_loss(logits):
         return torch.zeros(target.shape if reduction == "none" else (), dtype=dtype, device=logits.device)
 
-    target, chunk_tokens = target.to(formula.device), logits.record.watch.chunk_tokens
+    target, chunk_tokens = target.to(formula.device), logits.record.model_call.chunk_tokens
     kept = (target != ignore_index).nonzero()[:, 0]
     rows = kept if formula.rows is None else formula.row_numbers(logits.shape)[kept]
     if reduction == "none":
@@ -236,7 +356,7 @@ def cross_entropy(
     return loss.to(logits.device, dtype)
 
 
-@rule_for("gather")
+@_RULES.add("gather")
 def pick(function: Any, input: Any, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor | None:
     """The Trainer's label smoothing gathers one log-probability from each row, and then sums each row."""
     formula, sign = _before_softmax(input)
@@ -245,7 +365,7 @@ def pick(function: Any, input: Any, dim: int, index: Tensor, sparse_grad: bool =
     return (_row_losses(input, formula, index) * -sign).view(index.shape).to(input.device, input.dtype)
 
 
-@rule_for("sum")
+@_RULES.add("sum")
 def add_up(function: Any, input: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None, **others: Any) -> Any:
     formula, sign = _before_softmax(input)
     if formula is None or others or dim not in (-1, input.dim() - 1):
@@ -263,7 +383,7 @@ def _row_losses(logits: DeferredLogits, formula: Formula, targets: Tensor) -> Te
     record, rows = logits.record, formula.row_numbers(logits.shape).flatten()
     if _count_loss(logits):
         targets = targets.flatten().to(formula.device, copy=True)
-        losses, record.uniform_losses = row_losses(formula, rows, targets, record.watch.chunk_tokens)
+        losses, record.uniform_losses = row_losses(formula, rows, targets, record.model_call.chunk_tokens)
     else:
         losses = record.uniform_losses = rows.float()
     return losses
@@ -273,7 +393,7 @@ def _before_softmax(log_probabilities: Any) -> tuple[Formula | None, int]:
     """For `log_softmax(logits)`, negated or not: the formula of those logits, and the sign."""
     if not isinstance(log_probabilities, DeferredLogits):
         return None, 0
-    formula, sign = formula_of(log_probabilities), 1
+    formula, sign = _formula_of(log_probabilities), 1
     term = formula.term
     if isinstance(term, Step) and term.function in (Tensor.neg, Tensor.__neg__, torch.neg) and term.args:
         term, sign = term.args[0], -1
@@ -288,120 +408,7 @@ def _wants_gradient(logits: DeferredLogits) -> bool:
 
 def _count_loss(logits: DeferredLogits) -> bool:
     """Whether to compute it too."""
-    watch = logits.record.watch
-    watch.losses += 1
+    model_call = logits.record.model_call
+    model_call.losses += 1
     logits.record.check_unchanged()
-    return not watch.is_probe
-
-
-# JOINED: Cross-entropy of a formula's rows, as autograd functions.
-#
-# A row has two losses: its target's negative log-probability, and the mean of that over all words, which is what label
-# smoothing adds. Called `target` and `uniform` here, both come from one softmax.
-
-Share = Tensor | float
-
-
-def summed_loss(formula: Formula, rows: Tensor, targets: Tensor, smoothing: float, chunk_tokens: int | None) -> Tensor:
-    sweep = Sweep(formula.term, tuple(formula.tensors), chunk_tokens)
-    tensors = formula.tensors.values()
-    wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
-    return _SummedLoss.apply(sweep, wanted, smoothing, rows, targets, *tensors)
-
-
-def row_losses(formula: Formula, rows: Tensor, targets: Tensor, chunk_tokens: int | None) -> tuple[Tensor, Tensor]:
-    sweep = Sweep(formula.term, tuple(formula.tensors), chunk_tokens)
-    return _RowLosses.apply(sweep, rows, targets, *formula.tensors.values())
-
-
-class _SummedLoss(torch.autograd.Function):
-    """Every row counts the same, so the gradients are known up to one factor while each chunk's logits still exist."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, sweep: Sweep, wanted: list[bool], smoothing: float, rows: Tensor, targets: Tensor, *tensors: Tensor
-    ) -> Tensor:
-        ctx.save_for_backward(rows, targets, *tensors)
-        ctx.sweep, ctx.wanted, ctx.smoothing, ctx.is_empty = sweep, wanted, smoothing, not len(rows)
-        total, ctx.gradients = _sum_and_gradients(sweep, wanted, smoothing, rows, targets, *tensors)
-        return total
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, factor: Tensor) -> tuple[Any, ...]:
-        # They are given away, so that a parameter can keep its own without a copy. A second backward starts again.
-        gradients, ctx.gradients = ctx.gradients, None
-        if gradients is None:
-            _, gradients = _sum_and_gradients(ctx.sweep, ctx.wanted, ctx.smoothing, *ctx.saved_tensors)
-        for gradient in gradients:
-            if gradient is not None and not ctx.is_empty:  # A mean of no rows has an infinite factor and no gradient.
-                gradient.mul_(factor)
-        return None, None, None, None, None, *gradients
-
-
-class _RowLosses(torch.autograd.Function):
-    """What each row counts for is unknown until backward, which therefore computes the logits again."""
-
-    @staticmethod
-    def forward(ctx: Any, sweep: Sweep, rows: Tensor, targets: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(rows, targets, *tensors)
-        ctx.sweep = sweep
-        target, uniform = _zeros(rows, tensors), _zeros(rows, tensors)
-
-        def visit(span: slice, logits: Tensor) -> None:
-            target[span], uniform[span], _ = _losses(logits, targets[span], with_uniform=True)
-
-        sweep.run(tensors, [False] * len(tensors), rows, visit)
-        return target, uniform
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, target_share: Tensor, uniform_share: Tensor) -> tuple[Any, ...]:
-        rows, targets, *tensors = ctx.saved_tensors
-
-        def visit(span: slice, logits: Tensor) -> Tensor:
-            *_, sums = _losses(logits, targets[span], with_uniform=False)
-            return _gradient(logits, sums, targets[span], target_share[span, None], uniform_share[span, None])
-
-        return None, None, None, *ctx.sweep.run(tensors, ctx.needs_input_grad[3:], rows, visit)
-
-
-def _sum_and_gradients(
-    sweep: Sweep, wanted: list[bool], smoothing: float, rows: Tensor, targets: Tensor, *tensors: Tensor
-) -> tuple[Tensor, list[Tensor | None]]:
-    losses = _zeros(rows, tensors)
-
-    def visit(span: slice, logits: Tensor) -> Tensor | None:
-        target, uniform, sums = _losses(logits, targets[span], with_uniform=bool(smoothing))
-        losses[span] = torch.lerp(target, uniform, smoothing) if smoothing else target
-        return _gradient(logits, sums, targets[span], 1 - smoothing, smoothing) if any(wanted) else None
-
-    gradients = sweep.run(tensors, wanted, rows, visit)
-    return losses.sum(), gradients
-
-
-def _losses(logits: Tensor, targets: Tensor, with_uniform: bool) -> tuple[Tensor, Any, Tensor]:
-    """Both losses. The logits are overwritten with probabilities, but for a division by the sums that are returned."""
-    logits.sub_(logits.amax(1, keepdim=True))
-    picked = logits.gather(1, targets[:, None])[:, 0]
-    mean = logits.mean(1) if with_uniform else None
-    sums = _exponentiate(logits).sum(1, keepdim=True)
-    log_sums = sums[:, 0].log()
-    return log_sums - picked, None if mean is None else log_sums - mean, sums
-
-
-def _exponentiate(logits: Tensor) -> Tensor:
-    """In place. The CPU's `exp` is MKL's, which on AMD's processors takes several times as long as PyTorch's `exp2`."""
-    return logits.mul_(math.log2(math.e)).exp2_() if is_cpu(logits.device) else logits.exp_()
-
-
-def _gradient(exponentials: Tensor, sums: Tensor, targets: Tensor, target_share: Share, uniform_share: Share) -> Tensor:
-    gradient = exponentials.mul_((target_share + uniform_share) / sums)
-    if isinstance(uniform_share, Tensor) or uniform_share:
-        gradient.sub_(uniform_share / gradient.shape[1])
-    return gradient.scatter_(1, targets[:, None], gradient.gather(1, targets[:, None]) - target_share)
-
-
-def _zeros(rows: Tensor, tensors: tuple[Tensor, ...]) -> Tensor:
-    is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
-    return rows.new_zeros(len(rows), dtype=torch.float64 if is_double else torch.float32)
+    return not model_call.is_probe

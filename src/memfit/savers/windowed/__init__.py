@@ -1,1 +1,0 @@
-"""The parts of `savers.windowed_attention`. Queries, keys and values are [batch, length, heads, head size]."""
