@@ -1,10 +1,14 @@
 """Run many jobs on one set of real processes, since starting them takes longer than the jobs."""
 
+import atexit
+import functools
 import gc
 import json
 import os
 import signal
+import tempfile
 import threading
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from unittest import mock
 
@@ -21,16 +25,16 @@ from memfit.core.hardware import this_cpu
 from memfit.core.job import Job, Recipe
 from memfit.core.partition import Crossing, Partition, Stage
 from memfit.measurement.steps import measure_rank
-from memfit.models.build import build_model
-from memfit.models.pretrained import load_model
 from memfit.models.sources import find_model
 from memfit.parallel.ranks import join
 from memfit.parallel.shards import Rows, keeping_only
 from memfit.parallel.strategy import strategy_of
 from memfit.pipeline.stages import Pipelined
 from memfit.pipeline.step import AsyncStep
-from memfit.process.ranks import run_on_ranks
-from memfit.tasks.batches import example_batch
+from memfit.process.ranks import RankInfo, rank_environment, run_on_ranks
+from memfit.process.worker import Worker
+from memfit.tasks.base.resolve import resolve
+from memfit.training.assembly import load_model
 from memfit.training.step import TrainingStep
 
 NO_DROPOUT = {
@@ -44,11 +48,37 @@ NO_DROPOUT = {
 }
 
 
-def on_ranks(count, function, *arguments):
-    """Each rank's result of `function(*arguments, rank_info)`."""
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-    results = run_on_ranks(count, {"PYTHONPATH": path}, f"{__name__}:{function.__name__}", *arguments)
+_HELPERS = {"PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))}
+
+
+def on_new_ranks(count, function, *arguments):
+    """Each rank's result of `function(*arguments, rank_info)`, in processes that start as `train` starts them."""
+    results = run_on_ranks(count, _HELPERS, functools.partial(function, *arguments))
     return [results[rank] for rank in range(count)]
+
+
+def on_ranks(count, function, *arguments):
+    """The same, but one pair of processes serves every test that needs two."""
+    if count != 2:
+        return on_new_ranks(count, function, *arguments)
+    with ThreadPoolExecutor(2) as threads:
+        calls = [threads.submit(worker.call, function, *arguments, rank_info) for worker, rank_info in _pair()]
+        finished, _ = wait(calls, return_when=FIRST_EXCEPTION)
+        for error in filter(None, (call.exception() for call in finished)):
+            for worker, _ in _pair():  # Or the other would wait for ever.
+                worker.send_signal(signal.SIGKILL)
+            _pair.cache_clear()
+            raise error
+    return [call.result() for call in calls]
+
+
+@functools.cache
+def _pair():
+    folder = tempfile.TemporaryDirectory(prefix="memfit-")
+    workers = [Worker(rank_environment(2) | _HELPERS) for _ in range(2)]
+    for close in (folder.cleanup, *(worker.close for worker in workers)):
+        atexit.register(close)
+    return [(each, RankInfo(rank, 2, rank, 2, f"{folder.name}/meeting")) for rank, each in enumerate(workers)]
 
 
 def train(options):
@@ -58,7 +88,7 @@ def train(options):
         return memfit.train(device="cpu", quiet=True, **options)
 
 
-def train_each(rank_info, jobs):
+def train_each(jobs, rank_info):
     """As under torchrun. A refusal is a result."""
     join(rank_info, "cpu")
     os.environ.update(RANK=str(rank_info.rank), WORLD_SIZE=str(rank_info.size), MASTER_ADDR="unused")
@@ -103,32 +133,21 @@ def update_error(start, expected, found):
     return float((apart / moved).sqrt())
 
 
-def measure_each(rank_info, trials):
-    return [measure_rank(rank_info, source, trial, None) for source, trial in trials]
+def measure_each(trials, rank_info):
+    return [measure_rank(source, trial, None, rank_info) for source, trial in trials]
 
 
 def measured_on_ranks(count, model, cases):
     """For each case of `measure`'s options, every rank's measurement."""
     requests = [Request.read(model, options | {"devices": count}) for options in cases]
-    trials = [(each.source, plan_trial(each, each.recipes[0], this_cpu())) for each in requests]
-    return list(zip(*on_ranks(count, measure_each, trials), strict=True))
+    trials = [(each.source, plan_trial(each, each.recipe, this_cpu())) for each in requests]
+    return list(zip(*on_new_ranks(count, measure_each, trials), strict=True))
 
 
-def fail_on_last_rank(rank_info, how):
-    """The others are then waiting for it."""
+def load_and_offload(folder, rank_info):
+    """What needs a group and no training: how much RAM a load takes, and offload."""
     ranks = join(rank_info, "cpu")
-    if ranks.rank < ranks.size - 1:
-        ranks.wait_for_all()
-    elif how == "dies":
-        os.kill(os.getpid(), signal.SIGKILL)
-    raise ValueError("the last rank's own trouble")
-
-
-def on_host_ranks(rank_info, folder):
-    """What needs a group and no training: how much RAM a load takes, where it listens, and offload."""
-    ranks = join(rank_info, "cpu")
-    listening = [each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"]
-    return {"listening": listening, "load": _load_share(ranks, folder), "offload": _offloaded_updates(ranks, folder)}
+    return {"load": _load_share(ranks, folder), "offload": _offloaded_updates(ranks, folder)}
 
 
 def _load_share(ranks, folder):
@@ -138,9 +157,10 @@ def _load_share(ranks, folder):
         memory = psutil.Process().memory_info()
         return memory.rss - memory.shared
 
-    source, job, seen = find_model(folder), Job(folder), []
+    source, seen = find_model(folder), []
+    resolved = resolve(source, Job(folder))
     with keeping_only(Rows(ranks, ranks.size)):  # For its imports.
-        load_model(source, Job(folder, set={"num_hidden_layers": 1}), Recipe())
+        load_model(resolve(source, Job(folder, set={"num_hidden_layers": 1})))
     gc.collect()
     before, is_done = own_bytes(), threading.Event()
 
@@ -150,7 +170,7 @@ def _load_share(ranks, folder):
 
     threading.Thread(target=watch, daemon=True).start()
     with keeping_only(Rows(ranks, ranks.size)):
-        model = load_model(source, job, Recipe()).model
+        model = load_model(resolved).model
     is_done.set()
     return (max([*seen, own_bytes()]) - before) / sum(weight.nbytes for weight in model.parameters())
 
@@ -161,15 +181,15 @@ def _offloaded_updates(ranks, folder):
     for offload in ((), ("optimizer",)):
         torch.manual_seed(0)
         recipe = Recipe(batch=1, devices=2, parallel="fsdp", offload=offload, optimizer_impl="fused")
-        model, job = build_model(find_model(folder), Job(folder, seq=8, set={"num_hidden_layers": 1}), recipe)
-        cpu = torch.device("cpu")
+        resolved = resolve(find_model(folder), Job(folder, seq=8, set={"num_hidden_layers": 1}), recipe)
+        model, job, cpu = resolved.build_model(), resolved.job, torch.device("cpu")
         step = TrainingStep(model, job, recipe, cpu, wrapper=strategy_of(recipe).wrap(model, job, cpu, ranks, None))
-        step([example_batch(job, model.config, 1)])
+        step([resolved.task.worst_batch(job, model.config, 1)])
         heads.append(model.lm_head.weight.to_local().sum().item())
     return heads
 
 
-def asynchronous_weights(rank_info, cases, ids, micro_batches):
+def asynchronous_weights(cases, ids, micro_batches, rank_info):
     """Of a Llama of two layers, cut between them."""
     ranks, cpu, results = join(rank_info, "cpu"), torch.device("cpu"), []
     first = Stage(0, ("model.embed_tokens", "model.layers.0"), 1, (Crossing("model.layers.0", 0, (), "float32", True),))
@@ -178,9 +198,10 @@ def asynchronous_weights(rank_info, cases, ids, micro_batches):
     for job, staleness in cases:
         layout = {"devices": 2, "schedule": "async", "staleness": staleness, "partition": partition}
         recipe = Recipe(2, micro_batches, optimizer_impl="single", **layout)
-        model = load_model(find_model(job.model), job, recipe).model
+        resolved = resolve(find_model(job.model), job, recipe)
+        model = load_model(resolved).model
         wrapper = Pipelined(model, recipe, cpu, ranks, lambda _: None)
-        step = AsyncStep(model, job, recipe, cpu, None, wrapper)
+        step = AsyncStep(model, resolved.job, recipe, cpu, None, wrapper)
         for start in range(0, len(batches), micro_batches):
             step(batches[start : start + micro_batches])
         step.drain()

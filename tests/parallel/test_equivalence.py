@@ -106,13 +106,13 @@ def jobs_in(folder):
     classes = tied | data("labelled", labelled) | {"task": "sequence-classification"}
     (folder / "text.txt").write_text(sentence(0, 400))
     for row in range(11):
-        (folder / "pictures" / str(row % 2)).mkdir(parents=True, exist_ok=True)
-        picture = Image.frombytes("RGB", (16, 16), random.Random(row).randbytes(768))
-        picture.save(folder / "pictures" / str(row % 2) / f"{row}.png")
+        (folder / "images" / str(row % 2)).mkdir(parents=True, exist_ok=True)
+        image = Image.frombytes("RGB", (16, 16), random.Random(row).randbytes(768))
+        image.save(folder / "images" / str(row % 2) / f"{row}.png")
     data_of = {
         "QuestionAnswering": data("questions", questions) | {"seq": 32, "stride": 4},
         "MaskedLM": {"data": str(folder / "text.txt"), "seq": 8},
-        "ImageClassification": {"data": str(folder / "pictures")},
+        "ImageClassification": {"data": str(folder / "images")},
         "Seq2SeqLM": data("pairs", pairs) | {"target_seq": 8},
     }
     deep = {
@@ -145,7 +145,7 @@ class Runs:
         self.folder, self.jobs, self._resumed = folder, jobs_in(folder), resumed
         used = dict.fromkeys(job for job, *_ in cases.values())
         self.alone = {job: ranked.train(self._options(job, f"alone {job}", 1, {})) for job in used}
-        self.strategy = {}
+        self.parallel = {}
         for count in sorted({ranks for _, ranks, _ in cases.values()}):
             wanted = {
                 name: self._options(job, name, count, layout)
@@ -167,9 +167,9 @@ class Runs:
                 shutil.copytree(self._output_of(job, *first) / "checkpoint-2", self.folder / name / "checkpoint-2")
                 wanted[name] = self._options(job, name, count, layout) | {"resume": True}
         if count == 1:
-            self.strategy |= {name: ranked.train(options) for name, options in wanted.items()}
+            self.parallel |= {name: ranked.train(options) for name, options in wanted.items()}
         else:
-            self.strategy |= ranked.on_ranks(count, ranked.train_each, wanted)[0]
+            self.parallel |= ranked.on_ranks(count, ranked.train_each, wanted)[0]
 
     def _output_of(self, job, count, layout):
         """Of an earlier run of that job and kind."""
@@ -203,21 +203,21 @@ def runs(request):
 @pytest.mark.parametrize("name", slow_except(QUICK_CASES, CASES))
 def test_updates_losses_and_scores_equal_one_process(runs, name):
     job, count, _ = CASES[name]
-    alone, spread = runs.alone[job], runs.strategy[name]
-    assert not isinstance(spread, Exception), spread
-    assert spread.world_size == count
+    alone, parallel = runs.alone[job], runs.parallel[name]
+    assert not isinstance(parallel, Exception), parallel
+    assert parallel.world_size == count
     assert runs.error(job, name) < TOLERANCE
-    assert spread.loss == pytest.approx(alone.loss, rel=TOLERANCE)
-    generates = spread.recipe.parallel == "pipeline" and alone.job.task == "seq2seq"
+    assert parallel.loss == pytest.approx(alone.loss, rel=TOLERANCE)
+    generates = parallel.recipe.parallel == "pipeline" and alone.job.task == "seq2seq"
     names = ["loss"] if generates else list(alone.metrics)
-    assert [spread.metrics[n] for n in names] == pytest.approx([alone.metrics[n] for n in names], rel=TOLERANCE)
+    assert [parallel.metrics[n] for n in names] == pytest.approx([alone.metrics[n] for n in names], rel=TOLERANCE)
 
 
 @pytest.mark.slow
 def test_the_pipelines_were_cut_as_their_names_say(runs):
-    assert [stage.rank for stage in runs.strategy["t5, interleaved"].recipe.partition.stages] == [0, 1, 0, 1]
-    assert max(len(stage.sends) for stage in runs.strategy["t5 interleaved on 4"].recipe.partition.stages) >= 4
-    assert any(part.endswith(".mlp") for part in runs.strategy["cuts inside blocks"].recipe.partition.parts)
+    assert [stage.rank for stage in runs.parallel["t5, interleaved"].recipe.partition.stages] == [0, 1, 0, 1]
+    assert max(len(stage.sends) for stage in runs.parallel["t5 interleaved on 4"].recipe.partition.stages) >= 4
+    assert any(part.endswith(".mlp") for part in runs.parallel["cuts inside blocks"].recipe.partition.parts)
 
 
 @pytest.mark.slow
@@ -233,7 +233,7 @@ def test_the_tolerance_tells_runs_apart(runs):
 
 @pytest.mark.parametrize("name", slow_except(QUICK_RESUMED, RESUMED))
 def test_a_run_resumes_in_another_layout(runs, name):
-    assert runs.strategy[name].resumed_from_step == 2
+    assert runs.parallel[name].resumed_from_step == 2
     assert runs.error(RESUMED[name][0], name) < TOLERANCE
 
 
@@ -258,10 +258,10 @@ def test_merge_gives_a_pipeline_checkpoints_model_and_refuses_a_damaged_one(runs
 
 @pytest.mark.slow
 def test_the_base_of_sharded_adapters_is_whole(runs):
-    alone, spread = (
+    alone, parallel = (
         ranked.weights(runs.folder / name / "base") for name in ("alone lora on a new head", "fsdp, lora on a new head")
     )
-    assert alone.keys() == spread.keys() and all(alone[name].equal(spread[name]) for name in alone)
+    assert alone.keys() == parallel.keys() and all(alone[name].equal(parallel[name]) for name in alone)
 
 
 def test_another_global_batch_cannot_resume(runs):

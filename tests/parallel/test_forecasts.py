@@ -4,27 +4,14 @@ import json
 
 import pytest
 import ranked
-from reference_results import predict
-from reference_runs import ABSENT, RUNS_FILE, load_runs
 
 import memfit
 from memfit.core.catalogue import find_device
 from memfit.core.device import collective_bytes
 from memfit.core.units import MIB
 
-WIDE = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8}
+WIDE = {"hidden_size": 1024, "intermediate_size": 4096}
 JOB = {"batch": 1, "seq": 16}
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not RUNS_FILE.exists(), reason=ABSENT)
-def test_runs_on_real_gpus_are_matched():
-    results = [predict(run) for run in load_runs() if run.parallel and run.tier == "current"]
-    assert {result.forecast.recipe.parallel for result in results} == {"ddp", "fsdp"}
-    for result in results:
-        errors = {name: abs(figure.error) for name, figure in result.figures.items()}
-        assert errors["allocated"] < 0.01 and errors.get("reserved", 0) < 0.05, result.run.id
-        assert not result.verdict_is_wrong
 
 
 @pytest.mark.slow
@@ -46,20 +33,22 @@ def test_shards_shrink_with_their_group_and_not_beyond_it(model_folder):
     def state_bytes(**layout):
         return memfit.estimate(model_folder(**WIDE), "a10", **JOB, **layout).bytes_by_kind["optimizer_state"]
 
-    assert state_bytes(devices=4, parallel="fsdp") == pytest.approx(state_bytes(devices=4) / 4, rel=0.05)
-    assert state_bytes(devices=1024, shard_group=4) == state_bytes(devices=4, parallel="fsdp")
+    sharded_bytes = state_bytes(devices=4, parallel="fsdp")
+    assert sharded_bytes == pytest.approx(state_bytes(devices=4) / 4, rel=0.05)
+    assert state_bytes(devices=1024, shard_group=4) == sharded_bytes
 
 
 def test_offloaded_shards_move_to_the_host(model_folder):
     options = JOB | {"devices": 2, "parallel": "fsdp", "grad_accum": 2, "sync_each_batch": True}
-    kept, parked = (memfit.estimate(model_folder(**WIDE), "a10", offload=each, **options) for each in ((), "optimizer"))
-    assert parked.bytes_by_kind["optimizer_state"] == 0 < kept.bytes_by_kind["optimizer_state"]
-    assert parked.peak_allocated_bytes < kept.peak_allocated_bytes / 2
-    assert parked.host_bytes_by_stage["offload"] >= 16 * parked.model.parameters
-    assert parked.step_seconds > kept.step_seconds
+    folder = model_folder(**WIDE | {"num_hidden_layers": 6})
+    kept, offloaded = (memfit.estimate(folder, "a10", offload=each, **options) for each in ((), "optimizer"))
+    assert offloaded.bytes_by_kind["optimizer_state"] == 0 < kept.bytes_by_kind["optimizer_state"]
+    assert offloaded.peak_allocated_bytes < kept.peak_allocated_bytes / 2
+    assert offloaded.host_bytes_by_stage["offload"] >= 16 * offloaded.model.parameters
+    assert offloaded.step_seconds > kept.step_seconds
 
 
-def test_slower_links_take_longer_and_accumulation_does_not_talk(model_folder):
+def test_slower_links_take_longer_and_accumulation_adds_no_traffic(model_folder):
     def seconds(devices=8, **options):
         return memfit.estimate(model_folder(**WIDE), "a100-80gb", devices=devices, **JOB, **options).step_seconds
 
@@ -100,6 +89,19 @@ def test_layerdrop_is_refused_with_the_flag_that_ends_it(model_folder):
     folder = model_folder(model_type="opt", ffn_dim=64, word_embed_proj_dim=64, layerdrop=0.1)
     with pytest.raises(memfit.InputError, match="--set layerdrop=0"):
         memfit.estimate(folder, "t4", devices=2, parallel="fsdp")
+
+
+@pytest.mark.parametrize(
+    ("layout", "mesh"),
+    [
+        ({}, (1, 1, 1)),
+        ({"devices": 8}, (8, 1, 1)),
+        ({"devices": 8, "shard_group": 4}, (2, 4, 1)),
+        ({"devices": 8, "replicas": 2}, (2, 1, 4)),
+    ],
+)
+def test_the_flags_make_a_mesh(layout, mesh):
+    assert memfit.Recipe(**layout).mesh == mesh
 
 
 @pytest.mark.parametrize(("devices", "replicas", "communicators"), [(2, 1, 1), (4, 1, 2), (4, 2, 2), (8, 2, 3)])

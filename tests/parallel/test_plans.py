@@ -30,19 +30,20 @@ def test_the_layouts_respect_the_job_the_flags_and_the_machines():
 
 
 def test_a_small_model_is_copied_and_its_plan_keeps_the_links(model_folder, tmp_path):
-    plan = memfit.plan(model_folder(), "t4", devices=2, global_batch=8, link="5GB/s", **JOB)
-    assert (plan.recipe.parallel, plan.recipe.batch, plan.global_batch) == ("ddp", 4, 8)
+    options = JOB | {"loss": "plain", "attention": "eager", "link": "5GB/s"}
+    plan = memfit.plan(model_folder(), "t4", devices=2, global_batch=4, **options)
+    assert (plan.recipe.parallel, plan.recipe.batch, plan.global_batch) == ("ddp", 2, 4)
     plan.save(tmp_path / "plan.json")
     again = memfit.estimate(plan=tmp_path / "plan.json")
     assert (again.peak_device_bytes, again.step_seconds) == (
         plan.forecast.peak_device_bytes,
         plan.forecast.step_seconds,
     )
-    assert memfit.estimate(plan, devices=4, batch=1).recipe.global_batch == 8
-    with pytest.raises(memfit.InputError, match="for 2 devices and this run has 1, so its global batch would be 4"):
+    assert memfit.estimate(plan, devices=4, batch=1).recipe.global_batch == 4
+    with pytest.raises(memfit.InputError, match="for 2 devices and this run has 1, so its global batch would be 2"):
         memfit.training_arguments(plan, output_dir=tmp_path)
-    assert not list(changes_to_learning(plan, {"per_device_train_batch_size": 8}))
-    assert list(changes_to_learning(plan, {"per_device_train_batch_size": 2}))
+    assert not list(changes_to_learning(plan, {"per_device_train_batch_size": 4}))
+    assert list(changes_to_learning(plan, {"per_device_train_batch_size": 1}))
 
 
 @pytest.mark.slow
@@ -73,7 +74,7 @@ def test_a_layout_for_one_device_gets_a_warning(model_folder):
     assert any("--devices" in warning for warning in forecast.warnings)
 
 
-def test_a_trainers_pile_of_outputs_grows_with_the_devices_up_to_its_data():
+def test_a_trainers_kept_outputs_grow_with_the_devices_up_to_its_data():
     found = FoundJob(Job("model", eval_examples=16), {}, 8, (), held_out_examples=100)
     assert [found.on(devices).eval_examples for devices in (1, 4, 8)] == [16, 64, 100]
 

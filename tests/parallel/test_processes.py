@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import bare_ranks
 import psutil
 import pytest
 import ranked
@@ -31,11 +32,12 @@ def seen(tmp_path_factory):
         vocab_size=300, hidden_size=512, intermediate_size=2048, num_hidden_layers=12, num_attention_heads=4
     )
     transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
-    return ranked.on_ranks(2, ranked.on_host_ranks, str(folder))
+    return ranked.on_ranks(2, ranked.load_and_offload, str(folder))
 
 
-def test_ranks_listen_on_loopback_only(seen):
-    assert {address for rank in seen for address in rank["listening"]} in ({"127.0.0.1"}, {"::1"})
+def test_ranks_listen_on_loopback_only():
+    by_rank = ranked.on_new_ranks(2, bare_ranks.listening_addresses)
+    assert {address for addresses in by_rank for address in addresses} in ({"127.0.0.1"}, {"::1"})
 
 
 @linux_only
@@ -54,7 +56,7 @@ def test_offloaded_shards_learn_the_same(seen):
 def test_the_rank_that_fails_is_the_one_shown_and_none_is_left(how, message):
     before = set(psutil.Process().children())
     with pytest.raises(memfit.MemfitError, match=f"^Rank 1: .*{message}"):
-        ranked.on_ranks(2, ranked.fail_on_last_rank, how)
+        ranked.on_new_ranks(2, bare_ranks.fail_on_last_rank, how)
     assert set(psutil.Process().children()) == before
 
 

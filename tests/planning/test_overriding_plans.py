@@ -31,7 +31,7 @@ def plan():
 )
 def test_another_layout_keeps_the_global_batch(plan, flags, parallel, keeps_partition):
     request = Request.read(plan, flags)
-    [recipe] = request.recipes
+    recipe = request.recipe
     assert (recipe.parallel, recipe.global_batch, bool(recipe.partition)) == (parallel, 16, keeps_partition)
     assert bool(request.warnings) == (parallel == "pipeline" and not keeps_partition)
 

@@ -1,4 +1,4 @@
-"""The time model's arithmetic. Its accuracy is measured in benchmarks/planning.py."""
+"""The time model's arithmetic. Its accuracy is measured by `python -m benchmarks planning`."""
 
 import json
 from pathlib import Path
@@ -12,6 +12,7 @@ import memfit
 from memfit import Job, Recipe
 from memfit.core.calibration import calibration_file
 from memfit.core.catalogue import find_device
+from memfit.estimation.estimator import simulate_job
 from memfit.estimation.timing import launching_seconds
 from memfit.models.sources import find_model
 from memfit.process.worker import call_simulator
@@ -19,11 +20,11 @@ from memfit.process.worker import call_simulator
 
 def kernels(folder, device, recipe, **options):
     arguments = find_model(folder), Job(folder, seq=64, **options), recipe, find_device(device)
-    trace = call_simulator("memfit.estimation.estimator:simulate_job", *arguments).trace
+    trace = call_simulator(simulate_job, *arguments).trace
     return [kernel for section in trace.sections for kernel in section.kernels]
 
 
-def test_products_count_as_pytorchs_own_counter_does(llama):
+def test_matmuls_count_as_pytorchs_own_counter_does(llama):
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(llama), attn_implementation="eager")
     ids = torch.zeros(2, 64, dtype=torch.long)
     with FlopCounterMode(display=False) as counter:
@@ -73,6 +74,7 @@ def test_times_follow_the_work():
     assert 0.3 < peak_share < 0.6
 
 
+@pytest.mark.slow
 def test_a_calibration_is_stored_and_then_used(run, llama, tmp_path, monkeypatch):
     monkeypatch.setenv("MEMFIT_CACHE", str(tmp_path))
     assert "default rates" in memfit.estimate(llama, "cpu").device.speed.basis
@@ -83,12 +85,13 @@ def test_a_calibration_is_stored_and_then_used(run, llama, tmp_path, monkeypatch
     assert "Times are predicted from a calibration of" in run("estimate", llama, "--device", "cpu")[1]
 
 
-def test_a_calibration_of_format_1_opens_and_a_damaged_one_is_reported(tmp_path, monkeypatch):
+def test_a_calibration_of_format_1_opens_and_a_damaged_one_is_reported(run, model_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("MEMFIT_CACHE", str(tmp_path))
     file, text = calibration_file(find_device("cpu")), (Path(__file__).parent / "calibration-format-1.json").read_text()
     file.parent.mkdir()
     file.write_text(text)
     assert vars(find_device("cpu").speed) == json.loads(text)["speed"]
+    assert "Times are predicted from a calibration of" in run("estimate", model_folder(), "--device", "cpu")[1]
     for damaged, reason in ((text[:99], "not valid JSON"), (text.replace('"adam": ', '"adam": -'), "above zero")):
         file.write_text(damaged)
         assert "default rates" in find_device("cpu").speed.basis and reason in find_device("cpu").speed.basis

@@ -7,6 +7,7 @@ from memfit import InputError, Job, Recipe
 from memfit.core.catalogue import find_device
 from memfit.models.sources import find_model
 from memfit.savers.attention_kernel import ungroup_heads
+from memfit.tasks.base.resolve import resolve
 from memfit.training.step import TrainingStep
 from memfit.training.workload import Workload
 
@@ -15,7 +16,8 @@ CPU = torch.device("cpu")
 
 def workload(folder, recipe, **options):
     torch.manual_seed(0)
-    return Workload.build(find_model(folder), Job(folder, seq=16, **options), recipe, find_device("cpu"))
+    resolved = resolve(find_model(folder), Job(folder, seq=16, **options), recipe, "cpu")
+    return Workload.build(resolved, find_device("cpu"))
 
 
 def micro_batches():

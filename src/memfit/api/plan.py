@@ -41,12 +41,12 @@ from memfit.planning.planner import Planner
 from memfit.process.lazy import lazy_imports
 from memfit.process.worker import Worker
 from memfit.reports.plan import refusal
-from memfit.scripts.command import Command
-from memfit.scripts.launch import Order, run_script
+from memfit.scripts.command import Command, Order
+from memfit.scripts.launch import run_script
 
 with lazy_imports():
     from memfit.measurement.calibration import calibrate as measure_rates
-    from memfit.scripts.check.cards import choose_device
+    from memfit.scripts.check.simulation import choose_device
     from memfit.scripts.check.trainer import simulate_plan
     from memfit.scripts.trainer_job import read_trainer
     from memfit.tasks.base.task import task_of

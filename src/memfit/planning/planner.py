@@ -221,7 +221,7 @@ def on_fewest_devices(
             advice = fastest(*among(count))
             if advice.results[0].fits:
                 return dataclasses.replace(advice, notes=(*_why_so_many(count, on_one), *advice.notes))
-    tried = f"Nor does it fit on up to {counts[-1]} devices. " if counts else ""
+    tried = f"It does not fit on up to {counts[-1]} devices either. " if counts else ""
     return _with_note(on_one, f"{tried}More devices need a larger --global-batch.")
 
 
