@@ -11,10 +11,10 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import memfit
-from memfit.core.job import Job, Recipe
-from memfit.data.corpus import Extent
-from memfit.models.build import build_model
+from memfit.core.job import Job
+from memfit.data.batches import Extent
 from memfit.models.sources import ModelSource
+from memfit.tasks.base.resolve import resolve
 from memfit.training.xla.shapes import fixed_shape
 
 # Seven rows of different lengths, in batches of three: every third step is short.
@@ -46,7 +46,7 @@ def trainer(model_type, content, fields=None, **usual):
     config = MODELS[model_type] | one_layer | dict.fromkeys(DROPOUTS.get(model_type, ()), 0.0) | (fields or {})
     torch.manual_seed(0)
     source = ModelSource({"model_type": model_type} | config)
-    build_model(source, Job(model_type, task=usual.get("task")), Recipe())[0].save_pretrained("start")
+    resolve(source, Job(model_type, task=usual.get("task"))).build_model().save_pretrained("start")
     if model_type != "vit":
         word_tokenizer(model_type).save_pretrained("start")
     data = content if isinstance(content, Path) else Bench(Path()).write(content)
@@ -180,7 +180,7 @@ def test_it_warns_once_when_graphs_keep_changing():
 
 def test_rows_are_not_added_where_a_batch_norm_would_count_them():
     config = {"model_type": "resnet", "embedding_size": 4, "hidden_sizes": [4], "depths": [1]}
-    model = build_model(ModelSource(config), Job("resnet", image_size=8), Recipe())[0]
+    model = resolve(ModelSource(config), Job("resnet", image_size=8)).build_model()
     batch, extent = {"pixel_values": torch.ones(2, 3, 8, 8), "labels": torch.tensor([0, 1])}, Extent(None, None, False)
     assert fixed_shape(model, batch, 3, extent)["labels"].tolist() == [0, 1]
     assert fixed_shape(model.eval(), batch, 3, extent)["labels"].tolist() == [0, 1, -100]

@@ -1,6 +1,7 @@
 """A training run: its schedule, and what it reports while it goes and when it ends."""
 
-# ruff: noqa: RUF009
+# ruff: noqa: RUF009 (`flag` returns a dataclass field)
+
 import functools
 import math
 from dataclasses import dataclass, field

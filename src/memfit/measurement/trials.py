@@ -12,7 +12,7 @@ from memfit.core.hardware import free_ram_bytes, stand_in, this_cpu
 from memfit.core.job import Job, Recipe
 from memfit.core.measurement import Failure, Hardware, Measurement
 from memfit.core.units import MIB, format_bytes
-from memfit.estimation.verdict import checked_margin_bytes
+from memfit.estimation.forecast import checked_margin_bytes
 from memfit.models.sources import ModelSource
 from memfit.process.lazy import lazy_imports
 from memfit.process.ranks import RankInfo, run_on_ranks

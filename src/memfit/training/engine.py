@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from memfit.core.xla import XlaMetrics
-from memfit.data.corpus import Extent
+from memfit.data.batches import Extent
 from memfit.simulator.internals import local
 from memfit.tasks.base.batches import Batch
 from memfit.training.step import TrainingStep
@@ -69,9 +69,3 @@ class Engine:
     def weights_to_save(self, model: Any) -> dict[str, Any] | None:
         """None where the model can save its own."""
         return None
-
-
-def engine_for(device: torch.device) -> Engine:  # TEMP
-    from memfit.training import devices
-
-    return devices.engine_for(device)

@@ -12,8 +12,7 @@ from memfit.core.job import Job, Recipe
 from memfit.core.options import flag_name
 from memfit.core.run import Observer, Score
 from memfit.core.xla import XLA, recipe_for_xla
-from memfit.data.corpus import Corpus
-from memfit.data.preparing import prepare, prepare_for_scoring
+from memfit.data.preparing import Corpus, prepare, prepare_for_scoring
 from memfit.models.pretrained import Start
 from memfit.models.sources import find_model
 from memfit.training.assembly import Origin, assemble, find_origin, quiet_libraries

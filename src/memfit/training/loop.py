@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from memfit.core.errors import MemfitError
 from memfit.core.run import Observer, Schedule, StepReport
-from memfit.data.corpus import Corpus
+from memfit.data.preparing import Corpus
 from memfit.parallel.ranks import Ranks
 from memfit.training.checkpoints.folder import OutputFolder, checkpoints_in
 from memfit.training.checkpoints.record import Record

@@ -208,9 +208,3 @@ def record_history(backend: Any) -> None:
 
 def dump_snapshot(backend: Any, file: str) -> None:
     backend.memory._dump_snapshot(file)
-
-
-def probe(*arguments: Any) -> Hardware:  # TEMP
-    from memfit.training import devices
-
-    return devices.probe(*arguments)

@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from memfit.core.data import Data
 from memfit.core.errors import InputError
-from memfit.core.job import Recipe, default_optimizer_impl
+from memfit.core.job import Job, Recipe, default_optimizer_impl
 from memfit.core.options import flag_name
 from memfit.models.pretrained import difference
 from memfit.models.sources import ModelSource, find_model
@@ -21,7 +22,14 @@ _DEFAULT_KNOBS = {"attention": "sdpa", "loss": "plain", "checkpoint_mode": "full
 _INTERVALS = "save_every", "save_limit", "eval_every"
 
 
-def source_as_recorded(source: ModelSource, saved: Record) -> ModelSource:
+def as_recorded(source: ModelSource, job: Job, data: Data, saved: Record) -> tuple[ModelSource, Job, Data]:
+    """A resumed run keeps its commit and its rules for reading data, and its lengths and beams where none are given."""
+    kept = ["seq", "target_seq", "eval_beams"] if job.eval_generate else ["seq", "target_seq"]
+    job = replace(job, **{name: getattr(job, name) or saved.job[name] for name in kept})
+    return _at_recorded_commit(source, saved), job, replace(data, legacy_reading=saved.data["legacy_reading"])
+
+
+def _at_recorded_commit(source: ModelSource, saved: Record) -> ModelSource:
     """A branch may have moved since. Only another --revision asks for another commit."""
     commit, hub_id = saved.job.get("revision"), source.location or source.hub_id
     is_same = hub_id == saved.model_location and source.revision in (None, saved.asked_revision)

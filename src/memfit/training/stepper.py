@@ -11,7 +11,7 @@ import torch
 from memfit.core.errors import summarise
 from memfit.core.run import Schedule, StepReport
 from memfit.core.units import ceil_div
-from memfit.data.corpus import Examples
+from memfit.data.batches import Examples
 from memfit.parallel.ranks import ALONE, Ranks
 from memfit.tasks.base.batches import Batch
 from memfit.tasks.base.task import task_of

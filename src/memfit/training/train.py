@@ -1,10 +1,9 @@
 """One `memfit train`: everything that can be refused is refused before the output folder changes."""
 
 import contextlib
-import dataclasses
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,7 @@ from memfit.core.job import Job, Recipe, reconcile
 from memfit.core.measurement import Hardware
 from memfit.core.run import Observer, RunSummary, Schedule, Score
 from memfit.core.units import ceil_div
-from memfit.data.corpus import Corpus
-from memfit.data.preparing import as_recorded, prepare
+from memfit.data.preparing import Corpus, prepare
 from memfit.models.pretrained import Fingerprint, Start, difference, fingerprint
 from memfit.models.sources import ModelSource, find_model
 from memfit.parallel.ranks import joined
@@ -42,7 +40,7 @@ from memfit.training.devices import engine_for, probe
 from memfit.training.logs import MetricsLog, read_losses
 from memfit.training.loop import Loop
 from memfit.training.optimizers import decay_groups
-from memfit.training.resume import resumed, source_as_recorded
+from memfit.training.resume import as_recorded, resumed
 from memfit.training.stepper import Stepper
 
 _NAMES_SHOWN = 4
@@ -78,7 +76,7 @@ class Run:
         with joined(self.rank_info, hardware.kind) as ranks:
             self._ranks, self._folder = ranks, OutputFolder(self.output, ranks)
             self.recipe = ranks.on_first(lambda: self.recipe)  # Each may have planned for itself.
-            settings = plain(dataclasses.replace(self.job, model="")), plain(self.schedule)
+            settings = plain(replace(self.job, model="")), plain(self.schedule)
             if any(theirs != settings for theirs in ranks.gather(settings)):
                 raise InputError("The machines were given different flags. Run the same command on each.")
             return self._train(hardware)
@@ -96,12 +94,9 @@ class Run:
             if self.job.resume and self.schedule.overwrite and not (latest and latest[1].schedule["overwrite"]):
                 raise InputError("--resume goes on with a run and --overwrite replaces it. Leave one out.")
             if latest:
-                self.data, self.job = as_recorded(self.data, self.job, latest[1])
-                if self.job.eval_generate and not self.job.eval_beams:
-                    self.job = dataclasses.replace(self.job, eval_beams=latest[1].job["eval_beams"])
-                self.source = source_as_recorded(self.source, latest[1])
+                self.source, self.job, self.data = as_recorded(self.source, self.job, self.data, latest[1])
             origin = find_origin(self.job.model, self.source, wants_weights=not self.schedule.from_scratch)
-            self.job = dataclasses.replace(self.job, revision=origin.source.commit)
+            self.job = replace(self.job, revision=origin.source.commit)
             corpus = self._prepare(origin)
             for note in corpus.notes:
                 self._note(note)
@@ -110,13 +105,12 @@ class Run:
                 record = resumed(*latest, self._fingerprinted(record, origin), self._folder.has_diverged, self._note)
             elif self.job.resume:
                 self._note(f"{self.output} has no checkpoint yet, so the run starts from the beginning.")
-            worst = dataclasses.replace(worst_job(corpus), resume=bool(latest))
+            worst = replace(worst_job(corpus), resume=bool(latest))
             smallest = min(ranks.gather(hardware), key=lambda each: each.memory_bytes - each.in_use_bytes)
             predicted = ranks.on_first(lambda: self.check_fit(origin.source, worst, smallest))
             self.recipe = strategy_of(self.recipe).settled(predicted, self._note)
-            self._holding = strategy_of(self.recipe).holding(ranks)
             stepper = self._make_stepper(origin, corpus, hardware, record, latest and latest[0])
-            record = dataclasses.replace(self._fingerprinted(record, origin), base_fingerprint=self._base_fingerprint)
+            record = replace(self._fingerprinted(record, origin), base_fingerprint=self._base_fingerprint)
             loop = Loop(stepper, corpus, self.schedule, self._folder, record, self.observer)
             with contextlib.closing(self._begin(record.step)) if ranks.is_first else contextlib.nullcontext() as log:
                 stopped_by = loop.run(log)
@@ -162,7 +156,7 @@ class Run:
             return record
         self.observer.progress("Taking the model's fingerprint", 0, None)
         found = self._ranks.on_first(lambda: fingerprint(origin.source, origin.has_weights, self.job.trust_remote_code))
-        return dataclasses.replace(record, model_fingerprint=found)
+        return replace(record, model_fingerprint=found)
 
     def _make_stepper(
         self, origin: Origin, corpus: Corpus, hardware: Hardware, record: Record, checkpoint: Path | None
@@ -176,7 +170,7 @@ class Run:
             hardware,
             checkpoint,
             lambda start: self._on_start(start, origin, record, checkpoint),
-            self._holding,
+            self._ranks,
         )
         for config in getattr(workload.model, "peft_config", {}).values():
             config.base_model_name_or_path, config.revision = self._name_of_base(origin)
@@ -211,7 +205,7 @@ class Run:
         self._ranks.on_first(self._folder.require_room_for_base)
         self._note(f"The adapters' base is not the model as published, so it is saved in {self.output / BASE_FOLDER}.")
         with self._folder.staging(BASE_FOLDER) as partial:
-            write_model(model, None, partial, self._ranks, self._holding)
+            write_model(model, None, partial, self._ranks, strategy_of(self.recipe).holding(self._ranks))
             self._ranks.wait_for_all()
         return partial
 
@@ -267,7 +261,7 @@ class Run:
             peak_memory_bytes=max(self._ranks.gather(loop.peak_memory_bytes)),
             device=hardware.torch_name,
             job=stepper.step.job,
-            recipe=dataclasses.replace(stepper.step.recipe, batch=stepper.micro_batch, grad_accum=accumulation),
+            recipe=replace(stepper.step.recipe, batch=stepper.micro_batch, grad_accum=accumulation),
             predicted=predicted,
             notes=tuple(self._notes),
             xla=stepper.engine.metrics,

@@ -8,10 +8,11 @@ import torch
 import transformers
 
 import memfit
-from memfit.core.job import Job, Recipe
+from memfit.core.job import Job
 from memfit.core.run import Schedule
-from memfit.models.pretrained import load_model
 from memfit.models.sources import find_model
+from memfit.tasks.base.resolve import resolve
+from memfit.training.assembly import load_model
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 
@@ -24,7 +25,7 @@ def saved(folder, model_class, **fields):
 
 
 def loaded(folder, **options):
-    return load_model(find_model(str(folder)), Job(str(folder), **options), Recipe())
+    return load_model(resolve(find_model(str(folder)), Job(str(folder), **options)))
 
 
 def test_more_positions_repeat_the_learned_ones_after_the_reserved_rows(tmp_path):

@@ -20,7 +20,7 @@ from torch_xla.utils.checkpoint import checkpoint
 from memfit.core.errors import MemfitError, summarise
 from memfit.core.measurement import Hardware
 from memfit.core.xla import XLA, XlaMetrics
-from memfit.data.corpus import Extent
+from memfit.data.batches import Extent
 from memfit.savers.internals import CHECKPOINT_FUNCTION
 from memfit.tasks.base.batches import Batch
 from memfit.training.checkpoints.weights import has_adapters

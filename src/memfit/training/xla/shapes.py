@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from memfit.core.patches import replacing
-from memfit.data.corpus import Extent
+from memfit.data.batches import Extent
 from memfit.tasks.base.batches import IGNORED_LABEL, Batch
 
 _SCORE_WEIGHTS = "score_weights"
