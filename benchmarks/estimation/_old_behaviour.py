@@ -19,7 +19,7 @@ from memfit.core.device import Device
 from memfit.core.forecast import Forecast
 from memfit.core.trace import Trace
 from memfit.estimation import estimator
-from memfit.estimation.verdict import judge
+from memfit.estimation.forecast import judge
 from memfit.models.config import AUTOCAST_DTYPES
 from memfit.simulator import state, storage
 from memfit.training.workload import Workload

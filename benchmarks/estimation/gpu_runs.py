@@ -9,7 +9,7 @@ from measured_runs import LIMITS, OOM_ERRORS, RUNS, Limit, Result, Run, errors, 
 import memfit
 from benchmarks.running import Lines, Options, mib, signed, table, target
 from memfit.core.device import Device
-from memfit.estimation.verdict import margin_bytes
+from memfit.estimation.forecast import margin_bytes
 
 _GROUPS: dict[str, Callable[[Run], bool]] = {
     "current libraries, one GPU": lambda run: run.is_scored,

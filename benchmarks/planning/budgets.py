@@ -13,7 +13,7 @@ from benchmarks.planning._jobs import BUDGET_SHARES, QUICK_SHAPES, SHAPES, Case,
 from benchmarks.planning._memory import through_apply, through_train
 from benchmarks.planning._timing import timed
 from benchmarks.running import Lines, Options, table, target
-from memfit.reports.plan import recipe_flags
+from memfit.reports.flags import recipe_flags
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from benchmarks.planning._timing import timed
 from benchmarks.running import Lines, Options, table, target
 from memfit import Recipe
 from memfit.core.catalogue import find_device
-from memfit.estimation.verdict import margin_bytes
-from memfit.reports.plan import recipe_flags
+from memfit.estimation.forecast import margin_bytes
+from memfit.reports.flags import recipe_flags
 
 _FAMILIES, _SHAPES, _BUDGET_SHARES = ("llama", "bert", "longformer"), {2: 256}, (0.7, 0.4)
 _TIMED_TOGETHER = 10

@@ -5,8 +5,7 @@ from typing import Any
 import memfit
 from benchmarks.running import Lines, Options, processor_seconds, table, target
 from memfit.core.units import format_bytes
-from memfit.reports.flags import spell_options
-from memfit.reports.plan import recipe_flags
+from memfit.reports.flags import recipe_flags, spell_options
 
 _MODEL = "llama-3.1-8b"
 _JOBS = (

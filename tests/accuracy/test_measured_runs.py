@@ -18,7 +18,7 @@ from measured_runs import (
 )
 
 from memfit.core.catalogue import devices, find_device
-from memfit.estimation.verdict import margin_bytes
+from memfit.estimation.forecast import margin_bytes
 
 SCORED = [run for run in RUNS.values() if run.is_scored]
 PARALLEL = [run for run in RUNS.values() if run.is_parallel and run.tier == "current"]
