@@ -38,7 +38,7 @@ def test_the_default_length_is_one_that_the_model_has_positions_for(model_folder
 
 @pytest.mark.parametrize(("backend", "impl"), [("cuda", "foreach"), ("cpu", "single")])
 def test_the_optimizer_is_the_one_that_pytorch_picks_for_the_device(model_folder, backend, impl):
-    assert resolved(model_folder(), backend=backend, optimizer="sgd").optimizer_impl == impl
+    assert resolved(model_folder(), backend=backend, optimizer="sgd").recipe.optimizer_impl == impl
 
 
 def test_a_config_may_ask_for_gradient_checkpointing(model_folder):

@@ -63,21 +63,11 @@ class Request:
 
     source: ModelSource
     job: Job
-    recipes: tuple[Recipe, ...]  # TEMP: becomes `recipe`
+    recipe: Recipe
     data: Data
     plan: Plan | None = None
     notes: tuple[str, ...] = ()
     """What was learned from the data, once the job has been sized by it."""
-
-    is_sweep = False  # TEMP
-
-    @property
-    def recipe(self) -> Recipe:  # TEMP
-        return self.recipes[0]
-
-    @property
-    def findings(self) -> tuple[str, ...]:  # TEMP
-        return self.notes
 
     @staticmethod
     def read(model: Model | Plan | None, options: dict[str, Any], find: _Find = find_model) -> "Request":
@@ -104,7 +94,7 @@ class Request:
         return ("The flags change the pipeline, so the plan's partition is not used.",) if is_new else ()
 
     def with_recipe(self, recipe: Recipe) -> "Request":
-        return replace(self, recipes=(recipe,))
+        return replace(self, recipe=recipe)
 
     def sized_by_data(self) -> "Request":
         """With the task and lengths of the worst batch that the data can make, if there is any."""
@@ -124,7 +114,7 @@ def _from_flags(name: str, options: dict[str, Any], find: _Find) -> Request:
     check_tokens(*reconcile(job, recipe))
     source = find(name, job.revision)  # Last, since it may ask the hub.
     check_config(source.fields | job.set)
-    return Request(source, replace(job, revision=source.commit or job.revision), (recipe,), data)
+    return Request(source, replace(job, revision=source.commit or job.revision), recipe, data)
 
 
 def _from_plan(plan: Plan, model: Model | None, options: dict[str, Any], find: _Find) -> Request:
@@ -149,7 +139,7 @@ def _from_plan(plan: Plan, model: Model | None, options: dict[str, Any], find: _
     recipe = _with_total(request.recipe, plan.global_batch) if keeps_total else request.recipe
     if _is_split_alike(recipe, plan.recipe):
         recipe = replace(recipe, partition=plan.recipe.partition)
-    return replace(request, recipes=(recipe,), plan=plan)
+    return replace(request, recipe=recipe, plan=plan)
 
 
 def _without_overruled(planned: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:

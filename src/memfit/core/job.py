@@ -5,7 +5,6 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from memfit.core import options as _options  # TEMP
 from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.errors import InputError
 from memfit.core.options import (
@@ -51,9 +50,6 @@ DEFAULT_LENGTHS = {"seq": 512, "target_seq": 128}
 LOOP_ONLY_OPTIMIZERS = "adafactor", "adamw-8bit"
 """They have no foreach or fused implementation."""
 _ALLOCATOR_SETTINGS = Reader(lambda text: str(AllocatorSettings.parse(str(text))), "SETTINGS")
-Task = str  # TEMP
-TOKEN_TASKS = "causal-lm", "masked-lm", "seq2seq"  # TEMP
-chosen_blocks = _options.chosen_blocks  # TEMP
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,6 @@ class Registry(Mapping[str, _Entry]):
     def __init__(self, folder: str, attribute: str, **elsewhere: str) -> None:
         found = pkgutil.iter_modules([str(_PACKAGE.joinpath(*folder.split(".")))])
         files = [file.name for file in found if not file.ispkg]
-        files = [name for name in files if name not in ("task", "batches", "metrics", "answers")]  # TEMP
         self._modules = {name.replace("_", "-"): f"{folder}.{name}" for name in files if name[0] != "_"} | elsewhere
         self._attribute = attribute
 

@@ -14,7 +14,6 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from memfit.core.errors import InputError, suggest, summarise
 from memfit.core.job import Job, Precision
 from memfit.core.limits import check_config
-from memfit.models import positions  # TEMP
 from memfit.models.positions import has_global_attention
 from memfit.models.sources import ModelSource
 
@@ -142,12 +141,3 @@ def loading_precision(job: Job) -> Precision:
     if job.no_upcast and job.precision == "fp32":
         raise InputError("--no-upcast keeps weights in 16 bits, and the precision is fp32. Add --precision bf16.")
     return "fp16" if job.precision.endswith("fp16") else "bf16"
-
-
-def longest_seq(job: Job, config: Any, model: Any) -> int | None:  # TEMP
-    if job.task != "seq2seq" and job.target_seq:
-        return positions.longest_target(job, model)
-    return positions.longest_seq(job, model)
-
-
-count_global_tokens = positions.count_global_tokens  # TEMP

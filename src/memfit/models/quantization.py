@@ -17,7 +17,7 @@ from memfit.core.job import Job
 from memfit.core.patches import is_at_least
 from memfit.core.units import GIB
 from memfit.models.config import compute_dtype, loading_precision
-from memfit.models.lora import add_adapters, temp_lora, trained_head
+from memfit.models.lora import add_adapters, trained_head
 from memfit.simulator.device import unrecorded
 from memfit.simulator.state import DEVICE_TYPE, current
 
@@ -37,8 +37,7 @@ def _is_fused_experts(name: str, weight: torch.Tensor) -> bool:
     return weight.dim() == 3 and "expert" in name
 
 
-def quantization_assumptions(model: torch.nn.Module, job: Job, checkpointing: bool, lora: Any = None) -> Iterator[str]:
-    lora = lora or temp_lora(model, job)[0]  # TEMP
+def quantization_assumptions(model: torch.nn.Module, job: Job, checkpointing: bool, lora: Any) -> Iterator[str]:
     yield (
         f"from_pretrained loads a {loading_precision(job)} checkpoint straight onto the device and quantizes it there, "
         f"without double quantization. The 4-bit layers compute in {job.precision.removeprefix('amp-')}."
@@ -55,13 +54,6 @@ def quantization_assumptions(model: torch.nn.Module, job: Job, checkpointing: bo
             "transformers does not quantize fused experts, so they stay in "
             f"{loading_precision(job) if job.no_upcast else 'fp32'}. Loading stacks each from one tensor per expert."
         )
-
-
-def load_quantized(
-    base_model: Any, job: Job, card: Device, device: torch.device, move: Move
-) -> tuple[Any, Job]:  # TEMP
-    lora, job = temp_lora(base_model, job)
-    return load_in_4bit(base_model, job, lora, card, device, move), job
 
 
 def load_in_4bit(base_model: Any, job: Job, lora: Any, card: Device, device: torch.device, move: Move) -> Any:

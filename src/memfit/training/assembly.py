@@ -18,8 +18,7 @@ from memfit.core.job import Job, Padding, Recipe
 from memfit.core.measurement import Hardware
 from memfit.core.options import flag_name
 from memfit.core.run import Schedule
-from memfit.data.corpus import Corpus
-from memfit.data.preparing import prepare
+from memfit.data.preparing import Corpus, prepare
 from memfit.models.pretrained import Start, load_weights
 from memfit.models.sources import ModelSource, find_model
 from memfit.parallel.ranks import ALONE, Ranks

@@ -14,7 +14,9 @@ import torch
 from memfit.core.errors import InputError
 from memfit.core.job import Recipe
 from memfit.core.units import ceil_div
-from memfit.data.corpus import Corpus, Examples, Progress
+from memfit.data.batches import Examples
+from memfit.data.preparing import Corpus
+from memfit.data.records import Progress
 from memfit.parallel.ranks import ALONE, Ranks
 from memfit.parallel.strategy import Wrapper
 from memfit.tasks.base.batches import Batch, to_device
@@ -41,7 +43,6 @@ def evaluate(
     examples, job, wrapper = corpus.evaluation, corpus.job, wrapper or Wrapper()
     if examples is None:
         raise InputError("There is no data to evaluate on. Give --eval-data or --eval-share.")
-    examples = _Temp(examples)  # TEMP
     task, engine, size = task_of(job), engine_for(device), min(job.eval_batch or recipe.batch, len(examples))
     forward = functools.partial(task.forward, model)
 
@@ -102,28 +103,6 @@ def _shares(examples: Examples, count: int) -> list[range]:
         while not examples.reference(ends[rank] - 1).get("is_last", True):
             ends[rank] += 1
     return [range(start, end) for start, end in itertools.pairwise(ends)]
-
-
-class _Temp:  # TEMP
-    def __init__(self, examples: Any) -> None:
-        self._examples, self.is_bytes = examples, getattr(examples, "is_bytes", False)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._examples, name)
-
-    def __len__(self) -> int:
-        return len(self._examples)
-
-    def reference(self, index: int) -> Any:
-        import json
-
-        if hasattr(self._examples, "reference"):
-            return self._examples.reference(index)
-        store = getattr(self._examples, "store", ())
-        if "reference" in store:
-            return {"text": store.text("reference", index)}
-        window = json.loads(store.text("scoring", index)) if "scoring" in store else {}
-        return window | ({"offsets": store.get("offsets", index).reshape(-1, 2)} if "offsets" in store else {})
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import torch
 from transformers.initialization import no_init_weights
 
 from memfit.core.errors import InputError
-from memfit.core.job import Attention, Job, OptimizerImpl, Recipe, default_optimizer_impl, reconcile
+from memfit.core.job import Attention, Job, Recipe, default_optimizer_impl, reconcile
 from memfit.core.limits import check_tokens
 from memfit.core.options import flag_name
 from memfit.models.build import instantiate, uses_sdpa
@@ -34,7 +34,6 @@ class ResolvedJob:
     lengths: dict[str, Any]
     """Each of the task's lengths, as keywords of Job."""
     attention: Attention
-    optimizer_impl: OptimizerImpl
     lora: Any
     """peft's config, in a job with adapters."""
     outline: Any
@@ -67,7 +66,7 @@ def resolve(source: ModelSource, asked: Job, recipe: Recipe | None = None, backe
     checkpointing = recipe.checkpointing or config_asks
     recipe = replace(recipe, attention=attention, optimizer_impl=optimizer_impl, checkpointing=checkpointing)
     lora = lora_config(job, outline, task.has_new_head, task.peft_task_type) if job.lora else None
-    return ResolvedJob(source, asked, job, recipe, task, lengths, attention, optimizer_impl, lora, outline, build_model)
+    return ResolvedJob(source, asked, job, recipe, task, lengths, attention, lora, outline, build_model)
 
 
 def _on_meta(build_model: Callable[[], Any]) -> Any:
