@@ -165,6 +165,7 @@ def test_releases_compare_as_numbers(library):
     assert [is_at_least("library", 2, minor) for minor in (9, 10, 11)] == [True, True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "imported", "target"),
     [
@@ -183,6 +184,7 @@ def test_a_script_cannot_swallow_a_moved_target(tmp_path, files, imported, targe
     assert "It went on." not in run.output
 
 
+@pytest.mark.slow
 def test_a_users_own_module_may_have_a_librarys_name(tmp_path):
     for name in ("kernels", "lightning"):
         (tmp_path / f"{name}.py").write_text("")

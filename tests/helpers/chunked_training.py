@@ -1,6 +1,6 @@
 """Train a plain model and one with the chunked loss in real trainers, and save what each found.
 
-python tests/chunked_training.py FOLDER
+python tests/helpers/chunked_training.py FOLDER
 
 It has a process of its own, since Accelerate would take a registered simulated device for a real one.
 """

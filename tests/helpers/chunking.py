@@ -6,9 +6,9 @@ import torch
 from small_configs import small_config
 
 from memfit import Job, Recipe
-from memfit.models.build import build_model
 from memfit.models.sources import ModelSource
 from memfit.savers import chunked_loss
+from memfit.tasks.base.resolve import resolve
 
 WORDS, ROWS, SEQ = 509, 3, 21
 
@@ -16,10 +16,9 @@ WORDS, ROWS, SEQ = 509, 3, 21
 def small_model(model_type="llama", task="causal-lm", **fields):
     """Its biases are random, as initialisation would leave them at zero, where a lost one does not show."""
     torch.manual_seed(0)
-    # Phi in transformers 5.0 needs a padding id that its config lacks.
-    config = {"pad_token_id": None} | small_config(model_type) | {"vocab_size": WORDS} | fields
+    config = small_config(model_type) | {"vocab_size": WORDS} | fields
     job = Job(model_type, task=task, seq=SEQ, target_seq=SEQ if task == "seq2seq" else None)
-    model = build_model(ModelSource(config), job, Recipe())[0]
+    model = resolve(ModelSource(config), job, Recipe()).build_model()
     for name, tensor in model.state_dict().items():
         if name.endswith("bias") and tensor.is_floating_point():
             tensor.normal_(std=0.3)

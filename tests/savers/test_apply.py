@@ -10,6 +10,7 @@ import pytest
 import torch
 from accelerate.utils import extract_model_from_parallel
 from savers_equivalence import TOLERANCE, small_model, train, worst_difference
+from slow_cases import slow
 
 import memfit
 from memfit.savers import checkpointing
@@ -55,7 +56,7 @@ def test_every_pair(cpu_as_device, led, pair):
 
 
 @pytest.mark.parametrize("adapters", ADAPTERS)
-@pytest.mark.parametrize("model_type", ["led", "longformer", "llama", "gpt2", "bert", "t5"])
+@pytest.mark.parametrize("model_type", ["llama", *slow("led", "longformer", "gpt2", "bert", "t5")])
 def test_all_together(cpu_as_device, model_type, adapters):
     is_windowed = model_type in ("led", "longformer")
     model, batch = small_model(model_type, **ADAPTERS[adapters], **{"global_tokens": 3} if is_windowed else {})

@@ -5,6 +5,7 @@ import pytest
 import torch
 from peak_memory import peak_bytes
 from savers_equivalence import TOLERANCE, small_model, train, worst_difference
+from slow_cases import slow
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -14,7 +15,7 @@ from memfit.models.parts import find_blocks
 from memfit.savers import checkpointing
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "bert", "t5", "longformer", "mixtral"])
+@pytest.mark.parametrize("model_type", ["gpt2", "t5", *slow("llama", "bert", "longformer", "mixtral")])
 @pytest.mark.parametrize("savers", [{"checkpoint_blocks": "1"}, {"checkpoint_mode": "selective"}], ids=str)
 def test_results_stay_with_dropout_on(model_type, savers):
     model, batch = small_model(model_type, dropout=True)

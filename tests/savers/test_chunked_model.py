@@ -1,6 +1,7 @@
 """Applying and removing the chunked loss, what it refuses, and what a model with it can still do."""
 
 import copy
+import functools
 import io
 
 import peft
@@ -100,6 +101,7 @@ def test_a_custom_loss_that_is_a_cross_entropy_is_chunked():
     assert_same(with_loss(lambda logits, labels: 2 * F.cross_entropy(logits / 0.7, labels, label_smoothing=0.1)))
 
 
+@pytest.mark.slow
 def test_compiling_is_refused_for_the_whole_model_and_works_for_its_backbone():
     plain = small_model(num_hidden_layers=1)
     saved = with_saver(plain)
@@ -171,6 +173,12 @@ def test_the_vocabulary_may_grow_and_adapters_merge_afterwards():
         return peft.get_peft_model(model, config).merge_and_unload().requires_grad_()
 
     assert error(results(changed(with_saver(small_model()))), results(changed(small_model()))) < 1e-4
+
+
+def test_a_method_that_was_patched_after_import_still_defers(monkeypatch):
+    """As the CUDA shim patches `Tensor.to` and `Tensor.float`."""
+    monkeypatch.setattr(torch.Tensor, "half", functools.wraps(torch.Tensor.half)(lambda x: torch._C.TensorBase.half(x)))
+    assert is_deferred(with_saver(small_model())(**batch()).logits.half())
 
 
 def test_a_model_without_weights_can_be_checked():

@@ -9,6 +9,8 @@ import pytest
 import torch
 from chunking import error
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):

@@ -5,6 +5,8 @@ import json
 
 import pytest
 import torch
+from measuring import cpu_peak_bytes
+from slow_cases import slow
 from small_configs import small_case
 
 import memfit
@@ -12,7 +14,6 @@ from memfit.cli.main import main
 from memfit.core.catalogue import find_device
 from memfit.core.units import GIB
 from memfit.estimation.estimator import forecast_job, simulating
-from memfit.measurement.steps import cpu_peak_bytes
 from memfit.savers.internals import tree_map_only
 
 pytestmark = pytest.mark.simulates
@@ -39,20 +40,22 @@ def check(model_type, savers, **job):
     return measured_bytes
 
 
-@pytest.mark.parametrize("model_type", ["llama", "bert"])
+@pytest.mark.parametrize("model_type", ["llama", *slow("bert")])
 @pytest.mark.parametrize("saver", EACH)
 def test_each_saver_is_within_a_percent_of_the_cpu(model_type, saver):
     check(model_type, EACH[saver])
 
 
 @pytest.mark.parametrize("savers", [{"attention": "windowed"}, {"attention": "dense"}, ALL | {"attention": "windowed"}])
-@pytest.mark.parametrize("model_type", ["longformer", "led"])
+@pytest.mark.parametrize("model_type", ["longformer", *slow("led")])
 def test_windowed_attention_is_within_a_percent_of_the_cpu(model_type, savers):
     check(model_type, savers, **LED if model_type == "led" else {"global_tokens": 3})
 
 
 @pytest.mark.parametrize(
-    "job", [{}, {"precision": "amp-bf16"}, {"lora": 4, "precision": "bf16"}, {"lora": 4, "quantize": "nf4"}], ids=str
+    "job",
+    [{}, *slow({"precision": "amp-bf16"}, {"lora": 4, "precision": "bf16"}, {"lora": 4, "quantize": "nf4"})],
+    ids=str,
 )
 def test_all_together_are_within_a_percent_of_the_cpu(job):
     check("llama", ALL, **job)
@@ -62,7 +65,7 @@ def test_where_gradients_make_the_peak_a_step_in_backward_is_predicted_too():
     assert check("llama", EACH["step-in-backward"], seq=4) < 0.9 * check("llama", {}, seq=4)
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "adamw-8bit"])
+@pytest.mark.parametrize("optimizer", ["adamw", *slow("adamw-8bit")])
 def test_offload_moves_memory_from_the_card_to_the_host(optimizer):
     job = {"batch": 3, "seq": 1024, "optimizer": optimizer, "checkpointing": True, "set": {"n_layer": 4}}
     plain = memfit.estimate("gpt2", "t4", **job)
@@ -84,6 +87,7 @@ def test_too_little_host_memory_for_offload_does_not_fit():
     assert not memfit.estimate("gpt2", "t4", offload="optimizer", **job).fits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seq", [6144, 16384])
 def test_led_large_fits_a_p100(seq):
     job = {"batch": 2, "seq": seq, "target_seq": 1024, "precision": "amp-fp16", "global_tokens": 1}
@@ -106,6 +110,7 @@ def test_what_changes_the_result_is_kept_in_the_job():
     assert (dilated.job.dilation, dilated.recipe.attention) == ((1, 2), "windowed")
 
 
+@pytest.mark.slow
 def test_tiling_drops_the_adapters_copies_and_keeps_no_16_bit_weights(model_folder):
     options = {"seq": 1024, "batch": 4, "precision": "bf16", "lora": 8, "lora_targets": "all-linear", "tiling": True}
     forecast = memfit.estimate(model_folder(), "a10", quantize="nf4", no_upcast=True, **options)

@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 from savers_equivalence import TOLERANCE, small_model, train, worst_difference
+from slow_cases import slow
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -67,7 +68,7 @@ def test_attention_equals_pytorchs_given_the_same_mask(call, monkeypatch):
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "bert", "t5", "bart", "longformer"])
+@pytest.mark.parametrize("model_type", ["gpt2", "bart", *slow("bert", "t5", "longformer")])
 @pytest.mark.parametrize("savers", [{"checkpoint_blocks": "1"}, {"checkpoint_mode": "selective"}], ids=str)
 def test_checkpointing_draws_the_same_masks_again(model_type, savers):
     model, batch = small_model(model_type, dropout=True)

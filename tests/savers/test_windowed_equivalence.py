@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from slow_cases import slow
 from windowed_models import batch, led, longformer
 
 from memfit.savers import checkpointing, sliding_window, windowed_attention
@@ -28,8 +29,7 @@ def saved(model, **options):
 
 
 def step(model, inputs):
-    """The outputs, each gradient and each weight's update."""
-    model = copy.deepcopy(model)
+    """The outputs, each gradient and each weight's update. It uses the model up."""
     output = model(**inputs)
     output.loss.backward()
     results = {name: value.detach() for name, value in output.items() if name == "loss" or name.endswith("logits")}
@@ -182,7 +182,7 @@ def test_checkpointing_replays_the_same_dropout(build, mode):
 
 @both_models
 @pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "weights"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, *slow(torch.float16)])
 def test_half_precision_is_as_close_to_fp32_as_the_plain_models(build, dtype, autocast):
     def gradients(model, dtype):
         model = copy.deepcopy(model).to(torch.float32 if autocast else dtype)

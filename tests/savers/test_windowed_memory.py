@@ -6,22 +6,21 @@ from itertools import accumulate
 
 import pytest
 import torch
+from measuring import cpu_peak_bytes
 from peak_memory import peak_bytes
 from simulating import SIM, on, real_changes, simulated_changes
+from slow_cases import slow
 from small_configs import small_case
-from transformers.models.led import modeling_led
 from windowed_models import batch, led, longformer
 
 from memfit.core.catalogue import find_device
 from memfit.estimation.estimator import forecast_job
-from memfit.measurement.steps import cpu_peak_bytes
 from memfit.savers import windowed_attention
 from memfit.savers.internals import TorchDispatchMode
 
 pytestmark = pytest.mark.simulates
 
 DROPOUT = {"attention_probs_dropout_prob": 0.1, "attention_dropout": 0.1}
-NO_TRIANGLE = hasattr(modeling_led, "create_causal_mask")  # transformers 5.0's decoder always builds one.
 both_models = pytest.mark.parametrize("build", [longformer, led])
 
 
@@ -34,8 +33,8 @@ def train(model, inputs):
 @pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize("fields", [{}, DROPOUT], ids=["no dropout", "dropout"])
 def test_nothing_is_length_by_length(build, dense, fields):
-    model, length = build(**fields), 2048
-    inputs = batch(model, length, target_length=length if NO_TRIANGLE else 64)
+    model, length = build(attention_window=32, num_hidden_layers=1, decoder_layers=1, **fields), 2048
+    inputs = {name: rows[2:] for name, rows in batch(model, length, target_length=length).items()}
     windowed_attention.apply(model, dense=dense)
     with real_changes() as changes:
         train(model, inputs)
@@ -87,16 +86,17 @@ def simulated(card, build, length, dtype, **options):
 
 
 @both_models
-@pytest.mark.parametrize("options", [{}, {"dilation": (1, 2)}, {"dense": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, *slow({"dilation": (1, 2)}, {"dense": True})], ids=str)
 @pytest.mark.parametrize(("card", "dtype"), [("p100", torch.float16), ("a100-80gb", torch.bfloat16)])
 def test_a_card_runs_fused_kernels_in_as_many_ops_at_any_length(card, dtype, build, options):
     short_ops, short, _ = simulated(card, build, 512, dtype, **options)
     long_ops, long, kernels = simulated(card, build, 2048, dtype, **options)
-    assert kernels == ({"efficient", "flash"} if build is led and card != "p100" and NO_TRIANGLE else {"efficient"})
+    assert kernels == ({"efficient", "flash"} if build is led and card != "p100" else {"efficient"})
     assert long_ops == short_ops
     assert max(accumulate(long)) < 4 * max(accumulate(short))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["longformer", "led"])
 @pytest.mark.parametrize(
     ("attention", "options"),

@@ -154,7 +154,7 @@ QUESTIONS = """
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("face")
+    return tmp_path_factory.mktemp("shim")
 
 
 @pytest.fixture(scope="module")

@@ -69,6 +69,7 @@ def test_an_unknown_mask_keeps_everything_and_ends_nothing(tmp_path):
     assert "guessed-size" not in findings(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "lines",
     [

@@ -68,9 +68,8 @@ class _ChunkedForward:
             return inner(*args, **kwargs)
         if torch.compiler.is_compiling():
             torch.compiler.disable(_refuse_compiling)(model)
-        return _Interception(model, self.head, ModelCall(self.chunk_tokens, is_strict=has_labels)).run(
-            lambda: inner(*args, **kwargs)
-        )
+        interception = _Interception(model, self.head, ModelCall(self.chunk_tokens, is_strict=has_labels))
+        return interception.run(lambda: inner(*args, **kwargs))
 
 
 def _refuse_compiling(model: Any) -> None:
@@ -103,7 +102,7 @@ class _Interception(TorchFunctionMode):
         self._thread = threading.get_ident()  # DataParallel's replicas share their hooks.
         self._grad_enabled = torch.is_grad_enabled()
         self._is_inside = False
-        self.head_ran = False
+        self._head_ran = False
 
     def run(self, forward: Callable[[], Any]) -> Any:
         # Hooks last for one call, so that they are on whichever module has the name now, such as an adapter's.
@@ -114,7 +113,7 @@ class _Interception(TorchFunctionMode):
         finally:
             self._stop()
             self._call.refuse, self._call.is_running = None, False
-        if self._call.is_strict and self.head_ran and not self._call.losses:
+        if self._call.is_strict and self._head_ran and not self._call.losses:
             raise _Refusal(self._model, f"its forward computes no cross-entropy from the logits of {self._head}")
         return output
 
@@ -139,7 +138,7 @@ class _Interception(TorchFunctionMode):
         if threading.get_ident() != self._thread:
             return
         self._stop()
-        self.head_ran = True
+        self._head_ran = True
         if not self._call.is_strict:
             return
         outputs = output if isinstance(output, (tuple, list)) else [output]
@@ -197,9 +196,7 @@ def _prove(model: Any) -> str:
     parameters = {name for owner in type(model).__mro__ for name in _parameter_names(owner)}
     heads = _head_candidates(model)
     if not heads:
-        raise _Refusal(
-            model, "it has no head that scores a vocabulary; the task must predict tokens, as causal-lm does"
-        )
+        raise _Refusal(model, "it has no head that scores a vocabulary; the task must predict tokens, like causal-lm")
     if "labels" not in parameters:
         raise _Refusal(model, "its forward takes no labels")
     refusals, failure = [], None

@@ -159,7 +159,8 @@ def _search(module: torch.nn.Module, tile_tokens: int | None, unproved: list[str
         if work.matmuls > 1 or (work.statistics and not work.matmuls and len(inputs) == 1):
             yield module, _TiledModule(tile_tokens, inputs, not work.matmuls, _Proof(fingerprint(module)))
             return
-    if (inline := find_inline(type(module))) and not has_foreign_forward(module) and _is_proved(module, inline):
+    layer_class: Any = type(module)
+    if (inline := find_inline(layer_class)) and not has_foreign_forward(module) and _is_proved(module, inline):
         yield module, _TiledLines(tile_tokens, inline, _Proof(fingerprint(inline.steps(module))))
         children = [child for child in children if child not in inline.steps(module)]
     for child in children:

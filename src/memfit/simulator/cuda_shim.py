@@ -78,9 +78,8 @@ class Generator(torch.Generator, metaclass=_GeneratorType):
 
 def _replace_cuda(simulation: Simulation, card: LiveCard, cards: int) -> None:
     answers = _device_answers(simulation, cards) | _memory_answers(simulation, card) | streams.FUNCTIONS
-    replace(
-        torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams, StreamContext=streams.stream, **answers
-    )
+    answers["StreamContext"] = streams.stream
+    replace(torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams, **answers)
     replace(torch.accelerator, torch.accelerator.memory, **_accelerator_answers(answers))
     # Autocast asks this of a backend written in Python. The real module has no such name.
     add(torch.cuda, get_amp_supported_dtype=answering([torch.float16, torch.bfloat16]))

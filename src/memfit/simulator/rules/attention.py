@@ -136,7 +136,7 @@ def _why_not_fused(problem: _Problem) -> str | None:
     return None
 
 
-def _why_not_cpu_flash(problem: _Problem, _: Device) -> str | None:
+def _why_not_cpu_flash(problem: _Problem, device: Device) -> str | None:
     if problem.dropout:
         return "has no dropout on the CPU"
     if len(set(problem.head_dims)) > 1:

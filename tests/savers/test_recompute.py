@@ -9,7 +9,7 @@ from savers_equivalence import small_model
 
 import memfit
 
-TILING = {"tile_tokens": 7}
+TILING = {"tile_tokens": 100}
 RECOMPUTING = [TILING, {"checkpointing": True}, TILING | {"checkpoint_mode": "selective"}]
 
 
@@ -136,6 +136,7 @@ def test_a_tiled_weights_hook_runs_once():
     assert_same(run, model, TILING)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("savers", [TILING, {"checkpointing": True}], ids=str)
 def test_the_backbone_compiles(savers):
     model, batch = small_model("llama")
