@@ -7,16 +7,19 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize(
-    "words", [["--help"], ["devices"], ["models"], ["estimate", "--help"], ["measure", "--help"], ["plan", "--help"]]
-)
-def test_listing_and_help_never_import_torch(words):
-    result = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "memfit", *words], capture_output=True, text=True
-    )
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert result.returncode == 0 and result.stdout
-    assert "memfit.cli.main" in imported and not imported & {"torch", "transformers"}
+def test_listings_help_and_completion_never_import_torch():
+    lines = ["--help", "devices", "models", "estimate --help", "measure --help", "plan --help", "completion bash"]
+    program = f"""if True:
+        import sys, memfit.cli.main as cli
+        assert [cli.main(line.split()) for line in {lines}] == [0] * {len(lines)}
+        assert not {{"torch", "transformers"}} & sys.modules.keys()"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 0 and "a100-80gb" in result.stdout.partition("shtab")[2], result.stderr
+
+
+def test_json_alone_builds_no_report(run, model_folder, monkeypatch):
+    monkeypatch.setattr("memfit.cli.output.report_of", None)
+    assert run("estimate", model_folder(), "--device", "t4", "--json")[0] == 0
 
 
 def test_the_report_opens_with_the_verdict_and_has_every_part(run, model_folder):
@@ -42,7 +45,7 @@ def test_a_narrow_terminal_cuts_no_figure(run, model_folder, monkeypatch):
 
 def test_nothing_fitting_exits_with_1_and_says_where(run, model_folder):
     status, out, _ = run("estimate", model_folder(), "--memory", "1GiB", "--batch", "4096")
-    assert status == 1 and out.startswith("Does not fit") and "It runs out in forward of step 1" in out
+    assert status == 1 and out.startswith("Does not fit") and "(OOM) in the forward pass of step 1" in out
 
 
 def test_json_is_one_object_with_the_fixed_keys(run, model_folder):
@@ -94,7 +97,7 @@ def test_bad_input_exits_with_2_and_no_traceback(run, words, message):
 
 
 def test_debug_shows_the_workers_traceback(run):
-    assert "lengths.py" in run("estimate", "gpt2", "--device", "t4", "--seq", "2k", "--debug")[2]
+    assert "positions.py" in run("estimate", "gpt2", "--device", "t4", "--seq", "2k", "--debug")[2]
 
 
 def test_a_users_text_stays_text(run, model_folder, tmp_path):

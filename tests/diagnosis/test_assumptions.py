@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from memfit.api.explain import Fixing
 from memfit.diagnosis.incident import Incident
 from memfit.diagnosis.messages import Figures, Wording
+from memfit.diagnosis.reproducing.fixing import Reproducer
 
 
 @pytest.mark.parametrize(
@@ -14,8 +14,8 @@ from memfit.diagnosis.messages import Figures, Wording
     [({}, {}, 8), ({}, {"eval_batch": 32}, 32), ({"eval_batch": 4}, {"eval_batch": 32}, 4)],
 )
 def test_an_evaluation_batch_is_assumed_only_if_nothing_states_it(flags, logged, eval_batch):
-    fixing = Fixing(request=None, flags=flags, device=None, quiet=True)
     search = SimpleNamespace(known={"seq": 512} | flags, facts=SimpleNamespace(job=SimpleNamespace(seq=512)))
     incident = Incident(Wording("cuda"), Figures(), phase="eval", settings=logged)
-    assert fixing._failed_run(search, [], {}, incident)["eval_batch"] == eval_batch
-    assert any("--eval-batch" in each for each in fixing._assumptions) == (not logged)
+    reproducer = Reproducer(incident, source=None, job=None, flags=flags, device=None)
+    assert reproducer.failed_run(search, [], {})["eval_batch"] == eval_batch
+    assert any("--eval-batch" in each for each in reproducer.assumptions) == (not logged)

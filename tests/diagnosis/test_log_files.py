@@ -5,6 +5,7 @@ import gzip
 import html
 import io
 import json
+import lzma
 import subprocess
 import sys
 import textwrap
@@ -21,7 +22,7 @@ from rich.traceback import Frame, Stack, Trace, Traceback
 import memfit
 from memfit.core.units import GIB, MIB
 from memfit.diagnosis.incident import read_log
-from memfit.diagnosis.opening import PIECE_SIZE
+from memfit.diagnosis.logs import PIECE_SIZE
 
 MESSAGE = message(requested=4 * GIB, allocated=21 * GIB, free=2 * GIB)
 LOG = traceback("transformers/loss/loss_utils.py fixed_cross_entropy loss = F.cross_entropy(source, target)") + MESSAGE
@@ -104,6 +105,9 @@ ENCODED = {
     "gzip": gzip.compress(LOG.encode("utf-16")),
     "gzip, cut off": gzip.compress((LOG + "\n" + "".join(map(str, range(9000)))).encode())[:-500],
     "bzip2": bz2.compress(LOG.encode()),
+    "xz": lzma.compress(LOG.encode()),
+    "a stray byte": b"step 1\n" * 20_000 + b"\xff\xc3\n" + LOG.encode(),
+    "a notebook in utf-16": WRAPPERS["notebook"].encode("utf-16"),
 }
 
 
@@ -125,6 +129,28 @@ def test_wrappers(name):
 def test_encodings(name, tmp_path):
     (tmp_path / "log").write_bytes(ENCODED[name])
     assert essentials(memfit.explain(tmp_path / "log")) == EXPECTED
+
+
+def test_a_log_in_another_encoding_is_never_misread_in_silence(run, tmp_path):
+    (log := tmp_path / "log").write_text(WRAPPERS["rich, narrow"], "utf-16")
+    assert "--encoding utf-16" in "".join(run("explain", log, "--json")[1:])
+    diagnosis = memfit.explain(log, encoding="utf-16")
+    assert (essentials(diagnosis), diagnosis.notes) == (EXPECTED, ())
+
+
+@pytest.mark.parametrize(
+    ("written", "flags", "words"),
+    [
+        ("cp500", [], "is not utf-8 text"),
+        ("utf-8", ["--encoding", "utf-16"], "is not utf-16 text"),
+        ("utf-8", ["--encoding", "utf-99"], "not a text encoding"),
+        ("utf-8", ["--encoding", "hex"], "not a text encoding"),
+    ],
+)
+def test_a_log_that_cannot_be_decoded_names_the_flag(run, tmp_path, written, flags, words):
+    (tmp_path / "log").write_text(LOG, written)
+    status, _, err = run("explain", tmp_path / "log", *flags)
+    assert status == 2 and words in err and "--encoding" in err
 
 
 @seeded
@@ -186,7 +212,7 @@ def test_a_logs_codes_and_markup_stay_text(run, tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [(b"", "no memory error"), (b"PK\x03\x04", "zip archive"), (None, "no file"), (b"\x1f\x8b", "no memory")],
+    [(b"", "no memory error"), (b"PK\x03\x04", "zip archive"), (None, "no file"), (b"\x1f\x8b\x08", "no memory")],
 )
 def test_bad_files_exit_2(run, tmp_path, content, words):
     if content is not None:

@@ -5,13 +5,12 @@ import re
 
 import pytest
 import torch
-from explain_lengths import complaint
-from memory_errors import message, traceback
+from memory_errors import message, predicted_message, traceback
 
 import memfit
 from memfit.core.units import GIB, MIB
 from memfit.diagnosis.messages import Figures
-from memfit.diagnosis.reproducing.setups import as_found, infer_card
+from memfit.diagnosis.reproducing.setups import as_found, infer_gpu
 from memfit.measurement.steps import measure_trial
 from memfit.training.step import TrainingStep
 
@@ -27,9 +26,10 @@ def model(model_folder):
 def failure(model, **options):
     forecast = memfit.estimate(model, "t4", **{"batch": 4, "precision": "amp-fp16"} | options)
     assert forecast.out_of_memory
-    return complaint(forecast)
+    return predicted_message(forecast)
 
 
+@pytest.mark.slow
 def test_the_length_and_precision_are_found_and_the_fixes_fit(model, run, tmp_path):
     (tmp_path / "log").write_text(BANNER + failure(model, seq=1536, grad_accum=2))
     status, out, _ = run("explain", tmp_path / "log", "--model", model, "--json", "-o", tmp_path / "plan.json")
@@ -70,7 +70,7 @@ def test_a_failure_in_loading_tells_the_weights_precision_and_no_length(model):
     text = traceback("torch/nn/modules/module.py convert t.to(") + failure(model, precision="fp32", set=huge)
     reproduction = memfit.explain(text, model, set=huge, batch=4, fixes=False).reproduction
     assert [(match.seq, match.options) for match in reproduction.matches] == [(None, {"precision": "fp32"})]
-    assert "does not depend on the length" in reproduction.warnings[0]
+    assert "does not depend on the sequence length" in reproduction.warnings[0]
 
 
 def test_no_fix_is_given_for_a_job_that_fits_in_simulation(model):
@@ -103,9 +103,9 @@ def test_flags_of_the_job_need_a_model():
 
 def test_fixes_get_no_more_room_than_the_log_shows():
     figures = Figures(capacity=int(15.9 * GIB), reserved=10 * GIB, free=GIB)
-    card = infer_card(figures, "cuda")[0]
+    card = infer_gpu(figures, "cuda")[0]
     assert (card.name, as_found(card, figures, 100 * MIB).usable_bytes) == ("p100", 11 * GIB - 100 * MIB)
-    assert infer_card(Figures(capacity=6 * GIB), "cuda")[0].memory_bytes == 6 * GIB
+    assert infer_gpu(Figures(capacity=6 * GIB), "cuda")[0].memory_bytes == 6 * GIB
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ def crowded(monkeypatch):
 def test_train_explains_its_own_failure(crowded, model_folder, tmp_path):
     (tmp_path / "notes.txt").write_text("A line of text to learn from.\n" * 50)
     options = {"tokenizer": "bytes", "from_scratch": True, "seq": 16, "batch": 1, "steps": 1, "quiet": True}
-    with pytest.raises(memfit.MemfitError, match=r"(?s)ran out at step 1.*other processes.*nvidia-smi"):
+    with pytest.raises(memfit.MemfitError, match=r"(?s)OOM at step 1.*other processes.*nvidia-smi"):
         memfit.train(model_folder(), tmp_path / "notes.txt", tmp_path / "out", device="cpu", **options)
 
 

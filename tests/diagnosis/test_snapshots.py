@@ -7,16 +7,17 @@ import pickle
 
 import pytest
 import snapshots
-from explain_references import summed_peaks
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from memory_errors import DATA, Recorder, needs_shared_data
+from memory_errors import THIRD_PARTY_FILES, Recorder, needs_third_party_files
+from snapshots import summed_peaks
 
 import memfit
 from memfit.core.units import MIB
-from memfit.diagnosis import snapshots as plain_pickle
+from memfit.diagnosis import pickles
+from memfit.diagnosis.pickles import load_plain
 from memfit.diagnosis.snapshot_causes import diagnose_snapshot
-from memfit.diagnosis.snapshots import load_plain, read_recordings
+from memfit.diagnosis.snapshots import read_recordings
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 plain_data = st.recursive(
@@ -155,7 +156,7 @@ def test_a_strangers_pickle_is_refused(name, run, tmp_path, monkeypatch):
 
 
 def test_the_size_is_limited_after_unpacking(tmp_path, monkeypatch):
-    monkeypatch.setattr(plain_pickle, "MAX_BYTES", MIB)
+    monkeypatch.setattr(pickles, "_MAX_BYTES", MIB)
     (tmp_path / "it").write_bytes(gzip.compress(pickle.dumps("a" * 2 * MIB)))
     with pytest.raises(memfit.InputError, match="past the limit"):
         memfit.explain(tmp_path / "it")
@@ -183,9 +184,9 @@ def test_a_damaged_snapshot_is_explained_or_refused(changes):
         assert sum(summary.bytes_by_kind.values()) == summary.peak_allocated_bytes
 
 
-@needs_shared_data
+@needs_third_party_files
 def test_real_peaks_equal_an_independent_sum():
-    for row in json.loads((DATA / "snapshots" / "index.json").read_text()):
-        snapshot = snapshots.load(DATA / "snapshots" / row["file"])
+    for row in json.loads((THIRD_PARTY_FILES / "snapshots" / "index.json").read_text()):
+        snapshot = snapshots.load(THIRD_PARTY_FILES / "snapshots" / row["file"])
         own = next(each for each in read_recordings(snapshot, "it") if each.device_index == row["device"])
         assert (max(own.levels()), own.peak_reserved_bytes) == summed_peaks(snapshot, row["device"]), row["file"]

@@ -5,7 +5,7 @@ from memory_errors import message, traceback
 
 import memfit
 from memfit.core.units import GIB
-from memfit.diagnosis.opening import PIECE_SIZE
+from memfit.diagnosis.logs import PIECE_SIZE
 
 HEADLESS = message().partition("memory. ")[2]
 TENSORFLOW = "OOM when allocating tensor with shape[8,512] and type float on /job:localhost/device:{}:0"

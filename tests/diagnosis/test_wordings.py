@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from memory_errors import DATA, message, needs_shared_data
+from memory_errors import THIRD_PARTY_FILES, message, needs_third_party_files
 
 import memfit
 from memfit.core.units import GIB, KIB, MIB
@@ -207,11 +207,11 @@ def test_a_message_does_not_borrow_the_overflow_of_the_next():
     assert memfit.explain(message() + "\nCUDA out of memory. Tried to allocate more than 1EB").cause == "activations"
 
 
-@needs_shared_data
+@needs_third_party_files
 def test_the_reference_logs():
-    rows = json.loads((DATA / "oom-logs" / "expected.json").read_text())
+    rows = json.loads((THIRD_PARTY_FILES / "oom-logs" / "expected.json").read_text())
     for row in rows:
-        diagnosis, expected = memfit.explain(DATA / "oom-logs" / row["file"]), row["expected"]
+        diagnosis, expected = memfit.explain(THIRD_PARTY_FILES / "oom-logs" / row["file"]), row["expected"]
         assert [getattr(diagnosis, key) for key in ("backend", *FIGURES)] == [
             expected[k] for k in ("backend", *FIGURES)
         ]

@@ -15,9 +15,14 @@ from memfit.reports.view import STEP_TIME, WHOLE_DEVICE, Limit, OnPage, Plot, Po
 MARKUP = "</title></svg><script>alert(1)</script><img src=x onerror=alert(2)>&amp;$x^2$\"'"
 
 
+@pytest.fixture(scope="module")
+def page(forecast, tmp_path_factory):
+    return forecast.save_html(tmp_path_factory.mktemp("page") / "a.html")
+
+
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1100), ("dark", 1100), ("light", 360), ("dark", 360)])
-def test_a_page_suits_the_theme_and_the_screen(visit, forecast, tmp_path, scheme, width):
-    tab = visit(forecast.save_html(tmp_path / "a.html"), color_scheme=scheme, viewport={"width": width, "height": 700})
+def test_a_page_suits_the_theme_and_the_screen(visit, page, scheme, width):
+    tab = visit(page, color_scheme=scheme, viewport={"width": width, "height": 700})
     assert tab.evaluate("document.documentElement.scrollWidth") <= width
     brightness = ImageStat.Stat(Image.open(io.BytesIO(tab.screenshot())).convert("L")).median[0]
     assert brightness > 200 if scheme == "light" else brightness < 55
@@ -28,8 +33,8 @@ def test_a_page_suits_the_theme_and_the_screen(visit, forecast, tmp_path, scheme
     assert ink == ("rgb(0, 0, 0)" if scheme == "light" else "rgb(255, 255, 255)")
 
 
-def test_the_chart_shows_the_kinds_the_phases_and_the_limit(visit, forecast, tmp_path):
-    tab = visit(forecast.save_html(tmp_path / "a.html"))
+def test_the_chart_shows_the_kinds_the_phases_and_the_limit(visit, page, forecast):
+    tab = visit(page)
     labels = tab.locator("svg:visible text").all_text_contents()
     assert {"weights", "optimizer state", "gradients", "activations", "cache", "forward", "backward"} <= set(labels)
     assert "the limit of t4, 260.00 MiB" in labels
@@ -37,8 +42,8 @@ def test_the_chart_shows_the_kinds_the_phases_and_the_limit(visit, forecast, tmp
     assert any(f"{format_bytes(forecast.peak_allocated_bytes)} allocated" in hint for hint in hints)
 
 
-def test_a_phone_shows_the_whole_of_each_table_of_a_forecast(visit, forecast, tmp_path):
-    tab = visit(forecast.save_html(tmp_path / "a.html"), viewport={"width": 360, "height": 700})
+def test_a_phone_shows_the_whole_of_each_table_of_a_forecast(visit, page):
+    tab = visit(page, viewport={"width": 360, "height": 700})
     assert set(tab.locator(".scrolls").evaluate_all("all => all.map(e => e.scrollWidth - e.clientWidth)")) == {0}
 
 
@@ -47,8 +52,8 @@ def test_the_labels_of_close_limits_and_marks_do_not_overlap(visit, tmp_path, wi
     points = tuple(Point(2 + n / 100, 4 * GIB, label=f"card {n}") for n in range(3))
     limits = tuple(Limit(f"card {n}", int(size * GIB)) for n, size in enumerate((14.56, 15.76, 15.88)))
     plot = Plot("a", STEP_TIME, WHOLE_DEVICE, (Series("b", (Point(1, GIB), *points, Point(3, 60 * GIB))),), limits)
-    save_page(page := tmp_path / "a.html", Report("c", [OnPage((plot,))]))
-    labels = visit(page, viewport={"width": width, "height": 700}).locator("svg:visible text", has_text="card")
+    save_page(file := tmp_path / "a.html", Report("c", [OnPage((plot,))]))
+    labels = visit(file, viewport={"width": width, "height": 700}).locator("svg:visible text", has_text="card")
     boxes = [label.bounding_box() for label in labels.all()]
     assert len(boxes) == 6
     for a, b in combinations(boxes, 2):
@@ -56,15 +61,15 @@ def test_the_labels_of_close_limits_and_marks_do_not_overlap(visit, tmp_path, wi
         assert max(gaps) > -3  # A text's box is taller than its letters.
 
 
-def test_without_its_style_sheet_a_chart_gives_way_to_advice(visit, forecast, tmp_path):
-    tab = visit(forecast.save_html(tmp_path / "a.html"))
+def test_without_its_style_sheet_a_chart_gives_way_to_advice(visit, page):
+    tab = visit(page)
     assert "Trust this notebook" not in tab.inner_text("main") and tab.locator("figure").is_visible()
     tab.locator(".memfit > style").evaluate("sheet => sheet.remove()")  # As an untrusted notebook does.
     assert "Trust this notebook" in tab.inner_text("main") and not tab.locator("figure").is_visible()
 
 
-def test_the_drilldown_opens_from_the_model_to_a_tensor(visit, forecast, tmp_path):
-    tab = visit(forecast.save_html(tmp_path / "a.html"))
+def test_the_drilldown_opens_from_the_model_to_a_tensor(visit, page):
+    tab = visit(page)
     table = tab.locator("details:has(> summary:has-text('wte'))").last
     weight = table.locator(".leaf", has_text="weights, float32[512, 64]")
     assert not weight.is_visible()
@@ -96,8 +101,8 @@ def test_a_logs_lines_stay_text(visit, run, tmp_path):
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of "
         "14.56 GiB of which 1.00 GiB is free.\n"
     )
-    status, out, _ = run("explain", log, "--html", page := tmp_path / "a.html")
-    tab = visit(page)
+    status, out, _ = run("explain", log, "--html", file := tmp_path / "a.html")
+    tab = visit(file)
     assert status == 0 and "<img>.py" in out and "<img>.py" in tab.inner_text("main")
     assert tab.locator("img").count() == 0
 
@@ -106,8 +111,8 @@ def test_a_notebooks_output_leaves_its_surroundings_alone(visit, forecast, tmp_p
     around = "<h1>a</h1><table><tr><td class=figure>b</td></tr></table><svg><path d='M0 0h9'/></svg>"
     styles = []
     for output in ("", forecast._repr_html_() * 2):
-        (page := tmp_path / f"{len(output)}.html").write_text(f"<meta charset=utf-8>{around}{output}", "utf-8")
-        tab = visit(page)
+        (file := tmp_path / f"{len(output)}.html").write_text(f"<meta charset=utf-8>{around}{output}", "utf-8")
+        tab = visit(file)
         read = "e => ['font', 'padding', 'text-align', 'stroke-linejoin'].map(k => getComputedStyle(e)[k])"
         styles.append([tab.locator(name).first.evaluate(read) for name in ("body", "h1", "td", "path")])
     assert styles[0] == styles[1] and tab.locator(".memfit svg:visible").count() == 2
@@ -119,6 +124,6 @@ def test_a_notebooks_output_leaves_its_surroundings_alone(visit, forecast, tmp_p
 )
 def test_the_page_of_a_70b_model_is_small_and_needs_nothing(visit, tmp_path, layout):
     forecast = memfit.estimate("llama-3.1-70b", "h100-80gb", batch=1, seq=2048, precision="bf16", **layout)
-    page = forecast.save_html(tmp_path / "a.html")
-    assert page.stat().st_size < 3_000_000
-    assert "h100-80gb" in visit(page).inner_text(".verdict")
+    file = forecast.save_html(tmp_path / "a.html")
+    assert file.stat().st_size < 3_000_000
+    assert "h100-80gb" in visit(file).inner_text(".verdict")

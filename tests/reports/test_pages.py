@@ -58,7 +58,11 @@ def test_a_page_never_takes_the_plans_file(run):
 def test_a_sweep_of_lengths_names_the_longest_that_fits(run, model_folder):
     flags = "--memory 1500MiB --padding padded --batch 256 --seq 1k,16,64"
     status, out, _ = run("estimate", model_folder(), *flags.split())
-    assert status == 0 and out.startswith("The longest of these lengths") and out.splitlines()[0].endswith("is 64.")
+    assert (
+        status == 0
+        and out.startswith("The longest of these sequence lengths")
+        and out.splitlines()[0].endswith("is 64.")
+    )
     assert "--seq 1024 --global-batch 256" in out
 
 
@@ -91,7 +95,7 @@ def test_each_job_of_a_sweep_has_a_label_of_its_own():
 
 
 def test_a_plans_page_draws_its_candidates_and_a_saved_plan_shows_itself(run, model_folder, tmp_path):
-    flags = "--memory 1GiB --seq 1k --global-batch 64 -o plan.json --html a.html"
+    flags = "--device t4 --seq 16 --global-batch 2 --padding none --set num_hidden_layers=1 -o plan.json --html a.html"
     assert run("plan", model_folder(), *flags.split())[0] == 0
     page = (tmp_path / "a.html").read_text()
     assert "The candidates by memory and time" in page and "Saved in plan.json" in page

@@ -11,17 +11,16 @@ from memfit.core.diagnosis import Diagnosis, Match, Reproduction
 from memfit.core.partition import Stage, async_timetable
 from memfit.core.run import StepReport
 from memfit.core.trace import Site
-from memfit.reports import json_output, progress
+from memfit.reports import progress
 from memfit.reports.estimate import drilldown
 from memfit.reports.explain import fixes_view
 from memfit.reports.html import fragment
-from memfit.reports.showing import plain_text, report_of
-from memfit.reports.view import Gantt, OnPage, Plot, Report, Timeline
+from memfit.reports.render import json_text, plain_text, report_of
+from memfit.reports.view import Gantt, Plot, Report, Timeline
 
 
 def figures(result, kind):
-    pages = (section for section in report_of(result).sections if isinstance(section, OnPage))
-    return [block for page in pages for block in page.blocks if isinstance(block, kind)]
+    return [section for section in report_of(result).sections if isinstance(section, kind)]
 
 
 def test_the_kinds_add_up_at_each_moment_and_match_the_peaks(forecast):
@@ -41,7 +40,7 @@ def test_each_branch_of_the_drilldown_is_the_sum_of_its_parts(forecast):
 
 
 def test_json_leaves_out_what_only_pages_need(forecast):
-    [fields] = json.loads(json_output.dump("results", [forecast]))["results"]
+    [fields] = json.loads(json_text([forecast]))["results"]
     assert "live_tensors" not in fields and len(fields["largest_tensors"]) == 10
 
 
@@ -53,19 +52,19 @@ def test_a_sweep_has_a_line_for_each_attention(small):
     assert [series.name for series in memory.series] == ["--attention eager", "--attention sdpa"]
     assert [(p.x, p.y) for p in memory.series[1].points] == [(f.seq, f.peak_device_bytes) for f in results[:1:-1]]
     assert time.series[0].points[1].y == results[0].step_seconds
-    assert "--seq 512,128" in plain_text(results) and "<svg" in results._repr_html_()
+    assert "--seq 512,128" in plain_text(results) and "<svg" in fragment(Report("", [memory, time]))
 
 
 def test_a_sweep_of_many_lines_is_drawn_in_several_charts(small):
     results = small(attention=["eager", "sdpa"], seq=[16, 32], batch=[1, 2, 3, 4], set={"n_layer": 1})
     plots = figures(results, Plot)
     assert [plot.title for plot in plots] == [
-        f"Predicted memory against length, with --attention {kind}" for kind in ("eager", "sdpa")
+        f"Predicted memory against sequence length, with --attention {kind}" for kind in ("eager", "sdpa")
     ]
     drawn = [point.y for plot in plots for series in plot.series for point in series.points]
     assert sorted(drawn) == sorted(each.peak_device_bytes for each in results)
     text = plain_text(results)
-    assert text.index("How far each goes") < text.index("With --attention eager --batch 1,")
+    assert text.index("The largest that fits") < text.index("With --attention eager --batch 1,")
 
 
 def test_a_repeated_value_is_reported_once(small):
@@ -78,7 +77,7 @@ def test_two_charts_can_share_a_scale(forecast):
         page = fragment(Report("", [dataclasses.replace(chart, reach_bytes=9 * 2**30)]))
         return re.findall(r">([\d.,]+|[MG]iB)</text>", page)
 
-    low, high = (Timeline("", forecast.timeline, outside_bytes=size) for size in (0, 8 * 2**30))
+    low, high = (Timeline("", forecast.timeline[::20], outside_bytes=size) for size in (0, 8 * 2**30))
     assert ticks(low) == ticks(high) and "GiB" in ticks(low)
 
 
@@ -102,7 +101,7 @@ def test_a_pipelines_schedule_has_every_turn_once_and_no_overlap(small, schedule
     for stage in (0, 1):
         times = [time for turn in gantt.turns if turn.stage == stage for time in turn[3:]]
         assert times == sorted(times)
-    assert "backward of micro-batch 6" in forecast._repr_html_()
+    assert "backward of micro-batch 6" in fragment(Report("", [gantt]))
 
 
 def test_an_asynchronous_stage_waits_for_its_neighbours():

@@ -9,7 +9,7 @@ from memfit.cli.output import DONE, Outlet, complain, exit_status
 from memfit.core.errors import InputError
 from memfit.core.job import Job, Recipe
 from memfit.core.options import naming_flag
-from memfit.core.plan import Advice, Goal, Plan, check_replaceable, save_plan
+from memfit.core.plan import Advice, Goal, Plan, check_replaceable
 from memfit.core.storing import check_writable
 
 
@@ -44,7 +44,7 @@ def _run(file: str, output: str | None, json: bool, html: str | None, **options:
     outlet = Outlet.checked(json, html, file, options["compare"], output)
     diagnosis = explain(Path(file), **options)
     if output and any(fix.is_worth_trying for fix in diagnosis.results):
-        save_plan(Plan.of(Advice(Goal(), diagnosis.results)), output)
+        Plan.of(Advice(Goal(), diagnosis.results)).save(output)
     elif output:
         complain(f"No fix fits, so {output} was not written.")
     outlet.send(diagnosis, output)

@@ -10,7 +10,7 @@ from memfit.core.data import Data
 from memfit.core.device import Links
 from memfit.core.job import Job, Recipe
 from memfit.core.options import naming_flag
-from memfit.core.plan import Advice, Goal, check_replaceable, save_plan
+from memfit.core.plan import Advice, Goal, check_replaceable
 from memfit.core.storing import check_writable
 from memfit.reports.flags import recipe_flags
 
@@ -59,7 +59,7 @@ def _run(output: str | None, json: bool, html: str | None, script: list[str] | N
     except KeyboardInterrupt:
         return _interrupted(question, outlet)
     if advice.results[0].is_worth_trying and output:
-        save_plan(question.plan_of(advice), output)
+        question.plan_of(advice).save(output)
     outlet.send(advice, output)
     return exit_status(advice.results[:1])
 

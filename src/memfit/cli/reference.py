@@ -33,6 +33,7 @@ _STATUSES = {
 }
 _VARIABLES = {
     "MEMFIT_CACHE": "The folder for calibrations and tokenized data. When unset, `memfit` in `XDG_CACHE_HOME`.",
+    "MEMFIT_LANDLOCK_VERSION": "memfit sets it for its own workers. Do not set it.",
     "XDG_CACHE_HOME": "When unset, `~/.cache`.",
     "HF_HOME HF_TOKEN HF_HUB_OFFLINE": "Read by the Hugging Face Hub client, as are its other variables.",
     " ".join(SETTINGS_VARIABLES): "The allocator's settings, for a script and for `train`; the first that is set "
@@ -63,7 +64,8 @@ def _commands() -> Iterator[str]:
     uses = Counter((each.usage, each.meaning) for command in known for each in command.arguments)
     shared: dict[str, dict[str, Argument]] = defaultdict(dict)
     for argument in (each for command in known for group in command.groups().values() for each in group):
-        if argument.group or (uses[argument.usage, argument.meaning] > 2 and argument.action.dest != "device"):
+        is_common = uses[argument.usage, argument.meaning] > 2 and argument.action.dest not in ("model", "device")
+        if argument.group or is_common:
             shared[argument.group][argument.usage] = argument
     yield "## Commands"
     for command in known:
@@ -93,7 +95,7 @@ def _python() -> Iterator[str]:
     functions = {name: value for name, value in public.items() if not inspect.isclass(value)}
     errors = {name: cls for name, cls in public.items() if name not in functions and issubclass(cls, Exception)}
     yield "## Python functions"
-    yield "`**options` are the [shared flags](#shared-flags), with underscores: `--grad-accum 4` is `grad_accum=4`."
+    yield "`**options` are the command's other flags, with underscores: `--grad-accum 4` is `grad_accum=4`."
     rows = [(_code(f"memfit.{name}"), _summary(each), _code(_signature(each))) for name, each in functions.items()]
     yield from (table(("function", "what it does", "signature"), rows), "## Python classes")
     for name in (name for name in public if name not in functions | errors):

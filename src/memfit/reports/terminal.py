@@ -3,10 +3,8 @@
 import io
 import re
 import shutil
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any
 
 import rich.table
 from rich.cells import cell_len
@@ -29,8 +27,6 @@ _PHASE_COLOURS = {"forward": "cyan", "backward": "magenta", "optimizer": "yellow
 # A command, a flag with its value, and a number with its unit.
 _KEPT_TOGETHER = re.compile(r"`[^`\n]+`|--[a-z-]+ (?=\w)|\d (?:[KMGT]i?B|B|ms|s|M)\b")
 _GLUE = "\ufdd0"  # Stands for their spaces while lines are broken. rich would break at a no-break space.
-# A word that is too wide overhangs, so that a path or a command can still be copied whole.
-_WHOLE_WORDS: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
 
 
 def show(sections: Iterable[Section], console: Console) -> None:
@@ -56,10 +52,11 @@ def as_text(sections: Iterable[Section]) -> str:
 
 def _lines(block: Block, width: int, console: Console) -> Iterator[Text]:
     if isinstance(block, Headline):
-        yield from _wrap(block.text, width, f"bold {_VERDICT_COLOURS[block.verdict]}")
-        yield from (line for detail in block.details for line in _wrap(detail, width))
+        yield from _wrap(_text(block.text, f"bold {_VERDICT_COLOURS[block.verdict]}"), width, console)
+        yield from (line for detail in block.details for line in _wrap(_text(detail), width, console))
         return
-    yield from _wrap(block.title, width, "bold yellow" if isinstance(block, Notes) and block.urgent else "bold")
+    style = "bold yellow" if isinstance(block, Notes) and block.urgent else "bold"
+    yield from _wrap(_text(block.title, style), width, console)
     indent = "  " if block.title else ""
     width -= len(indent)
     match block:
@@ -69,32 +66,40 @@ def _lines(block: Block, width: int, console: Console) -> Iterator[Text]:
             *bars, axis = _chart(block.points, width, console.options.ascii_only)
             body = [*bars, axis] if block.names_phases else bars
         case Notes():
-            items = (_wrap(item, width - 2) for item in block.items)
+            items = (_wrap(_text(item), width - 2, console) for item in block.items)
             body = [Text("  " if index else "- ") + line for item in items for index, line in enumerate(item)]
         case Code():
             body = [Text(printable(line)) for line in block.lines]
     yield from (Text(indent) + line for line in body)
 
 
-def _glued(text: str) -> str:
-    return _KEPT_TOGETHER.sub(lambda match: match[0].replace(" ", _GLUE), printable(text))
+def _text(words: str, style: str = "") -> Text:
+    glued = _KEPT_TOGETHER.sub(lambda match: match[0].replace(" ", _GLUE), printable(words))
+    return Text.assemble((glued, style), overflow="fold")
 
 
-def _wrap(text: str, width: int, style: str = "") -> list[Text]:
-    wrapper = textwrap.TextWrapper(width, **_WHOLE_WORDS)
-    return [Text.assemble((line, style)) for paragraph in _glued(text).split("\n") for line in wrapper.wrap(paragraph)]
+def _wrap(text: Text, width: int, console: Console) -> list[Text]:
+    """A word that is too wide overhangs, so that a path or a command can still be copied whole."""
+    text.overflow = "ignore"
+    return list(text.wrap(console, width)) if text else []
 
 
 def _table(table: Table, width: int, console: Console) -> list[Text]:
     """Bars shrink first, then text wraps, then the bars go. If it is still too wide, each row becomes a paragraph."""
-    spare = width - console.measure(_grid(table, ""), options=console.options.update_width(2 * width)).maximum - 2
-    bar = ("#" if console.options.ascii_only else "■") * max(_SHORT_BAR_WIDTH, min(spare, _BAR_WIDTH))
-    for grid in (_grid(table, bar), _grid(table, "")):
+    grids = [_grid(table, bar="")]
+    if any(isinstance(cell, Share) for row in table.rows for cell in row):
+        spare = width - 2 - console.measure(grids[0], options=console.options.update_width(width)).maximum
+        glyph = "#" if console.options.ascii_only else "■"
+        grids.insert(0, _grid(table, glyph * max(_SHORT_BAR_WIDTH, min(spare, _BAR_WIDTH))))
+    for grid in grids:
+        if sum((column.min_width or 0) + 2 for column in grid.columns) - 2 > width:
+            continue  # rich would drop a column.
         rows = Segment.split_lines(console.render(grid, console.options.update_width(width)))
         lines = [Text.assemble(*((each.text, each.style or "") for each in row)) for row in rows]
-        if all(line.cell_len <= width for line in lines):
+        if all(cell_len(line.plain.rstrip()) <= width for line in lines):
             return lines
-    return [line for row in table.rows for line in _paragraph(table.columns, row, width)]
+    paragraphs = (_wrap(_named_cells(table.columns, row, width - 2), width - 2, console) for row in table.rows)
+    return [Text("  " if index else "") + line for each in paragraphs for index, line in enumerate(each)]
 
 
 def _grid(table: Table, bar: str) -> rich.table.Table:
@@ -108,7 +113,7 @@ def _grid(table: Table, bar: str) -> rich.table.Table:
         lines = [line for text in texts for line in text.plain.splitlines()]
         if not lines:
             continue
-        # rich narrows even a column that may not wrap, but never below its least width.
+        # rich narrows even a column that may not wrap, unless it has a least width.
         least, holds_figures = max(map(cell_len, lines)), heading.endswith(">")
         if not holds_figures:
             word = max((cell_len(word) for line in lines for word in line.split()), default=0)
@@ -126,15 +131,17 @@ def _cell(cell: Cell, bar: str) -> Text:
         return Text(bar[: max(round(cell.fraction * len(bar)), 0)], "blue")
     if isinstance(cell, Status):
         return Text(cell.verdict.replace("-", _GLUE), _VERDICT_COLOURS[cell.verdict])
-    return Text(_glued(cell), overflow="fold")
+    return _text(cell)
 
 
-def _paragraph(headings: Sequence[str], row: Sequence[Cell], width: int) -> list[Text]:
-    """A row whose cells are each named by their heading."""
-    cells = ((heading.rstrip(">"), _cell(cell, "").plain) for heading, cell in zip(headings, row, strict=True))
-    named = [f"{heading}: {text}" if heading else text for heading, text in cells if text]
-    words = "  ".join(each.replace(" ", _GLUE) if len(each) <= width - 2 else each for each in named)
-    return [Text(line) for line in textwrap.wrap(words, width, subsequent_indent="  ", **_WHOLE_WORDS)]
+def _named_cells(headings: Sequence[str], row: Sequence[Cell], width: int) -> Text:
+    parts = []
+    for heading, cell in zip(headings, row, strict=True):
+        if text := _cell(cell, bar=""):
+            parts.append(part := Text.assemble((f"{name}: " if (name := heading.rstrip(">")) else "", "dim"), text))
+            if part.cell_len <= width:
+                part.plain = part.plain.replace(" ", _GLUE)
+    return Text("  ").join(parts)
 
 
 def _chart(points: Sequence[TimelinePoint], width: int, is_ascii: bool) -> Iterator[Text]:

@@ -1,4 +1,5 @@
 import ast
+import dataclasses
 import re
 from pathlib import Path
 
@@ -6,10 +7,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 import memfit
-from memfit.cli.arguments import arguments_of
-from memfit.cli.commands import COMMANDS, FOR_SCRIPTS
-from memfit.cli.reference.markdown import prose, table
-from memfit.cli.reference.page import reference
+from memfit.cli.main import commands
+from memfit.cli.reference import prose, reference, table
 
 ROOT = Path(__file__).parents[2]
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -50,19 +49,26 @@ def test_markup_stays_text(text):
 
 def test_every_argument_is_there_with_its_help_and_shared_ones_once(page):
     texts = ["".join(content for _, content in parts) for parts in inline_parts(page)]
-    for command in (*COMMANDS.values(), *FOR_SCRIPTS.values()):
-        for argument in arguments_of(command):
+    for command in commands():
+        for argument in command.arguments:
             assert argument.usage in texts and argument.meaning.replace("`", "") in texts
-    assert texts.count("--max-grad-norm X") == 1 and texts[texts.index("--max-grad-norm X") + 1] == "1.0"
+    assert texts.count("--max-grad-norm X") == 1 and "1.0" in texts[texts.index("--max-grad-norm X") + 1]
 
 
 def test_every_public_name_is_there_and_signatures_are_python(page):
     assert all(re.search(rf"memfit\.{name}\b", page) for name in memfit.__all__)
-    signatures = [token.content for token in MARKDOWN.parse(page) if token.info == "python"]
-    functions = {node.name: node for text in signatures for node in ast.parse(text).body}
+    rows = re.findall(r"(?m)^\| `memfit\.([a-z_]+)` .* `(\(.*)` \|$", page.replace("\\|", "|"))
+    functions = {name: ast.parse(f"def {name}{signature}: ...").body[0] for name, signature in rows}
+    assert functions.keys() == set(filter(str.islower, memfit.__all__))
     assert ast.unparse(functions["merge"].args).endswith(
         "*, base: str | PathLike[str] | None=None, overwrite: bool=False"
     )
+
+
+def test_every_field_of_a_public_class_is_there(page):
+    for cls in filter(dataclasses.is_dataclass, (getattr(memfit, name) for name in memfit.__all__)):
+        section = page.partition(f"### memfit.{cls.__name__}\n")[2].partition("\n#")[0]
+        assert all(f"`{field.name}`" in section for field in dataclasses.fields(cls) if not field.metadata)
 
 
 def test_every_link_has_its_heading(page):

@@ -12,7 +12,7 @@ from rich.console import Console
 from terminals import ESCAPES, shown
 
 from memfit.cli import output
-from memfit.cli.commands import COMMANDS
+from memfit.cli.main import commands
 from memfit.core.catalogue import devices
 from memfit.core.units import format_bytes
 from memfit.reports import terminal
@@ -30,10 +30,17 @@ def rendered(blocks, columns):
     return ESCAPES.sub("", console.file.getvalue())
 
 
-def assert_fits_and_loses_nothing(blocks, columns):
+def assert_fits_and_loses_nothing(blocks, *widths):
+    figures = sorted(FIGURE.findall(rendered(blocks, 110)))
+    for columns in widths:
+        narrow = rendered(blocks, columns)
+        assert sorted(FIGURE.findall(narrow)) == figures
+        assert_fits(blocks, narrow, columns)
+    return narrow
+
+
+def assert_fits(blocks, narrow, columns):
     """Only a line to paste, or a word that has a line to itself, may be wider than the terminal."""
-    wide, narrow = rendered(blocks, 110), rendered(blocks, columns)
-    assert sorted(FIGURE.findall(narrow)) == sorted(FIGURE.findall(wide))
     pasted = [f"  {line}".rstrip() for block in blocks if isinstance(block, Code) for line in block.lines]
     assert set(pasted) <= set(narrow.splitlines())
     for line in narrow.splitlines():
@@ -67,8 +74,7 @@ def test_no_width_cuts_a_figure(figures, columns):
     headings = ("verdict", "module", *["size>"] * len(figures), "", "")
     sentence = " and ".join(figures)
     blocks = [Headline("fits", sentence, (sentence,)), Table("Peaks", headings, (row, row)), Notes("", (sentence,))]
-    assert_fits_and_loses_nothing(blocks, columns)
-    text = rendered(blocks, columns)
+    text = assert_fits_and_loses_nothing(blocks, columns)
     assert len(FIGURE.findall(text)) == 5 * len(figures) + 2 and text.count("does not fit") == 2
 
 
@@ -102,10 +108,10 @@ def test_a_flag_keeps_its_value():
 def test_light_commands_and_all_help_fit(blocks_of, tmp_path):
     (tmp_path / "log").write_text(LOG)
     lines = [["--help"], ["devices", "--sources"], ["models"], ["explain", tmp_path / "log"]]
-    for words in (*lines, *([name, "--help"] for name in COMMANDS)):
-        blocks = blocks_of(*words)
-        for columns in (40, 60, 80):
-            assert_fits_and_loses_nothing(blocks, columns)
+    blocks = [block for words in lines for block in blocks_of(*words)]
+    for block in (block for command in commands() for block in command.help_view()):
+        blocks += [block] * (block not in blocks)  # Most tables of flags are shared.
+    assert_fits_and_loses_nothing(blocks, 40, 60, 80)
 
 
 @pytest.mark.slow
@@ -125,8 +131,7 @@ def test_reports_fit(blocks_of, model_folder, tmp_path, words):
     name, *flags = words.format(tmp_path).split()
     blocks = blocks_of(name, model_folder(), "--seq", "64", *flags)
     assert FIGURE.search(rendered(blocks, 110))
-    for columns in (40, 60, 80):
-        assert_fits_and_loses_nothing(blocks, columns)
+    assert_fits_and_loses_nothing(blocks, 40, 60, 80)
 
 
 @pytest.mark.parametrize("variables", [{}, {"TERM": "dumb"}])

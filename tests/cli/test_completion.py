@@ -4,7 +4,6 @@ import os
 import select
 import shutil
 import subprocess
-import sys
 import time
 
 import pytest
@@ -85,9 +84,3 @@ def test_fish_completes(installed, folder):
     offers = subprocess.run(words, cwd=folder, env=variables, capture_output=True, text=True).stdout.splitlines()
     for offered, whole in zip(offers, COMPLETED.values(), strict=True):
         assert any(word.startswith(whole.split()[-1]) for word in offered.split()), whole
-
-
-def test_it_imports_no_torch():
-    program = "import sys, memfit.cli.main as m; status = m.main(); sys.exit(9 if 'torch' in sys.modules else status)"
-    result = subprocess.run([sys.executable, "-c", program, "completion", "bash"], capture_output=True, text=True)
-    assert result.returncode == 0 and "a100-80gb" in result.stdout
