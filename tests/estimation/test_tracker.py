@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -118,7 +119,7 @@ def test_a_model_may_deep_copy_a_tensor():
 
 
 def test_the_folders_whose_lines_are_named_exist():
-    assert [folder for folder in NAMED_FOLDERS if not folder.is_dir()] == []
+    assert [folder for folder in NAMED_FOLDERS if not Path(folder).is_dir()] == []
 
 
 def test_a_scripts_process_can_import_the_tracker_before_the_cuda_shim_is_in_place():

@@ -4,6 +4,7 @@ import re
 import sys
 
 import pytest
+from forked_scripts import forked_scripts  # noqa: F401
 from scripting import EXAMPLES, line_of, run_command, run_script
 
 from memfit.core.units import GIB, MIB
@@ -116,6 +117,8 @@ def test_a_leak_is_named_with_the_step_at_which_the_card_fills(tmp_path):
 
 def test_a_kept_loss_and_a_growing_tensor_are_both_leaks(tmp_path):
     loop = """
+        from memfit.scripts.watching import pacing
+        pacing._SPARE_ALLOCATIONS = 2000  # How long it waits to see whether they level off.
         losses, joined = [], torch.empty(0, 4096, device="cuda")
         while True:
             output = step(torch.randn(64, 64))

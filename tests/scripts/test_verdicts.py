@@ -6,6 +6,7 @@ import sys
 import textwrap
 
 import pytest
+from forked_scripts import forked_scripts  # noqa: F401
 from scripting import line_of, run_script
 
 import memfit
@@ -31,6 +32,10 @@ MODEL = """
         optimizer.step()
         optimizer.zero_grad()
         return output.detach()
+
+    def give_up_sooner():  # For a case that only waits for one of memfit's limits.
+        from memfit.scripts.watching import longest, pacing, watcher
+        longest.SCAN_SECONDS, watcher._IDLE_SECONDS, pacing._SPARE_ALLOCATIONS = 2, 2, 5000
 
     class Stream(IterableDataset):
         def __init__(self, lengths):
@@ -261,12 +266,17 @@ FITS = {
     "data in order of length": """
         for batch in DataLoader([torch.ones(length, 4) for length in range(1, 4000)]): step(batch)
     """,
-    "a packed stream": "for batch in DataLoader(Stream(itertools.repeat(128)), batch_size=4): step(batch)",
+    "a packed stream": """
+        give_up_sooner()
+        for batch in DataLoader(Stream(itertools.repeat(128)), batch_size=4): step(batch)
+    """,
     "a truncated stream": """
+        give_up_sooner()
         lengths = (min(int(random.lognormvariate(4, 1)) + 1, 128) for _ in itertools.count())
         for batch in DataLoader(Stream(lengths)): step(batch)
     """,
     "a stream that the loop truncates": """
+        give_up_sooner()
         lengths = (int(random.lognormvariate(4, 1)) + 1 for _ in itertools.count())
         for batch in DataLoader(Stream(lengths)): step(batch[:, :128])
     """,
@@ -284,6 +294,7 @@ FITS = {
                 model.eval()(torch.ones({TOO_MANY}, 4, device="cuda"))
     """,
     "long work on the host at the end": """
+        give_up_sooner()
         for _ in range(100_000): step(8)
         with torch.no_grad():
             model.eval()(torch.ones(8, 4, device="cuda"))
@@ -302,6 +313,7 @@ def test_there_is_no_doubt_about(tmp_path, case):
 
 UNKNOWN = {
     "peak-still-rising": """
+        give_up_sooner()
         size = 8
         for _ in range(10**6):
             step(size := size + 1)
@@ -322,23 +334,28 @@ UNKNOWN = {
         step(settings["rows"])
     """,
     "data-streamed": """
+        give_up_sooner()
         lengths = (int(random.lognormvariate(3, 1)) + 1 for _ in itertools.count())
         for batch in DataLoader(Stream(lengths)): step(batch)
     """,
     "data-partly-searched": """
+        give_up_sooner()
         class Slow(list):
             def __getitem__(self, index):
                 time.sleep(0.05)
                 return torch.ones(8 + index % 7, 4)
         for batch in DataLoader(Slow(range(100_000))): step(batch)
     """,
-    "lengths-vary": "for _ in range(10**6): step(int(random.lognormvariate(5, 1)) + 1)",
+    "lengths-vary": """
+        give_up_sooner()
+        for _ in range(10**6): step(int(random.lognormvariate(5, 1)) + 1)
+    """,
     "failed-after-cut": """
         for _ in range(100_000): kept.append(step(8).sum().item())
         assert len(kept) == 100_000
         model.eval()
     """,
-    "leak-of-unknown-length": "while True: kept.append(step(8))",
+    "leak-of-unknown-length": "give_up_sooner()\nwhile True: kept.append(step(8))",
     "optimizer-not-stepped": """
         model = nn.Linear(12_000, 12_000, device="cuda")
         optimizer = torch.optim.AdamW(model.parameters())
@@ -459,7 +476,7 @@ def test_check_takes_a_later_branch_in_a_callback_of_the_main_script(tmp_path):
     """
     (tmp_path / "train.py").write_text("import torch\nfrom torch import nn\n" + textwrap.dedent(script))
     done = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert "DoesNotFitError: Does not fit" in done.stderr and "runs out in evaluation" in done.stderr
+    assert "DoesNotFitError: Does not fit" in done.stderr and "(OOM) in evaluation" in done.stderr
 
 
 def test_the_headline_names_a_leak_that_fragmentation_cuts_short(tmp_path):
@@ -470,7 +487,7 @@ def test_the_headline_names_a_leak_that_fragmentation_cuts_short(tmp_path):
     headline = script_headline(
         dataclasses.replace(forecast, script=dataclasses.replace(forecast.script, leaks=(leak,)))
     )
-    assert f"a leak fills the card by step {step}. At that rate, all 1,000 would need" in headline.text
+    assert f"a leak fills the GPU by step {step}. At that rate, all 1,000 would need" in headline.text
 
 
 def test_a_leak_that_ends_in_time_fits(tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import sys
 import sysconfig
 import threading
@@ -21,13 +22,14 @@ from memfit.simulator.card import LiveCard
 _FIRST_TIMED_STEP = 2  # The first also makes the optimizer's state, and is never the last.
 _one_thread = threading.RLock()  # A script may move batches to the card in a thread of its own.
 
-_TORCH, _MEMFIT = Path(torch.__file__).parent, Path(__file__).parents[1]
+# Prefixes, since thousands of files are asked about and pathlib is slow.
+_TORCH, _MEMFIT = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}"
 NAMED_FOLDERS = (
-    *(_TORCH / folder for folder in ("optim", "nn/utils", "amp")),
-    *(_MEMFIT / folder for folder in ("savers", "training", "tasks", "parallel")),
+    *(f"{_TORCH}{folder}{os.sep}" for folder in ("optim", f"nn{os.sep}utils", "amp")),
+    *(f"{_MEMFIT}{folder}{os.sep}" for folder in ("savers", "training", "tasks", "parallel")),
 )
 """The lines of PyTorch and memfit only pass a model's ops on, except these, which do work of their own."""
-_LIBRARIES = (_MEMFIT, Path(sysconfig.get_path("stdlib")))
+_NOT_THE_USERS = _MEMFIT, sysconfig.get_path("stdlib") + os.sep, "<"
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages", "transformers_modules"}
 
 
@@ -62,10 +64,6 @@ class Recorder:
         self._held: dict[int, None] = {}
         self._cache_emptied_before: set[int] = set()
         self._synchronized_before: set[int] = set()
-
-    @property
-    def refusals(self) -> list[FailedRequest]:  # TEMP
-        return self.oom_errors
 
     @property
     def position(self) -> int:
@@ -187,22 +185,18 @@ class SiteTracker:
 
 @functools.cache
 def is_users_own(file_name: str) -> bool:
-    path = Path(file_name)
-    is_installed = any(folder in path.parents for folder in _LIBRARIES) or not _LIBRARY_FOLDERS.isdisjoint(path.parts)
-    return not is_installed and not file_name.startswith("<")
+    return not file_name.startswith(_NOT_THE_USERS) and _LIBRARY_FOLDERS.isdisjoint(file_name.split(os.sep))  # noqa: PTH206
 
 
 @functools.cache
 def _is_worth_naming(file_name: str) -> bool:
-    folders = set(Path(file_name).parents)
-    is_plumbing = file_name == contextlib.__file__ or not folders.isdisjoint((_TORCH, _MEMFIT))
-    return not is_plumbing or not folders.isdisjoint(NAMED_FOLDERS)
+    return file_name.startswith(NAMED_FOLDERS) or not file_name.startswith((_TORCH, _MEMFIT, contextlib.__file__))
 
 
 def reading_frame() -> FrameType:
     """The innermost that is neither PyTorch's nor memfit's."""
     frame = sys._getframe(1)
-    while frame.f_back and not {_TORCH, _MEMFIT}.isdisjoint(Path(frame.f_code.co_filename).parents):
+    while frame.f_back and frame.f_code.co_filename.startswith((_TORCH, _MEMFIT)):
         frame = frame.f_back
     return frame
 

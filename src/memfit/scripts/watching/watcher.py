@@ -64,8 +64,6 @@ class Watcher:
         """The first OOM error after which the script never again completed that kind of work."""
         return next(iter(self._oom_errors[self._errors_survived :]), None)
 
-    fatal_refusal = fatal_oom  # TEMP
-
     @contextmanager
     def watching(self) -> Iterator[None]:
         self.optimizers.install()
