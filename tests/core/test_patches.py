@@ -24,7 +24,7 @@ for name in awaited_modules():
     with contextlib.suppress(ModuleNotFoundError):
         importlib.import_module(name)
 torch.ones(1).cuda()
-print(json.dumps({"patched": [patch.target for patch in applied()]}))
+print(json.dumps({patch.target: patch.patched_by for patch in applied()}))
 """
 SWALLOWING = """
     import torch
@@ -120,15 +120,16 @@ def other_patches(tree):
     """Whatever changes an import, an alias of one, an object's class, or the module that an import hook is given."""
     nodes, libraries, hooks = list(ast.walk(tree)), {"type()", "import_module()"}, []
     for node in nodes:
-        if isinstance(node, (ast.Import, ast.ImportFrom)):
+        if isinstance(node, (ast.Import, ast.ImportFrom)) and not getattr(node, "module", "").startswith("memfit"):
             libraries |= {(each.asname or each.name).partition(".")[0] for each in node.names}
         elif isinstance(node, ast.FunctionDef) and "when_imported()" in map(root_of, node.decorator_list):
             hooks += [(inner, {node.args.args[0].arg}) for inner in ast.walk(node)]
     for node in tree.body:
         if isinstance(node, (ast.Assign, ast.AnnAssign)) and root_of(node.value) in libraries:
             libraries |= set(map(root_of, getattr(node, "targets", None) or [node.target]))
-    found = [node for node in nodes if isinstance(node, ast.Call) and root_of(node.func) in ("mock", "patch")]
-    found = [node for node in found if "patch" in ast.unparse(node.func)]
+    found = [node for node in nodes if isinstance(node, ast.Call) and root_of(node.func) == "mock"]
+    found += [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "unittest.mock"]
+    found = [node for node in found if "patch" in ast.unparse(node)]
     for node, names in [*((node, libraries) for node in nodes), *hooks]:
         if (target := changed_by(node)) and root_of(target) in names:
             found.append(target)
@@ -144,6 +145,7 @@ def other_patches(tree):
         "vars(torch).update(new=print)",
         "del sys.modules['kernels']",
         "mock.patch.object(torch, 'empty')",
+        "from unittest.mock import patch",
         "type(trainer).train = print",
         "_C = torch._C; _C.new = print",
         "@when_imported('peft')\ndef adapt(module): module.new = print",
@@ -197,7 +199,8 @@ def test_every_patch_finds_its_target(tmp_path, python):
     run = run_command(tmp_path, python, "-c", EVERY_LIBRARY)
     assert run.result, run.output
     some = {"torch.Tensor.cuda", "safetensors.safe_open", "transformers.trainer.Trainer._save_checkpoint"}
-    assert some <= set(run.printed()["patched"])
+    assert some <= run.printed().keys()
+    assert run.printed()["transformers.trainer.Trainer._save_checkpoint"].startswith("memfit.scripts.libraries.")
 
 
 def test_loading_still_leaves_its_conversions_on_the_model():

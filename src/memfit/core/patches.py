@@ -28,7 +28,7 @@ class Patch(NamedTuple):
     name: str
     patched_by: str
     """The module that made the patch."""
-    is_temporary: bool
+    is_temporary: bool = False
 
     @property
     def target(self) -> str:
@@ -50,7 +50,11 @@ def around(owner: Any, *names: str) -> Callable[[_Wrapper], _Wrapper]:
 
     def install(wrapper: _Wrapper) -> _Wrapper:
         require(owner, *names)
-        add(owner, **{name: _wrapped(owner, name, wrapper) for name in names})
+        # Its caller may only be passing the wrapper on, as one that waits for an import does.
+        author = getattr(getattr(wrapper, "func", wrapper), "__module__", __name__)
+        for name in names:
+            _registry.add(Patch(full_name(owner), name, _caller() if author == __name__ else author))
+            setattr(owner, name, _wrapped(owner, name, wrapper))
         return wrapper
 
     return install
@@ -67,7 +71,7 @@ def replace(*owners: Any, **values: Any) -> None:
 def add(owner: Any, /, **values: Any) -> None:
     """Like `replace`, for names that the owner need not have. Nothing can tell if such a patch has stopped working."""
     for name, value in values.items():
-        _record(full_name(owner), name, is_temporary=False)
+        _registry.add(Patch(full_name(owner), name, _caller()))
         setattr(owner, name, value)
 
 
@@ -77,7 +81,7 @@ def replacing(owner: Any, /, **values: Any) -> Iterator[None]:
     require(owner, *values)
     with contextlib.ExitStack() as undo:
         for name, value in values.items():
-            _record(full_name(owner), name, is_temporary=True)
+            _registry.add(Patch(full_name(owner), name, _caller(), is_temporary=True))
             is_own = name in vars(owner)
             earlier = vars(owner)[name] if is_own else getattr(owner, name)
             setattr(owner, name, value)
@@ -88,7 +92,7 @@ def replacing(owner: Any, /, **values: Any) -> Iterator[None]:
 @contextmanager
 def replacing_module(name: str, module: Any) -> Iterator[None]:
     """Until the block ends, `import name` gives `module`. Other modules that the block imports stay imported."""
-    _record("sys.modules", name, is_temporary=True)
+    _registry.add(Patch("sys.modules", name, _caller(), is_temporary=True))
     real = {name: sys.modules[name]} if name in sys.modules else {}
     sys.modules[name] = module
     try:
@@ -145,11 +149,11 @@ def _version(package: str) -> str:
     return str(getattr(sys.modules.get(package), "__version__", ""))
 
 
-def _record(owner: str, name: str, is_temporary: bool) -> None:
+def _caller() -> str:
     frame: Any = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__") in (__name__, contextlib.__name__):
         frame = frame.f_back
-    _registry.add(Patch(owner, name, frame.f_globals.get("__name__", ""), is_temporary))
+    return frame.f_globals.get("__name__", "")
 
 
 def _restore(owner: Any, name: str, earlier: Any, is_own: bool) -> None:

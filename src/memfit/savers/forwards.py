@@ -15,7 +15,6 @@ from typing import Any, NoReturn
 import torch
 
 from memfit.core.errors import InputError
-from memfit.models.parts import bare_model as bare_model  # TEMP
 from memfit.savers.internals import REPLICATING_METHOD
 
 Replacement = Callable[..., Any]

@@ -192,6 +192,3 @@ def _copy_to_host(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     if simulation.runs_script:  # memfit's own offload never reads what it has moved.
         simulation.guess(f"The values copied to the host at {simulation.where()} are unknown, and mean nothing there.")
     return simulation.host.mark_unmaterialised(target)
-
-
-off_the_record, put_on_the_record = unrecorded, record_tensor  # TEMP
