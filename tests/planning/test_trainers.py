@@ -134,6 +134,7 @@ def test_a_streams_true_length_is_read(llama, tmp_path, lengths, seq):
 
 
 @pytest.mark.usefixtures("quick_scans")
+@pytest.mark.slow
 def test_a_stream_whose_length_stays_open_is_refused_unless_it_is_given(llama, tmp_path):
     trainer = streaming(llama, tmp_path, range(1, 10**9))
     with pytest.raises(memfit.InputError, match=r"longer ones may follow.*--seq"):
@@ -207,6 +208,7 @@ def test_an_optimizer_that_no_plan_covers_is_named(llama, tmp_path):
         memfit.plan(new_trainer(llama, tmp_path, optim="adagrad"), "t4")
 
 
+@pytest.mark.slow
 def test_the_job_is_read_from_a_script(run, llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(SCRIPT.format(folder=llama))
@@ -217,6 +219,7 @@ def test_the_job_is_read_from_a_script(run, llama, tmp_path, monkeypatch):
     assert winner["batch"] * winner["recipe"]["grad_accum"] == 12
 
 
+@pytest.mark.slow
 def test_a_script_without_a_trainer_is_told_so(run, tmp_path):
     (tmp_path / "loop.py").write_text(
         "import torch\nlayer = torch.nn.Linear(4, 4).cuda()\nlayer(layer.bias).sum().backward()"

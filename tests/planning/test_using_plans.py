@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 import trl
-from savers_ratio import peak_bytes
+from peak_memory import peak_bytes
 from transformers import AutoConfig, AutoModelForCausalLM, Seq2SeqTrainingArguments
 
 import memfit

@@ -13,13 +13,12 @@ import checked_trainers as sources
 import numpy
 import pytest
 import torch
-from memfit.scripts.check.subject import Subject
-from scripting import EXAMPLES, line_of, really, run_script
+from scripting import EXAMPLES, line_of, really, run_script, write_script
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 import memfit
 from memfit.core.units import GIB, MIB
-from memfit.scripts.check import packing
+from memfit.scripts.check.copying import Subject, pack
 from memfit.scripts.check.simulation import choose_device
 from memfit.simulator.internals import backend_name, memory_changes
 
@@ -33,7 +32,7 @@ SHOW = """
 
 def on_laptop(folder, *parts):
     """Runs the parts as an ordinary script, and returns the forecast that they leave."""
-    (folder / "train.py").write_text("\n".join(textwrap.dedent(part).strip("\n") for part in (*parts, SHOW)) + "\n")
+    write_script(folder, *parts, SHOW)
     done = subprocess.run([sys.executable, "train.py"], cwd=folder, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
@@ -92,6 +91,7 @@ def test_a_check_that_stops_a_simulated_script_becomes_its_report(tmp_path):
     assert (run.status, run.script["command"]) == (1, "memfit.check(Seq2SeqTrainer)")
 
 
+@pytest.mark.slow
 def test_a_trainer_that_will_not_fit_raises_and_is_left_as_it_was(tmp_path):
     class Noisy(TrainerCallback):
         def on_train_begin(self, *_, **__):
@@ -185,7 +185,7 @@ def test_a_trainer_that_crashes_shows_its_traceback(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda trainer: setattr(trainer.args, "_n_gpu", 2), "DataParallel over 2 cards"),
+        (lambda trainer: setattr(trainer.args, "_n_gpu", 2), "DataParallel over 2 GPUs"),
         (lambda trainer: setattr(trainer, "is_fsdp_enabled", True), "FSDP"),
         (lambda trainer: setattr(trainer, "is_deepspeed_enabled", True), "DeepSpeed"),
         (lambda trainer: setattr(trainer.args, "use_liger_kernel", True), "Liger"),
@@ -221,8 +221,8 @@ def test_neither_weights_nor_mapped_files_are_copied(tmp_path):
     model = torch.nn.Linear(2048, 2048)
     tokens = numpy.memmap(tmp_path / "tokens.bin", numpy.int32, "w+", shape=4 * MIB)
     tokens[1000:1003] = 7, 8, 9
-    packing.pack(Subject("", model, torch.device("cpu"), placed=[model]), tmp_path / "model")
-    packing.pack(Subject("", tokens[1000:], torch.device("cpu")), tmp_path / "tokens")
+    pack(Subject("", model, torch.device("cpu"), placed=[model]), tmp_path / "model")
+    pack(Subject("", tokens[1000:], torch.device("cpu")), tmp_path / "tokens")
     assert (tmp_path / "model").stat().st_size + (tmp_path / "tokens").stat().st_size < 10_000
     assert pickle.loads((tmp_path / "tokens").read_bytes())[-1][:3].tolist() == [7, 8, 9]
 
@@ -245,6 +245,7 @@ def test_the_lightning_callback_agrees_with_the_script_and_stops_the_fit(tmp_pat
     assert_agree(run.printed(), run)
 
 
+@pytest.mark.slow
 def test_each_callback_imports_only_its_own_framework():
     code = """
         import sys, pickle

@@ -7,18 +7,13 @@ import textwrap
 
 import pytest
 from script_models import LLAMA, write_model
-from scripting import line_of, run_command, run_script
+from scripting import FORWARD, line_of, run_command, run_script, write_script
 
 import memfit
 from memfit.cli.main import main
 from memfit.scripts.command import Command
 
-TRAINS = """
-    import sys, torch
-    model = torch.nn.Linear(8, 8).cuda()
-    loss = model(torch.ones(2, 8, device="cuda")).sum()
-    loss.backward()
-"""
+TRAINS = FORWARD + "    loss.backward()\n"
 
 
 @pytest.fixture
@@ -84,15 +79,21 @@ def test_plan_says_that_it_reads_no_script_under_a_launcher(here, capsys):
     assert "under a launcher" in capsys.readouterr().err
 
 
-def test_a_module_runs_with_its_own_flags_and_the_report_follows_its_output(tmp_path):
+def test_a_module_has_its_own_flags_and_streams_and_the_report_follows_its_output(tmp_path):
+    shows = """
+        heavy = "transformers", "torch._dynamo", "torch.distributed.fsdp", "rich", "psutil", "cloudpickle"
+        print(__name__, sys.argv[1:], input(), [name for name in heavy if name in sys.modules])
+    """  # memfit must import none of these: they are slow, and the script's environment may lack them.
     (tmp_path / "project").mkdir()
-    (tmp_path / "project" / "__main__.py").write_text(TRAINS.replace("\n    ", "\n") + "print(__name__, sys.argv[1:])")
+    (tmp_path / "project" / "__main__.py").write_text(textwrap.dedent(FORWARD) + textwrap.dedent(shows))
     words = ["estimate", "--device", "t4", "--", sys.executable, "-m", "project", "--debug", "--", "--help"]
-    done = subprocess.run([sys.executable, "-m", "memfit", *words], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.startswith("__main__ ['--debug', '--', '--help']\n\nFits on t4"), done.stderr
+    options = {"cwd": tmp_path, "input": "typed", "capture_output": True, "text": True}
+    done = subprocess.run([sys.executable, "-m", "memfit", *words], **options)
+    assert done.stdout.startswith("__main__ ['--debug', '--', '--help'] typed []\n\nFits on t4"), done.stderr
     assert "By line of your code" in done.stdout and "__main__.py:3" in done.stdout
 
 
+@pytest.mark.slow
 def test_python_gets_the_same_forecast_and_the_scripts_allocator_settings(tmp_path):
     code = "import os; os.environ['PYTORCH_ALLOC_CONF'] = 'expandable_segments:True'" + TRAINS.replace("\n    ", "\n")
     forecast = memfit.estimate_script([sys.executable, "-c", code], "t4")
@@ -106,24 +107,56 @@ def test_an_interpreter_without_torch_is_named(tmp_path):
     assert run.status == 2 and "has no torch" in run.output
 
 
+def test_an_interpreter_that_cannot_start_is_named(tmp_path):
+    (tmp_path / "python").write_bytes(b"\0")
+    (tmp_path / "python").chmod(0o755)
+    run = run_command(tmp_path, "./python", "-c", "pass")
+    assert run.status == 2 and "./python cannot be started" in run.output
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "messages"),
     [
         ("{}['key']", ["KeyError: 'key'", "{}['key']", "unlikely to be the cause"]),
-        ("open('missing.csv')", ["No such file or directory: 'missing.csv'", "unlikely to be the cause"]),
-        ("raise MemoryError", ["This machine refused memory"]),
-        ("torch.load(__file__)", ["memfit may be the cause"]),
-        ("assert loss.item() > 5", ["AssertionError", "may be the cause", "is taken as 1.0"]),
         ("sys.exit('no data')", ["no data", "exited with status 1"]),
-        ("try:\n    torch.ones(2, device='cuda:1')\nexcept Exception:\n    pass", ["simulates one card", "caught"]),
+        ("os._exit(86)", ["exited with status 86", "before memfit could report"]),
+        ("try:\n    torch.ones(2, device='cuda:1')\nexcept Exception:\n    pass", ["simulates one", "caught"]),
     ],
 )
-def test_a_failed_script_gives_no_forecast_and_says_who_may_be_to_blame(tmp_path, ending, messages):
-    run = run_script(tmp_path, TRAINS, ending)
+def test_a_failed_script_gives_no_forecast(tmp_path, ending, messages):
+    run = run_script(tmp_path, FORWARD, ending)
     assert (run.status, run.result) == (2, None)
-    assert all(message in run.output for message in messages), run.output
+    assert all(message in " ".join(run.output.split()) for message in messages), run.output
 
 
+def test_an_error_says_who_may_be_to_blame(tmp_path):
+    blames = {
+        "open('missing.csv')": "unlikely to be the cause",
+        "torch.nn.Sequential(model, torch.nn.Module())(torch.ones(8).cuda())": "unlikely to be the cause",
+        "raise MemoryError": "This machine refused memory",
+        "torch.load(__file__)": "memfit may be the cause: the error came through a function that it replaces",
+        "model(torch.ones(3).cuda())": "An op on the simulated GPU raised the error",
+    }
+    script = f"""
+        import gc
+        from memfit.scripts import failures
+        watcher, said = next(each for each in gc.get_objects() if type(each) is failures.Watcher), {{}}
+        for line in {list(blames)}:
+            try:
+                exec(line)
+            except Exception as error:
+                said[line] = str(failures.explain(error, watcher, has_skipped_writes=False))
+        print(json.dumps(said))
+        assert loss.item() > 5
+    """
+    run = run_script(tmp_path, FORWARD, script)
+    assert {line: said for line, said in run.printed().items() if blames[line] not in said} == {}
+    assert (run.status, run.result, run.printed().keys()) == (2, None, blames.keys())
+    assert all(each in " ".join(run.output.split()) for each in ("AssertionError", "no real values", "taken as 1.0"))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code",
     [
@@ -136,13 +169,14 @@ def test_a_script_that_leaves_the_gpu_alone_is_told_so(tmp_path, code):
     assert (run.status, run.result) == (2, None) and "never use" in run.output
 
 
+@pytest.mark.slow
 def test_a_custom_kernel_with_no_shape_function_is_named(tmp_path):
     custom = """
         library = torch.library.Library("mine", "DEF")
         library.define("fused_thing(Tensor x) -> Tensor")
         torch.ops.mine.fused_thing(loss)
     """
-    run = run_script(tmp_path, TRAINS, custom)
+    run = run_script(tmp_path, FORWARD, custom)
     assert run.status == 2 and "cannot size mine.fused_thing" in run.output
     assert line_of(tmp_path, "torch.ops.mine") in run.output
 
@@ -182,11 +216,11 @@ def test_a_console_script_runs_on_the_interpreter_that_it_names(tmp_path, monkey
 )
 def test_a_console_script_is_followed_to_the_one_that_trains(tmp_path, body, expected):
     shows = "import json, os; print(json.dumps({'arguments': sys.argv[1:], 'ranks': os.environ.get('WORLD_SIZE')}))"
-    (tmp_path / "train.py").write_text(f"{textwrap.dedent(TRAINS)}{shows}\n")
+    write_script(tmp_path, FORWARD, shows)
     (tmp_path / "prepare.py").write_text("open('made', 'w').write('prepared')")
     (tmp_path / "tool").write_text(f"#!{sys.executable}\nimport os, subprocess, sys\n{body}\n")
     run = run_command(tmp_path, "./tool", "fit")
-    assert (run.script["command"], run.script["backward_passes"], run.printed()) == ("./tool fit", 1, expected)
+    assert (run.script["command"], run.result["model"]["parameters"], run.printed()) == ("./tool fit", 72, expected)
 
 
 @pytest.mark.slow
@@ -204,6 +238,7 @@ def test_trl_sft_gets_a_forecast_and_saves_nothing(tmp_path, monkeypatch, cards)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "rows"]
 
 
+@pytest.mark.slow
 def test_no_output_holds_a_secret(tmp_path):
     token = "hf_" + "Ab1" * 11
     ending = f"""
@@ -211,7 +246,7 @@ def test_no_output_holds_a_secret(tmp_path):
         kept = torch.ones(999, 999, device="cuda") if {token!r} else None
         open(f"{{os.environ['HF_TOKEN']}}.log", "w").close()
     """
-    (tmp_path / "train.py").write_text(textwrap.dedent(TRAINS) + textwrap.dedent(ending))
+    write_script(tmp_path, FORWARD, ending)
     command = ["HF_TOKEN=first-one", sys.executable, "train.py", "--hub_token", "second-one", "db.password=third-one"]
     run = run_command(tmp_path, *command, flags="--device t4 --html page.html")
     assert run.script["command"].endswith("train.py --hub_token *** db.password=***")

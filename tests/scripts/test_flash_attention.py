@@ -4,6 +4,8 @@ import pytest
 from script_models import INTERPRETERS, LLAMA, assumes, write_model
 from scripting import run_command, run_script
 
+pytestmark = pytest.mark.slow
+
 MODELS = """
 import json, torch, transformers
 
@@ -64,7 +66,6 @@ def test_the_kernels_allocate_what_their_source_does(tmp_path):
     assert found["fp32"] == "FlashAttention only support fp16 and bf16 data type"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("python", INTERPRETERS)
 def test_a_model_on_plain_padded_and_packed_batches(tmp_path, python):
     write_model(tmp_path / "model", LLAMA, vocab_size=64)
@@ -79,7 +80,6 @@ def test_a_model_on_plain_padded_and_packed_batches(tmp_path, python):
     assert assumes(run, "Hub kernels are switched off")
 
 
-@pytest.mark.slow
 def test_a_t4_raises_flash_attns_own_error(tmp_path):
     write_model(tmp_path / "model", LLAMA)
     script = """

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from script_models import INTERPRETERS, LLAMA, MIXTRAL, T5, assumes, contents, write_model
-from scripting import run_command
+from scripting import run_command, write_script
 
 from memfit.core.units import GIB
 
@@ -16,7 +16,7 @@ HEADER = json.dumps({"weight": {"dtype": "F32", "shape": [2**15, 2**15], "data_o
 LARGE_FILE_START = len(HEADER).to_bytes(8, "little") + HEADER
 FILES = {"config.json": json.dumps(LLAMA).encode(), "model.safetensors": b"weights", "pytorch_model.bin": b"weights"}
 
-pytestmark = pytest.mark.parametrize("python", INTERPRETERS)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("python", INTERPRETERS)]
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -66,8 +66,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def run_in(python, folder, script, card="t4"):
-    start = "import json, torch, transformers\nfrom transformers import AutoModelForCausalLM\nif True:"
-    (folder / "train.py").write_text(start + script)
+    write_script(folder, "import json, torch, transformers\nfrom transformers import AutoModelForCausalLM", script)
     return run_command(folder, python, "train.py", flags=f"--device {card}")
 
 
@@ -91,6 +90,7 @@ def test_no_weights_are_fetched(python, tmp_path, hub):
 
 def test_only_the_header_of_a_large_safetensors_file_is_fetched(python, tmp_path, hub):
     script = """
+        import json
         from huggingface_hub import hf_hub_download
         from safetensors.torch import load_file
         hf_hub_download("someone/model", "large.safetensors", local_dir="local")
@@ -98,13 +98,13 @@ def test_only_the_header_of_a_large_safetensors_file_is_fetched(python, tmp_path
         weights = [load_file(path, "cuda") for path in paths]
         print(json.dumps({"small": open(hf_hub_download("someone/model", "model.safetensors")).read()}))
     """
-    run = run_in(python, tmp_path, script)
+    write_script(tmp_path, script)
+    run = run_command(tmp_path, python, "train.py")
     assert run.result, run.output
     assert (run.result["peak_allocated_bytes"], run.printed()) == (8 * GIB, {"small": "weights"})
     assert not (tmp_path / "local").exists()
 
 
-@pytest.mark.slow
 def test_ties_adapters_and_saves_with_weights_that_cannot_be_read(python, tmp_path):
     write_model(tmp_path / "tied", LLAMA, tie_word_embeddings=True)
     write_model(tmp_path / "untied", LLAMA)
@@ -152,21 +152,17 @@ def test_ties_adapters_and_saves_with_weights_that_cannot_be_read(python, tmp_pa
     assert {path: data for path, data in contents(tmp_path).items() if path.name != "train.py"} == before
 
 
-@pytest.mark.slow
-def test_a_model_that_device_map_would_spill_does_not_fit(python, tmp_path):
-    write_model(tmp_path / "model", LLAMA, hidden_size=8192, intermediate_size=32768, num_hidden_layers=6)
-    run = run_in(python, tmp_path, '\n    AutoModelForCausalLM.from_pretrained("model", device_map="auto")')
-    assert run.result["verdict"] == "does-not-fit", run.output
-    assert run.result["peak_allocated_bytes"] > 14 * GIB
-    assert assumes(run, "would leave part of the model off the card")
-
-
-def test_loading_experts_onto_the_card_holds_a_layers_twice(python, tmp_path):
-    write_model(tmp_path / "model", MIXTRAL)
+def test_experts_load_twice_and_a_model_that_device_map_would_spill_does_not_fit(python, tmp_path):
+    write_model(tmp_path / "experts", MIXTRAL)
+    write_model(tmp_path / "large", LLAMA, hidden_size=8192, intermediate_size=32768, num_hidden_layers=6)
     script = """
-        model = AutoModelForCausalLM.from_pretrained("model", device_map=0)
-        print(json.dumps({"extra": torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()}))
+        model = AutoModelForCausalLM.from_pretrained("experts", device_map=0)
+        print("\\n" + json.dumps({"extra": torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()}))
+        AutoModelForCausalLM.from_pretrained("large", device_map="auto")
     """
     run = run_in(python, tmp_path, script)
     gate_and_up_bytes = 4 * (4 * 2 * 256 * 128)
     assert run.printed()["extra"] == pytest.approx(gate_and_up_bytes, abs=1024), run.output  # Buffers come later.
+    assert run.result["verdict"] == "does-not-fit", run.output
+    assert run.result["peak_allocated_bytes"] > 14 * GIB
+    assert assumes(run, "would leave part of the model off the GPU")

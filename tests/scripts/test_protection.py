@@ -14,7 +14,7 @@ import h5py
 import pyarrow.parquet
 import pytest
 import torch
-from scripting import run_script
+from scripting import FORWARD, run_script
 
 TRAINS = """
     import json, os, subprocess, sys, torch
@@ -121,6 +121,7 @@ def test_the_script_reads_back_what_it_saved_and_leaves_no_new_file(careless):
     assert run.printed() == {"read back": [7, True, True, "first second"]}
 
 
+@pytest.mark.slow
 def test_only_the_libraries_own_caches_are_written_to(project, tmp_path, monkeypatch):
     for name in ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE"):
         monkeypatch.delenv(name, raising=False)
@@ -131,7 +132,7 @@ def test_only_the_libraries_own_caches_are_written_to(project, tmp_path, monkeyp
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text("real")
     writes = [f"open({str(file)!r}, 'w').write('new')" for file in files]
-    assert run_script(project, *writes[:-1], TRAINS, writes[-1]).status == 0
+    assert run_script(project, *writes[:-1], FORWARD, writes[-1]).status == 0
     assert [file.read_text() for file in files] == ["real", "real", "real", "new", "new", "real"]
 
 
@@ -149,7 +150,7 @@ def test_only_the_libraries_own_caches_are_written_to(project, tmp_path, monkeyp
         "logging to tensorboard",
     ],
 )
-def test_what_was_withheld_is_listed(careless, action):
+def test_what_was_not_written_is_listed(careless, action):
     assert action in careless[-1].script["withheld"]
 
 
@@ -179,6 +180,8 @@ FILE_WORK = """
         seen += [attempt(lambda path: open(path, "x"), "a/one"), attempt(lambda path: open(path, "w"), "no/file")]
         (root / "link").write_text("through the link"), os.link(root / "kept", root / "hard"), os.utime(root / "kept")
         seen.append(listing())
+        names = "link", "copy/../link", "new/b/two", "no/../kept", "no/such/"
+        seen += [os.path.realpath(f"{root}/{name}") for name in names] + [os.path.realpath("/proc/self/root")]
         shutil.rmtree(root / "a"), os.mkdir(root / "a"), os.truncate(root / "copy/one", 1)
         with NamedTemporaryFile(dir=root), TemporaryFile(dir=root), TemporaryDirectory(dir=root):
             seen.append(len(os.listdir(root)))
@@ -205,7 +208,7 @@ def test_the_script_sees_its_files_as_a_real_run_would_and_none_changes(project,
             (root / name).write_text(name)
         (root / "link").symlink_to("a/one")
     before = contents(tmp_path)
-    run = run_script(project, FILE_WORK, TRAINS)
+    run = run_script(project, FILE_WORK, FORWARD)
     assert run.status == 0, run.output
     assert contents(tmp_path) == before
     code = textwrap.dedent(FILE_WORK)
@@ -236,6 +239,7 @@ COMPILED = """
 
 
 @pytest.mark.parametrize("landlock", [True, False])
+@pytest.mark.slow
 def test_compiled_libraries_and_programs_write_to_scratch(project, tmp_path, tmp_path_factory, monkeypatch, landlock):
     if not landlock:
         (missing := tmp_path_factory.mktemp("no-landlock")).joinpath("landlock.py").write_text("raise OSError(38, '')")
@@ -249,7 +253,7 @@ def test_compiled_libraries_and_programs_write_to_scratch(project, tmp_path, tmp
             file["loss"] = [5]
         pyarrow.parquet.write_table(pyarrow.table({"loss": [5]}), folder / "results.parquet")
     before = contents(tmp_path)
-    run = run_script(project, TRAINS, COMPILED)
+    run = run_script(project, FORWARD, COMPILED)
     assert run.status == 0, run.output
     assert contents(tmp_path) == before
     assert run.printed() == {"seen": [[6, 6, 2], [6, 6, 2], [7, 7, 4], [6, 6, 2]], "log": ["0", "1", "2"]}
@@ -258,6 +262,7 @@ def test_compiled_libraries_and_programs_write_to_scratch(project, tmp_path, tmp
 
 
 @pytest.mark.skipif(has_landlock() < 3, reason="needs the Landlock of Linux 6.2")
+@pytest.mark.slow
 def test_any_other_write_is_refused_and_the_figures_so_far_are_given(project, tmp_path):
     (tmp_path / "results").write_text("real")
     before = contents(tmp_path)
@@ -286,7 +291,7 @@ def test_datasets_and_tokenizers_work_in_folders_of_the_scripts_own(project, tmp
         tokenizers.Tokenizer.from_file(os.path.abspath("../saved/tokenizer.json"))
         print(json.dumps({"lengths": sum(datasets.load_from_disk("../saved")["length"])}))
     """
-    run = run_script(project, prepares, TRAINS)
+    run = run_script(project, prepares, FORWARD)
     assert run.status == 0, run.output
     assert run.printed() == {"lengths": 16} and list(contents(tmp_path)) == [project]
 
@@ -336,7 +341,7 @@ def test_the_hub_gets_reading_requests_and_no_others(project, tmp_path, monkeypa
             find = socket.getaddrinfo
             socket.getaddrinfo = lambda host, *rest: find(host, *rest) if host == "127.0.0.1" else 1 / 0
         """  # A few of the client's methods have hosts of their own.
-        run = run_script(project, only_loopback, TRAINS, USES_THE_HUB)
+        run = run_script(project, only_loopback, FORWARD, USES_THE_HUB)
         server.shutdown()
     assert run.printed() == {"refused": ["POST", "PUT", "PATCH", "DELETE"], "child": 1}
     assert ("GET", "/api/models/me/model") in requests

@@ -2,15 +2,16 @@
 
 import os
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
 import torch
 from script_models import LLAMA, assumes, contents, write_model
-from scripting import really, run_command
+from scripting import really, run_command, write_script
 
 import memfit
+
+pytestmark = pytest.mark.slow
 
 START = """
     import json, os, sys, torch, torch.distributed as dist
@@ -48,7 +49,7 @@ def own_launchers(monkeypatch, tmp_path):
 
 
 def launch(folder, launcher, *parts, flags="--device a100-40gb"):
-    (folder / "train.py").write_text("\n".join(textwrap.dedent(part).strip("\n") for part in parts) + "\n")
+    write_script(folder, *parts)
     return run_command(folder, *launcher.split(), flags=flags)
 
 
@@ -73,7 +74,6 @@ def test_a_ddp_loop_needs_what_the_same_job_by_flags_does(tmp_path):
     assert assumes(run, "Only rank 0 of 4 ran") and not (tmp_path / "final.pt").exists()
 
 
-@pytest.mark.slow
 def test_an_fsdp2_loop_built_on_meta_agrees_with_the_flags_and_leaves_checkpoints_alone(tmp_path):
     folder = write_model(tmp_path / "model", WIDE)
     (tmp_path / "old").mkdir()
@@ -106,14 +106,7 @@ def test_an_fsdp2_loop_built_on_meta_agrees_with_the_flags_and_leaves_checkpoint
     """
     before = contents(tmp_path)
     launcher = "python -m torch.distributed.run --nnodes 2 --nproc_per_node gpu -m train"
-    run = launch(
-        tmp_path,
-        launcher,
-        START,
-        LLAMA_LOOP,
-        script,
-        flags="--device a100-40gb --devices 4",
-    )
+    run = launch(tmp_path, launcher, START, LLAMA_LOOP, script, flags="--device a100-40gb --devices 4")
     expected = memfit.estimate(folder, device="a100-40gb", parallel="fsdp", **JOB)
     assert (run.script["ending"], run.printed()) == ("finished", {"step": 4, "rows": 2048})
     assert run.result["peak_allocated_bytes"] == pytest.approx(expected.peak_allocated_bytes, rel=0.001)
@@ -168,7 +161,6 @@ def test_rank_0_gets_the_launchers_world_and_collectives_answer_without_a_socket
     assert assumes(run, "the fewest machines")
 
 
-@pytest.mark.slow
 def test_trainer_under_ddp_meets_the_longest_batch_of_any_rank_and_evaluates(tmp_path):
     write_model(tmp_path / "model", LLAMA)
     script = """
@@ -183,7 +175,6 @@ def test_trainer_under_ddp_meets_the_longest_batch_of_any_rank_and_evaluates(tmp
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.slow
 def test_trainer_under_fsdp2_from_a_config_of_accelerate(tmp_path):
     write_model(tmp_path / "model", WIDE)
     (tmp_path / "fsdp.yaml").write_text(
@@ -205,7 +196,6 @@ def test_trainer_under_fsdp2_from_a_config_of_accelerate(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["fsdp.yaml", "model", "train.py"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "kind"),
     [("", "MULTI_GPU"), ("--use_fsdp --fsdp_version 2 --fsdp_state_dict_type SHARDED_STATE_DICT", "FSDP")],
@@ -240,7 +230,6 @@ def write_checkpoint(folder):
     dcp.save({"weight": torch.ones(512, 512), "epoch": 7}, checkpoint_id=folder, no_dist=True)
 
 
-@pytest.mark.slow
 def test_a_real_sharded_checkpoint_gives_its_counters(tmp_path):
     really(write_checkpoint, tmp_path / "saved")
     script = """
@@ -255,7 +244,6 @@ def test_a_real_sharded_checkpoint_gives_its_counters(tmp_path):
     assert (run.script["ending"], run.printed()) == ("finished", {"epoch": 7})
 
 
-@pytest.mark.slow
 def test_a_script_that_spawns_its_own_ranks(tmp_path):
     script = """
         def work(rank, size):
@@ -268,7 +256,6 @@ def test_a_script_that_spawns_its_own_ranks(tmp_path):
     assert (run.script["backward_passes"], run.result["world_size"]) == (1, 3)
 
 
-@pytest.mark.slow
 def test_lightning_starts_ddp_by_itself_on_several_cards(tmp_path):
     script = """
         import lightning as L
@@ -306,13 +293,12 @@ def errors_of(folder, launcher, reasons, start, flags="--device t4"):
     return run.printed()
 
 
-@pytest.mark.slow
 def test_one_process_on_several_cards_is_refused_by_name(tmp_path):
     write_model(tmp_path / "model", LLAMA)
     reasons = {
         "torch.multiprocessing.spawn(print, nprocs=4)": "Add --devices 4",
-        "trainer().train()": "DataParallel over 2 cards",
-        "torch.nn.DataParallel(torch.nn.Linear(2, 2))": "DataParallel over 2 cards",
+        "trainer().train()": "DataParallel over 2 GPUs",
+        "torch.nn.DataParallel(torch.nn.Linear(2, 2))": "DataParallel over 2 GPUs",
         "AutoModelForCausalLM.from_pretrained('model', device_map='auto')": 'device_map="auto" spreads',
         "AutoModelForCausalLM.from_pretrained('model', tp_plan='auto')": "tp_plan",
         "torch.ones(2).to(1)": "cuda:1",
@@ -322,7 +308,6 @@ def test_one_process_on_several_cards_is_refused_by_name(tmp_path):
     assert {line: reason for line, reason in reasons.items() if reason not in errors[line]} == {}, errors
 
 
-@pytest.mark.slow
 def test_ranks_that_would_differ_are_refused_by_name(tmp_path):
     start = """
         from torch.distributed import fsdp, optim, pipelining
@@ -350,7 +335,7 @@ def test_ranks_that_would_differ_are_refused_by_name(tmp_path):
     ("launcher", "message"),
     [
         ("torchrun --nproc-per-node auto train.py", "--devices N"),
-        ("torchrun --nproc-per-node 2 train.py", "whether they share a card"),
+        ("torchrun --nproc-per-node 2 train.py", "whether they share a GPU"),
         ("torchrun --oops train.py", "unrecognized arguments: --oops"),
         ("accelerate launch train.py", "--devices N"),
         ("accelerate launch --use_deepspeed --num_processes 2 train.py", "cannot simulate DeepSpeed"),

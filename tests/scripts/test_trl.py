@@ -9,10 +9,12 @@ from scripting import EXAMPLES, run_command, run_script
 datasets = pytest.importorskip("datasets")
 pytest.importorskip("trl")
 
+pytestmark = pytest.mark.slow
+
 CARD = "--device a100-40gb"
 
 
-@pytest.mark.parametrize("flags", [pytest.param(["--qlora"], marks=pytest.mark.slow), ["--packing"]])
+@pytest.mark.parametrize("flags", [["--qlora"], ["--packing"]])
 def test_the_sft_example(tmp_path, flags):
     folder = write_model(tmp_path / "model", LLAMA, vocab_size=128_000)
     run = run_command(tmp_path, sys.executable, EXAMPLES / "sft_trainer.py", "--model", folder, *flags, flags=CARD)
@@ -27,7 +29,6 @@ def test_the_sft_example(tmp_path, flags):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precomputes", [False, True])
 def test_dpo_keeps_no_reference_log_probabilities(tmp_path, precomputes):
     write_model(tmp_path / "model", LLAMA)
@@ -49,7 +50,6 @@ def test_dpo_keeps_no_reference_log_probabilities(tmp_path, precomputes):
     assert not any(b"ref_chosen_logps" in (data or b"") for data in contents(tmp_path / "pairs").values())
 
 
-@pytest.mark.slow
 def test_grpo_keeps_every_token_of_its_completions(tmp_path):
     write_model(tmp_path / "model", LLAMA)
     script = """

@@ -16,19 +16,22 @@ TRITON = {
     ),
 }
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.parametrize(
-    ("line", "name"),
-    [
-        ("from unsloth import FastLanguageModel", "Unsloth"),
-        ("import deepspeed", "DeepSpeed"),
-        ("from liger_kernel.transformers import apply_liger_kernel_to_llama", "Liger's kernels"),
-    ],
-)
-def test_importing_a_library_of_kernels(tmp_path, line, name):
-    run = run_script(tmp_path, line)
+
+def test_importing_a_library_of_kernels(tmp_path):
+    script = """
+        for line in ("from unsloth import FastLanguageModel", "import deepspeed"):
+            try:
+                exec(compile(line, __file__, "exec"))
+            except ImportError as error:
+                print(error)
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+    """
+    run = run_script(tmp_path, script)
     assert (run.status, run.result) == (2, None)
-    assert f"error: memfit cannot simulate {name}" in run.output
+    assert "cannot simulate Unsloth" in run.output and "cannot simulate DeepSpeed" in run.output
+    assert "error: memfit cannot simulate Liger's kernels" in run.output
 
 
 def test_launching_a_triton_kernel(tmp_path):
@@ -46,7 +49,6 @@ def test_launching_a_triton_kernel(tmp_path):
     assert "cannot size the Triton kernel double" in run.output
 
 
-@pytest.mark.slow
 def test_options_that_ask_for_such_kernels(tmp_path):
     write_model(tmp_path / "model", LLAMA)
     write_model(tmp_path / "gptq", LLAMA, quantization_config={"quant_method": "gptq", "bits": 4})

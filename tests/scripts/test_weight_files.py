@@ -37,6 +37,7 @@ def under_limit(flag, folder, *arguments):
     return json.loads(done.stdout)["results"][0] if done.stdout else None, " ".join(done.stderr.split())
 
 
+@pytest.mark.slow
 def test_data_keeps_its_values_and_weights_have_none(tmp_path):
     data = {"ids": torch.arange(40_000).view(200, 200), "sample_weight": torch.full((40_000,), 2.0)}
     save_file(data | {"empty": torch.ones(0, 3), "step": torch.tensor(7)}, tmp_path / "data.x", {"by": "me"})
@@ -86,6 +87,7 @@ def test_data_keeps_its_values_and_weights_have_none(tmp_path):
 
 @on_linux
 @pytest.mark.parametrize("flag", LIMITS)
+@pytest.mark.slow
 def test_weights_larger_than_a_limit_on_memory(tmp_path, flag):
     write_sparse(tmp_path / "shard", table=[2**17, 2**16], **{f"w{i}": [2**12, 2**15] for i in range(8)})
     with torch.serialization.skip_data():
@@ -118,6 +120,7 @@ def test_offloading_more_than_a_limit_on_address_space(tmp_path, layout):
 
 
 @on_linux
+@pytest.mark.slow
 def test_the_script_is_not_blamed_for_the_limit(tmp_path):
     script = "import torch; torch.zeros(2**33)"
     result, output = under_limit("-v", tmp_path, "--device", "t4", "--", sys.executable, "-c", script)

@@ -38,13 +38,13 @@ def estimate_script(
     alloc_conf: str | None = None,
     stdout: IO[Any] | int | None = None,
 ) -> Forecast:
-    """Run a training script, unchanged, on a simulated card, and predict its memory.
+    """Run a training script, unchanged, on a simulated GPU, and predict its memory.
 
     It is stopped once its peak has settled, unless `steps` is a number or "all". `forecast.script` says how far
     it ran and what else was seen. Its output goes where this process's does, or to the file `stdout`.
     After `timeout` seconds it is stopped wherever it is, and the verdict is `unknown`. On Ctrl-C, the
     KeyboardInterrupt has such a `forecast`.
-    Under `torchrun` or `accelerate launch`, it runs once, as rank 0. `devices` is how many cards there are.
+    Under `torchrun` or `accelerate launch`, it runs once, as rank 0. `devices` is how many GPUs there are.
 
         >>> memfit.estimate_script("python train.py --epochs 3", "a100-40gb").fits
         True
@@ -52,7 +52,7 @@ def estimate_script(
     script = Command.read(command)
     card = find_device(device, memory, host_memory, margin=margin)
     if card.backend == "cpu":
-        raise InputError("--device: a script runs on a simulated GPU. Give a card from `memfit devices`.")
+        raise InputError("--device: a script runs on a simulated GPU. Give one from `memfit devices`.")
     if alloc_conf is not None:
         with naming_flag("alloc_conf"):
             settings = dict.fromkeys(SETTINGS_VARIABLES, str(AllocatorSettings.parse(alloc_conf)))
@@ -73,7 +73,7 @@ def check(
 ) -> Forecast:
     """Predict the memory of `trainer.train()`, and raise DoesNotFitError if it will not fit, or if that is unknown.
 
-    A copy of the trainer, without its weights, runs on a simulated card in another process. With no `device`, that
+    A copy of the trainer, without its weights, runs on a simulated GPU in another process. With no `device`, that
     is the one that the trainer will use. The trainer and the real GPU are left as they were.
 
         >>> memfit.check(trainer, "t4").headroom_bytes  # doctest: +SKIP

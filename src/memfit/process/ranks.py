@@ -32,7 +32,7 @@ class RankInfo:
     rank: int
     size: int
     local_rank: int
-    """Its number on this machine, which is also its card's."""
+    """Its number on this machine, which is also its GPU's."""
     local_size: int
     meeting_file: str | None = None
     """Where processes that memfit started find each other. A launcher's are told by the environment."""

@@ -58,7 +58,7 @@ class TrainerCheck(_Check):
 
 
 class LightningCheck(_Check):
-    """For Lightning: before the weights move to the card, `fit` raises DoesNotFitError unless the run is worth trying.
+    """For Lightning: before the weights move to the GPU, `fit` raises DoesNotFitError unless the run is worth trying.
 
     >>> lightning.Trainer(callbacks=[memfit.LightningCheck()])  # doctest: +SKIP
     """

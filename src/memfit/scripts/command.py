@@ -99,7 +99,7 @@ class Order:
     steps: Steps = None
     """None stops once the peak has settled."""
     grows: bool = False
-    """The card grows in place of raising an OOM error, which finds all that the script needs."""
+    """The GPU grows in place of raising an OOM error, which finds all that the script needs."""
     errors_first: int = 0
     """With `grows`, the OOM errors that are raised all the same."""
     assumptions: tuple[str, ...] = ()

@@ -95,7 +95,7 @@ def _blame(error: BaseException, watcher: Watcher, has_skipped_writes: bool) -> 
         return "The simulator may be the cause: saves and uploads are not written, and the script may count on them."
     if any(frame.f_globals.get("__name__") == Call.__module__ for frame in frames):
         return (
-            "An op on the simulated card raised the error. If it is about shapes, dtypes or devices, a real card "
+            "An op on the simulated GPU raised the error. If it is about shapes, dtypes or devices, a real GPU "
             "raises it too; otherwise the simulator may be the cause."
         )
     if watcher.pacer.has_skipped:

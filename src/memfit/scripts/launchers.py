@@ -22,7 +22,7 @@ from memfit.scripts.libraries.unsupported import REASONS
 from memfit.simulator.cuda_shim import simulate_cuda
 
 _PORT = 29500
-_UNCOUNTED = 9973  # The cards that a launcher finds when nobody has said, so that its use of them shows.
+_UNCOUNTED = 9973  # The GPUs that a launcher finds when nobody has said, so that its use of them shows.
 _ON_THE_CPU = "The launcher is told to train on the CPU, and a script runs on a simulated GPU."
 _NO_PYTHON = "--no-python starts a program that memfit cannot follow. Give the launcher the Python script itself."
 _OTHER_LAUNCHERS = {
@@ -94,7 +94,7 @@ def _catch_launchers(order: Order, note: Callable[[Order], None]) -> None:
 def _with_variables(order: Order, before: Mapping[str, str], after: Mapping[str, str]) -> Order:
     """With those that a launcher has set."""
     added = {name: value for name, value in after.items() if before.get(name) != value}
-    added.pop("ACCELERATE_CPU_AFFINITY", None)  # It asks the driver where the card is.
+    added.pop("ACCELERATE_CPU_AFFINITY", None)  # It asks the driver where the GPU is.
     return order.with_command(variables=order.command.variables | added)
 
 
@@ -103,7 +103,7 @@ def _under_torchrun(order: Order, arguments: Any) -> Order:
     fewest, _, most = str(arguments.nnodes).partition(":")
     machines = _count(fewest, "--nnodes")
     if order.cards and order.cards % machines:
-        raise InputError(f"--devices counts the cards of all {machines} machines, and {order.cards} does not divide.")
+        raise InputError(f"--devices counts the GPUs of all {machines} machines, and {order.cards} does not divide.")
     cards = order.visible_cards(machines)
     local = _processes_per_machine(str(arguments.nproc_per_node), cards, machines)
     variables = {
@@ -131,12 +131,12 @@ def _processes_per_machine(asked: str, cards: int | None, machines: int) -> int:
         raise InputError(f"--nproc-per-node {asked} is not for GPUs. Give a number.")
     if asked in ("auto", "gpu", str(_UNCOUNTED), str(_UNCOUNTED // machines)):
         if cards is None:
-            raise InputError("The launcher starts a process for each card. Say how many with --devices N, before `--`.")
+            raise InputError("The launcher starts a process for each GPU. Say how many with --devices N, before `--`.")
         return cards
     if cards is not None and _count(asked, "--nproc-per-node") > cards:
         raise InputError(
             f"The launcher starts {asked} processes on each machine, and --devices or CUDA_VISIBLE_DEVICES leaves "
-            f"cards for {cards}. Make them agree."
+            f"GPUs for {cards}. Make them agree."
         )
     return _count(asked, "--nproc-per-node")
 
@@ -158,7 +158,7 @@ def _running(order: Order, arguments: Any, variables: dict[str, str]) -> Order:
 class Handover:
     """Follows a console script that only starts another script, as `trl sft` and `tune run` do.
 
-    What it would start is noted and skipped. If it then ends without having used the card, that is run instead.
+    What it would start is noted and skipped. If it then ends without having used the GPU, that is run instead.
     """
 
     def __init__(self, order: Order, has_used_card: Callable[[], bool]) -> None:

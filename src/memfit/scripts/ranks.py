@@ -43,7 +43,7 @@ class World:
 
     @property
     def device(self) -> Device:
-        """With what NCCL holds: it has buffers for each group that has carried the card's tensors."""
+        """With what NCCL holds: it has buffers for each group that has carried the GPU's tensors."""
         used = sum(group.has_used_card and group.size() > 1 for group in self._groups)
         return self._with_nccl(max(used, 1)) if self.processes > 1 else self._simulation.device
 
@@ -72,18 +72,18 @@ class World:
         if self._started > self.size:
             raise SimulationError(
                 f"{self._started} processes are started, and the script never joins them in one process group, so "
-                "memfit cannot tell whether they share a card. To size one of them, run it with `python` alone."
+                "memfit cannot tell whether they share a GPU. To size one of them, run it with `python` alone."
             )
 
     def assumptions(self) -> Iterator[str]:
         if self.processes > 1:
             yield (
                 f"Only rank 0 of {self.processes} ran. Each of the others is taken to need no more, to put nothing on "
-                "this card, and to send the values that rank 0 does."
+                "this GPU, and to send the values that rank 0 does."
             )
             yield f"Host RAM is for a machine with {self.local_ranks} ranks. Only the first saves a whole model."
         elif (cards := torch.cuda.device_count()) > 1:
-            yield f"The script sees {cards} cards, and uses only the first."
+            yield f"The script sees {cards} GPUs, and uses only the first."
 
     def _make_group(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """It is simulated, and still reports the backend that was asked for."""
@@ -112,7 +112,7 @@ class World:
         return dataclasses.replace(device, collective_bytes=size_bytes)
 
     def _make_room_for_nccl(self) -> None:
-        """A card that is in use keeps its size until the script ends. The replay has the true one."""
+        """A GPU that is in use keeps its size until the script ends. The replay has the true one."""
         simulation = self._simulation
         assert simulation.recorder.card is not None
         simulation.device = simulation.recorder.card.device = self._with_nccl(1)
@@ -121,11 +121,11 @@ class World:
         """The first process runs in this one."""
         if nprocs > torch.cuda.device_count():
             raise SimulationError(
-                f"The script spawns {nprocs} processes, and memfit needs a card for each. Add --devices {nprocs}."
+                f"The script spawns {nprocs} processes, and memfit needs a GPU for each. Add --devices {nprocs}."
             )
         if self._simulation.recorder.allocations:
             raise SimulationError(
-                "The script uses the card and then spawns processes, which would share it. Start it with torchrun."
+                "The script uses the GPU and then spawns processes, which would share it. Start it with torchrun."
             )
         self._started = max(self._started, nprocs)
         fn(0, *args)

@@ -1,4 +1,4 @@
-"""The script's process: put the simulated card, the guards and the adapters in place, run the script, and answer."""
+"""The script's process: put the simulated GPU, the guards and the adapters in place, run the script, and answer."""
 
 import atexit
 import gc

@@ -101,7 +101,7 @@ def refuse_unsupported(trainer: Trainer) -> None:
         kind = "FSDP" if trainer.is_fsdp_enabled else "DDP"
         refuse_several_cards(f"{kind} over {args.world_size} processes", "Check it in a single process.")
     if args.n_gpu > 1:
-        refuse_several_cards(f"DataParallel over {args.n_gpu} cards", "Set CUDA_VISIBLE_DEVICES to one of them.")
+        refuse_several_cards(f"DataParallel over {args.n_gpu} GPUs", "Set CUDA_VISIBLE_DEVICES to one of them.")
     if len(places := set(map(str, (getattr(trainer.model, "hf_device_map", None) or {}).values()))) > 1:
         refuse_several_cards(f"a device_map over {', '.join(sorted(places))}", 'Load it with device_map={"": 0}.')
 
@@ -269,9 +269,7 @@ def _read_data(trainer: Trainer, data: Any) -> _Reading:
                 dataset = copy.deepcopy(dataset)
             except TypeError:  # It holds a generator or an open file, and what is read here is gone.
                 first = _checked(collator(rows := list(itertools.islice(dataset, _ROWS))), len(rows))
-                return _Reading(
-                    [first], examples, "The stream can be read only once, and memfit has used its first batch."
-                )
+                return _Reading([first], examples, "The stream can be read only once, and memfit took a batch.")
             return _scan(trainer, DataLoader(dataset, _ROWS, collate_fn=list), collator, examples, [])
         loader = DataLoader(dataset, _ROWS, sampler=RandomSampler(dataset), collate_fn=collator)
         search = find_longest(loader)

@@ -204,7 +204,7 @@ class _Writer(_Packer):
         super().__init__(file, subject)
         self.blocks: dict[int, Block] = {}
         self._survey = survey
-        # On the CPU, nothing shows what the user would have moved to a card. All but the data is taken to go there.
+        # On the CPU, nothing shows what the user would have moved to a GPU. All but the data is taken to go there.
         self._moves_from_host = subject.home.type == "cpu" and bool(subject.placed)
 
     def block_of(self, tensor: torch.Tensor) -> Block:

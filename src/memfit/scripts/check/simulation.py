@@ -42,8 +42,8 @@ _START_FRAME = '  File "<string>", line 1, in <module>\n'
 _TRACEBACK = "Traceback (most recent call last):"
 _ATTENTION_KERNELS = "flash", "mem_efficient", "cudnn", "math"
 _DEVICE_VARIABLES = "ACCELERATE_USE_CPU", "ACCELERATE_TORCH_DEVICE", "LOCAL_RANK", "RANK", "WORLD_SIZE"
-_ON_THE_CPU = 'The trainer runs on the CPU, so this forecast is for the CPU. For a card, name it, as in device="t4".'
-_MOVED = "The trainer was made for the CPU. Its models, and every other tensor outside its data, are put on the card."
+_ON_THE_CPU = 'The trainer runs on the CPU, so this forecast is for the CPU. For a GPU, name it, as in device="t4".'
+_MOVED = "The trainer was made for the CPU. Its models, and every other tensor outside its data, are put on the GPU."
 _KINDS_SHOWN = 5
 _ADVICE_ON_FLAGS = re.compile(r"\s*(--steps|--alloc-conf|--debug) [^.]*\.")
 _REMEDIES = {  # By a finding's code, in place of advice on flags that `check` does not have.
@@ -92,7 +92,7 @@ def choose_device(
     elif device is None and memory is None:
         if home.type != "cpu":
             raise InputError(
-                f"The trainer runs on {home.type}, which memfit cannot simulate. Name the card that you will train "
+                f"The trainer runs on {home.type}, which memfit cannot simulate. Name the GPU that you will train "
                 'on, as in device="t4". `memfit devices` lists them.'
             )
         device = "cpu"
@@ -155,7 +155,7 @@ class _Settings:
     memory_fraction: float
     other_tensors_bytes: int
     loaded_bytes: int
-    """The weights that would have passed through the host's RAM on their way to the card."""
+    """The weights that would have passed through the host's RAM on their way to the GPU."""
     findings: tuple[Finding, ...]
     caller: tuple[str, int, str]
     """The file, line and function of the user's that asked for the check."""
@@ -182,7 +182,7 @@ def _prepare(subject: Subject, card: Device, folder: Path, has_own_size: bool) -
     (folder / _SETTINGS_FILE).write_bytes(pickle.dumps(settings))
     assumptions = [*subject.assumptions, *[_MOVED] * bool(moved_bytes)]
     if other_bytes >= MIB:
-        assumptions.append(f"The {format_bytes(other_bytes)} of other tensors that this process has on the card stay.")
+        assumptions.append(f"The {format_bytes(other_bytes)} of other tensors that this process has on the GPU stay.")
     command = Command(f"memfit.check({subject.name})", "code", _START, (str(folder),))
     grows = not subject.seeks_batch_size
     order = Order(command, card, grows=grows, plan=subject.plan, temporary_folders=(str(folder),))
@@ -190,7 +190,7 @@ def _prepare(subject: Subject, card: Device, folder: Path, has_own_size: bool) -
 
 
 def _other_tensors_bytes(home: torch.device, blocks: Sequence[Block]) -> int:
-    """What this process keeps on its card besides the trainer: in a notebook, often an earlier model."""
+    """What this process keeps on its GPU besides the trainer: in a notebook, often an earlier model."""
     if home.type != "cuda":
         return 0
     gc.collect()

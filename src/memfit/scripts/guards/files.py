@@ -160,6 +160,15 @@ class FileGuard:
                 is_real = entry is None or (entry.place == entry.name and os.path.exists(path))
             return original(path) if is_real else _Scan(os.fspath(path))
 
+        @around(os.path, "realpath")
+        def resolve(original: Any, filename: Any, **options: Any) -> Any:
+            """Only for speed: `inspect` resolves thousands of modules, and Python would look up each part anew."""
+            if self._thread.is_unguarded or options.get("strict") or not isinstance(os.fspath(filename), str):
+                return original(filename, **options)
+            with self._unguarded():
+                entry = self._entry(filename)
+            return original(filename, **options) if entry is None or is_the_kernels(entry.name) else entry.name
+
         @around(os, "getcwd")
         def name_folder(original: Any) -> str:
             return overlay.name_of(original())

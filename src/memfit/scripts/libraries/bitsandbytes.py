@@ -18,8 +18,8 @@ def install(script: Script) -> None:
 
     def make_paged(*shape: int, **options: Any) -> torch.Tensor:
         script.simulation.assume(
-            "A paged optimizer's state is counted as on the card. It is really outside PyTorch's allocator, and on a "
-            "full card the driver can move it to the host, at a cost in speed."
+            "A paged optimizer's state is counted as on the GPU. It is really outside PyTorch's allocator, and on a "
+            "full GPU the driver can move it to the host, at a cost in speed."
         )
         return torch.empty(shape, **options)
 
@@ -31,6 +31,6 @@ def install(script: Script) -> None:
 
 @contextmanager
 def _without_compiled_kernels() -> Iterator[None]:
-    """On a CPU with AVX-512 BF16, the import also asks the hub for a CPU kernel that no work on the card uses."""
+    """On a CPU with AVX-512 BF16, the import also asks the hub for a CPU kernel that no work on the GPU uses."""
     with replacing_module("kernels", mock.Mock(["get_kernel"])), replacing(torch.cuda, is_available=lambda: False):
         yield

@@ -92,7 +92,7 @@ class _Package(types.ModuleType):
 def install(script: Script) -> None:
     def stand_in(name: str) -> _Package | None:
         is_installed = importlib.machinery.PathFinder.find_spec("flash_attn") is not None
-        # A script may fall back to other attention if the import fails, as it must on an older card.
+        # A script may fall back to other attention if the import fails, as it must on an older GPU.
         is_wanted = user_is_importing() and has_kernels_for(script.simulation.device)
         return _Package(name) if is_installed or is_wanted else None
 

@@ -42,7 +42,7 @@ def _adapt(package: Any, script: Script) -> None:
     class Pacing(package.Callback):  # type: ignore[misc]
         def on_train_start(self, trainer: Any, module: Any) -> None:
             pacer.begin_stage()
-            pacer.framework_skips = pacer.has_more_to_show = True  # A hook may use the card as an epoch ends.
+            pacer.framework_skips = pacer.has_more_to_show = True  # A hook may use the GPU as an epoch ends.
             pacer.expects_evaluation |= bool(trainer.enable_validation)
             if math.isfinite(planned := trainer.estimated_stepping_batches) and planned > 0:
                 pacer.planned_steps = len(pacer.steps) + int(planned) - trainer.global_step

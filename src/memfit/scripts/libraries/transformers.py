@@ -146,7 +146,7 @@ def _checkpoint(model: Any, dtype: torch.dtype | None, simulation: Simulation) -
 
 
 def _fuse_experts(model: Any, simulation: Simulation) -> None:
-    """A real load stacks each layer's experts on the card, and so briefly holds them twice."""
+    """A real load stacks each layer's experts on the GPU, and so briefly holds them twice."""
     fused = [each for name, each in model.named_parameters() if each.is_cuda and each.dim() == 3 and "expert" in name]
     if fused:
         simulation.assume("Experts load already fused. The second copy that fusing holds is counted once, at the end.")
@@ -164,8 +164,8 @@ def check_device_map(device_map: Any) -> None:
     spreads = isinstance(device_map, str) and device_map.startswith(("auto", "bal", "seq"))
     if spreads and (cards := torch.cuda.device_count()) > 1:
         raise SimulationError(
-            f'device_map="{device_map}" spreads the model over {cards} cards in one process, which memfit cannot '
-            'simulate. Shard it with FSDP2, or keep it on its process\'s own card with device_map={"": local_rank}.'
+            f'device_map="{device_map}" spreads the model over {cards} GPUs in one process, which memfit cannot '
+            'simulate. Shard it with FSDP2, or keep it on its process\'s own GPU with device_map={"": local_rank}.'
         )
 
 
@@ -178,13 +178,13 @@ def keep_on_the_card(script: Script, device_map_chooser: str) -> None:
             if device_map and "disk" in device_map.values():
                 raise SimulationError("memfit cannot simulate a device_map that offloads weights to the disk.")
             return original(model, device_map, *args, **kwargs)
-        with suppress(ValueError):  # That is how a quantizer refuses to leave the card.
+        with suppress(ValueError):  # That is how a quantizer refuses to leave the GPU.
             places = original(model, device_map, *args, **kwargs)
             if {"cpu", "disk"}.isdisjoint(places.values()):
                 return places
         script.simulation.assume(
-            f'device_map="{device_map}" would leave part of the model off the card, where it cannot be trained. '
-            "All of it is put on the card."
+            f'device_map="{device_map}" would leave part of the model off the GPU, where it cannot be trained. '
+            "All of it is put on the GPU."
         )
         return {"": 0}
 
@@ -309,7 +309,7 @@ def _pace_trainer(script: Script) -> None:
     @patch(f"{_TRAINER}.train")
     def train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         pacer.expects_evaluation |= trainer.args.eval_strategy != "no"
-        pacer.has_more_to_show |= _has_own_callbacks(trainer)  # They may use the card as an epoch or the run ends.
+        pacer.has_more_to_show |= _has_own_callbacks(trainer)  # They may use the GPU as an epoch or the run ends.
         pacer.framework_skips = True
         trainer.add_callback(callback := _pacing_callback(trainer, script))
         try:

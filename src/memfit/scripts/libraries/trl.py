@@ -44,7 +44,7 @@ def install(script: Script) -> None:
 
     @when_imported("trl.kernels.chunked_logprob", since=(1, 15))
     def take_tritons_path(module: Any) -> None:
-        """A laptop has no Triton, and the path that TRL takes without it needs other memory than the card will."""
+        """A laptop has no Triton, and the path that TRL takes without it needs other memory than the GPU will."""
         if is_at_least("trl", 1, 16):
             replace(module, _TRITON_AVAILABLE=True)
             add(module, triton=getattr(module, "triton", types.SimpleNamespace(cdiv=ceil_div)))
@@ -62,7 +62,7 @@ def install(script: Script) -> None:
 
 
 def _precompute_on_longest(original: Any, trainer: Any, dataset: Any, name: str, batch_size: int) -> Any:
-    """The pass keeps nothing on the card, so its worst batches show all that it needs."""
+    """The pass keeps nothing on the GPU, so its worst batches show all that it needs."""
     import datasets
 
     if not isinstance(dataset, datasets.Dataset):

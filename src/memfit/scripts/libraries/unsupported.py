@@ -64,9 +64,9 @@ def install(_: Script) -> None:
     def wrap(original: Any, wrapper: Any, module: Any, device_ids: Any = None, *args: Any, **kwargs: Any) -> None:
         if (cards := torch.cuda.device_count() if device_ids is None else len(device_ids)) > 1:
             raise SimulationError(
-                f"memfit cannot simulate DataParallel over {cards} cards, which Trainer picks by itself when one "
-                f"process sees several. Start one for each card, with `torchrun --nproc-per-node {cards}` and DDP, "
-                "or show it one card."
+                f"memfit cannot simulate DataParallel over {cards} GPUs, which Trainer picks by itself when one "
+                f"process sees several. Start one for each GPU, with `torchrun --nproc-per-node {cards}` and DDP, "
+                "or show it one GPU."
             )
         original(wrapper, module, device_ids, *args, **kwargs)
 
@@ -79,7 +79,7 @@ def reason_for_missing(module_name: str) -> str | None:
 
 
 def refuse_several_cards(what: str, remedy: str) -> NoReturn:
-    raise InputError(f"The trainer uses {what}, and memfit checks one card. {remedy}")
+    raise InputError(f"The trainer uses {what}, and memfit checks one GPU. {remedy}")
 
 
 def _refuse_import(name: str) -> None:
