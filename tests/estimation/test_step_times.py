@@ -38,6 +38,19 @@ def test_the_step_time_is_for_the_largest_batch_without_evaluation_and_two_steps
     assert seconds_of(tmp_path, varied) == seconds_of(tmp_path, "step(), step(), predict(9)") > 0
 
 
+def test_a_step_has_all_its_micro_batches_although_an_epoch_hands_some_on(tmp_path):
+    loop = """
+        for epoch in range(50):
+            for index in range(1, 1004):
+                model(torch.ones(4096, 4096, device="cuda")).sum().backward()
+                if index % 4 == 0:
+                    optimizer.step(), optimizer.zero_grad()
+    """
+    result = run_script(tmp_path, LOOP, loop).result
+    assert result["recipe"]["grad_accum"] == 4
+    assert result["step_seconds"] == pytest.approx(4 * seconds_of(tmp_path, "step(), step()"), rel=0.02)
+
+
 UNTIMED = {
     "no whole step after the first": "step(), step(8), step(8)",
     "compiled code": "model = torch.compile(model)\nfor _ in range(9): step()",

@@ -21,12 +21,12 @@ class Finding:
     margin_bytes: int = 0
     """What a `wider-margin` adds. Left at zero, it becomes 5% of the card."""
     overstates: bool = False
-    """The figures may be too high rather than too low, so it is running out that proves nothing."""
+    """The figures may be too high rather than too low, so an OOM error proves nothing."""
 
 
 QUANTIZED_LOADING = Finding(
     "quantized-loading",
-    "Quantizing leaves this much in the cache, and real runs have made less use of it than predicted.",
+    "Quantizing leaves this much in the allocator's cache, and real runs have reused less of it than predicted.",
     "wider-margin",
 )
 """Its margin comes from the replay."""
@@ -113,7 +113,7 @@ class LiveTensors:
 
 @dataclass(frozen=True)
 class TimelinePoint:
-    """The highest figures over one stretch of the step."""
+    """The highest figures over one part of the step."""
 
     phase: Phase
     allocated_bytes: int
@@ -190,7 +190,10 @@ class Forecast(Result):
     script: ScriptRun | None = None
     """With one, `job` and `recipe` hold only what was seen: the command, lengths, batches and allocator settings."""
     step_seconds: float | None = None
-    """One optimizer step, with all its micro-batches. `device.speed.basis` says what it is predicted from."""
+    """One optimizer step, with all its micro-batches. `device.speed.basis` says what it is predicted from.
+
+    For a script it is at the largest batch. If it is None there, one of the assumptions says why.
+    """
     world_size: int = 1
     worst_rank: int = 0
     """The rank that the figures are for. No other has less room."""

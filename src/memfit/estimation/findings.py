@@ -75,7 +75,7 @@ def job_warnings(workload: Workload, kernels: Collection[str]) -> Iterator[str]:
     if device.emulates_bf16 and job.precision.endswith("bf16"):
         yield (
             f"{device.name} only emulates bf16: it is slow, and no fused attention kernel takes it. "
-            "--precision amp-fp16 suits this card."
+            "--precision amp-fp16 suits this GPU."
         )
     elif "math" in kernels and device.backend != "cpu":
         yield (

@@ -205,12 +205,12 @@ def _device_findings(device: Device) -> Iterator[Finding]:
     estimated, whole_margin = device.estimated_figures, int(MARGIN_SHARE * device.memory_bytes)
     doubts = (
         ("rocm", device.backend == "rocm", whole_margin, "No run on ROCm has checked its kernels or its allocator."),
-        ("estimated-kernels", "specs" in estimated, whole_margin, "The card's architecture is an estimate."),
+        ("estimated-kernels", "specs" in estimated, whole_margin, "The GPU's architecture is an estimate."),
         (
             "estimated-memory",
             "memory" in estimated,
             int(_MEMORY_DOUBT_SHARE * device.memory_bytes),
-            "The card's memory is an estimate. --memory gives the real one.",
+            "The GPU's memory is an estimate. --memory gives the real one.",
         ),
         (
             "estimated-context",
@@ -331,22 +331,16 @@ def _phase_of_each_event(step: StepReplay, trace: Trace) -> list[Phase]:
 
 
 def _last_of_each_phase(steps: list[StepReplay], trace: Trace) -> tuple[PhaseMemory, ...]:
-    phases_by_step = [
-        dict.fromkeys(trace.allocations[event].site.phase for event in one.events if event >= 0) for one in steps
-    ]
-    last_steps = {phase: index for index, phases in enumerate(phases_by_step) for phase in phases}
-    found = {
-        memory.phase: memory for index in sorted(set(last_steps.values())) for memory in _phases(steps[index], trace)
-    }
-    return tuple(found[phase] for phase in last_steps)
+    """In the order in which they first ran."""
+    last_steps = {trace.allocations[event].site.phase: step for step in steps for event in step.events if event >= 0}
+    return tuple(_last_time(phase, step, trace) for phase, step in last_steps.items())
 
 
-def _phases(step: StepReplay, trace: Trace) -> Iterator[PhaseMemory]:
+def _last_time(phase: Phase, step: StepReplay, trace: Trace) -> PhaseMemory:
     phases = _phase_of_each_event(step, trace)
-    for phase, members in groupby(range(len(phases)), key=phases.__getitem__):
-        indices = list(members)
-        peak_bytes = max(step.allocated_bytes[index] for index in indices)
-        yield PhaseMemory(phase, step.allocated_bytes[indices[-1]], step.reserved_bytes[indices[-1]], peak_bytes)
+    *_, indices = (list(run) for each, run in groupby(range(len(phases)), key=phases.__getitem__) if each == phase)
+    peak_bytes = max(step.allocated_bytes[index] for index in indices)
+    return PhaseMemory(phase, step.allocated_bytes[indices[-1]], step.reserved_bytes[indices[-1]], peak_bytes)
 
 
 def _timeline(step: StepReplay, trace: Trace) -> tuple[TimelinePoint, ...]:

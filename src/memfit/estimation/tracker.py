@@ -8,6 +8,7 @@ shim is in place, so it must import no library but torch.
 import dataclasses
 import gc
 import itertools
+import statistics
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -216,6 +217,11 @@ class Tracker:
 
     # The result.
 
+    @property
+    def micro_batches(self) -> int:
+        """The backward passes of most steps. An epoch's last may have fewer, or hand some on to the next."""
+        return statistics.mode(step.passes for step in self.steps) if self.steps else 1
+
     def result(
         self,
         trace: Trace,
@@ -229,8 +235,8 @@ class Tracker:
         findings: Iterable[Finding],
     ) -> SimulatedRun:
         """The caller's assumptions and findings are joined by those of the device and of the simulation."""
-        simulation, untimed = self.simulation, self._why_untimed()
-        timed = Step() if untimed else self._typical_step()
+        simulation = self.simulation
+        timed, untimed = (self.steps[-1], None) if self._has_equal_steps else self._step_to_time()
         assumptions = [_software_assumption(), *assumptions, *_device_assumptions(device), *simulation.assumptions]
         if device.speed and not self._has_equal_steps:
             assumptions.append(
@@ -252,34 +258,29 @@ class Tracker:
             findings=(*findings, *simulation.findings.values()),
         )
 
-    def _typical_step(self) -> Step:
-        """Of the timed steps with the largest batches, the median, since a few also log or save."""
-        if self._has_equal_steps:
-            return self.steps[-1]
-        timed = [step for step in self.steps if step.sections]
-        largest = max(map(_size_of, timed), default=None)
-        alike = [step for step in timed if _size_of(step) == largest] or [Step()]
-        alike.sort(key=lambda step: sum(len(section.kernels) for section in step.sections))
-        return alike[len(alike) // 2]
+    def _step_to_time(self) -> tuple[Step, str | None]:
+        """The median of the steps with the largest batches, since a few also log or save.
 
-    def _why_untimed(self) -> str | None:
-        """No time is better than a wrong one."""
-        if self._has_equal_steps:
-            return None
+        No time is better than a wrong one, so it may be an empty step, with the reason.
+        """
+        passes = self.micro_batches
+        usual = [step for step in self.steps if step.passes == passes]
+        largest = max((step.input_size for step in usual), default=0)
+        timed = [step for step in usual if step.sections and step.input_size == largest]
+        counts = [step.allocations for step in usual]
         unmodelled = (reason for code, reason in _UNTIMED_KERNELS.items() if code in self.simulation.findings)
         if reason := self.untimed_because or next(unmodelled, None):
-            return reason
-        typical = self._typical_step()
-        if not typical.sections or _size_of(typical)[:2] < max(map(_size_of, self.steps))[:2]:
-            return "no whole step after the first had the largest batch"
+            return Step(), reason
+        if not timed:
+            return Step(), "no whole step after the first had the largest batch"
         if len(self.steps) > 2 and all(step.is_followed_by_evaluation for step in self.steps[:-1]):
-            return "the model also runs in evaluation mode at every step"
-        counts = [step.allocations for step in self.steps if step.passes == typical.passes]
-        return "some steps do far more work than others" if max(counts) > _UNEVEN_WORK * min(counts) else None
-
-
-def _size_of(step: Step) -> tuple[int, int, int]:
-    return step.passes, step.input_size, sum(step.inputs)
+            return Step(), "the model also runs in evaluation mode at every step"
+        if max(counts) > _UNEVEN_WORK * min(counts):
+            return Step(), "some steps do far more work than others"
+        most = max(sum(step.inputs) for step in timed)
+        timed = [step for step in timed if sum(step.inputs) == most]
+        timed.sort(key=lambda step: sum(len(section.kernels) for section in step.sections))
+        return timed[len(timed) // 2], None
 
 
 def _software_assumption() -> str:
@@ -294,10 +295,10 @@ def _device_assumptions(device: Device) -> Iterator[str]:
         yield f"Only tensors count, not Python and its libraries. Threads for kernels: {torch.get_num_threads()}."
         return
     yield (
-        f"No other process or display uses the card, and the job holds {format_bytes(device.context_bytes)} "
+        f"No other process or display uses the GPU, and the job holds {format_bytes(device.context_bytes)} "
         "outside PyTorch's allocator."
     )
     if device.collective_bytes:
         yield f"NCCL holds {format_bytes(device.collective_bytes)} more. That is estimated, not measured."
     for figure, reasoning in device.estimated_figures.items():
-        yield f"The card's {_FIGURES[figure]} is estimated: {reasoning.rstrip('.')}."
+        yield f"The GPU's {_FIGURES[figure]} is estimated: {reasoning.rstrip('.')}."

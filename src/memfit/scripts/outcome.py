@@ -70,7 +70,7 @@ def _simulated_run(
     tracker, shape = watcher.tracker, watcher.batches.largest_shape
     recipe = Recipe(
         batch=max(shape[:1], default=1) or 1,
-        grad_accum=max((step.passes for step in tracker.steps), default=1) or 1,
+        grad_accum=tracker.micro_batches or 1,
         alloc_conf=str(watcher.card.allocator.settings),
         devices=world.processes,
         parallel="fsdp" if tracker.labels.is_sharded else None,
@@ -179,7 +179,7 @@ def _ending_findings(watcher: Watcher, ending: Ending, error: BaseException | No
             places = ", ".join(dict.fromkeys(f"{Path(file).name}:{line}" for file, line, _ in untaken))
             yield _doubt("code-not-reached", f"The script does more at later steps, at {places}.")
         elif pacer.gave_up and pacer.has_more_to_show:
-            yield _doubt("code-not-reached", "The script may use the card again, in code that memfit did not reach.")
+            yield _doubt("code-not-reached", "The script may use the GPU again, in code that memfit did not reach.")
     if ending != "finished" and (pacer.has_skipped or not pacer.has_run_whole):
         yield from watcher.loaders.findings(watcher.batches)
         yield from watcher.loops.sizes.findings()
@@ -191,11 +191,11 @@ def _headroom_findings(watcher: Watcher, script: ScriptRun, forecast: Forecast) 
     if script.ending in ("timeout", "interrupted") or forecast.verdict == "does-not-fit":
         return
     if leak := next((each for each in _lasting_leaks(script) if not each.planned and may_fill(each)), None):
-        text = f"A leak fills the card by {leak.unit} {leak.fills_at:,}, and memfit cannot tell how many there are."
+        text = f"A leak fills the GPU by {leak.unit} {leak.fills_at:,}, and memfit cannot tell how many there are."
         yield _doubt("leak-of-unknown-length", text, f"Releasing what {leak.line} makes would settle it.")
     has_optimizer, state_bytes = watcher.optimizers.any_made, script.unstepped_state_bytes or 0
     if not (watcher.passes or watcher.optimizer_steps):
-        text = "The script ran no backward pass on the card, so this is not the memory of training."
+        text = "The script ran no backward pass on the GPU, so this is not the memory of training."
         yield (
             _doubt("no-backward", text, "Letting it train would settle it.")
             if has_optimizer

@@ -82,7 +82,7 @@ class LiveCard:
         """Change the settings while the script runs. The replay can follow that only before the first request."""
         if self.allocator.segment_changes:
             raise SimulationError(
-                "The script changes the allocator's settings after using the card, which memfit cannot follow. "
+                "The script changes the allocator's settings after using the GPU, which memfit cannot follow. "
                 "Set PYTORCH_ALLOC_CONF, or give --alloc-conf."
             )
         self._allocator = self._allocator_with(text)

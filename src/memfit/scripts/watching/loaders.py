@@ -1,4 +1,4 @@
-"""Stand between a script and its DataLoaders: slip in the longest batches, and cut loops short once they repeat."""
+"""Stand between a script and its DataLoaders: serve the longest batches early, and cut loops short once they repeat."""
 
 import copy
 import itertools
@@ -20,7 +20,7 @@ from memfit.scripts.watching.longest import Search, Stream, collate, find_longes
 from memfit.scripts.watching.pacing import PATIENCE_ALLOCATIONS, Pacer
 
 _USUAL_STEPS = 2  # Run before the longest batches, where the script is long enough to have both.
-_ROOMY_STEPS = 6
+_STEPS_FOR_BOTH = 6
 _EVALUATION_BATCHES = 10
 _LONGEST_EVALUATION_BATCHES = 2, 3
 _GROWTH_FROM_BATCH = 6
@@ -252,7 +252,7 @@ class Loaders:
     def _longest_for_training(self, feed: _Feed) -> Any:
         steps = len(self.pacer.steps)
         if feed.loader not in self._searches:
-            if self.pacer.is_tuning or (steps < _USUAL_STEPS and self._is_roomy(feed)):
+            if self.pacer.is_tuning or (steps < _USUAL_STEPS and self._has_steps_for_both(feed)):
                 return None
             if self._search(feed).batches:
                 self._serves_until_step = max(steps, 1) + 2 + _is_stream(feed.loader)
@@ -264,11 +264,11 @@ class Loaders:
         self._longest_served += 1
         return batches[(self._longest_served - 1).bit_count() % 2]  # Each kind comes both first and later in a step.
 
-    def _is_roomy(self, feed: _Feed) -> bool:
+    def _has_steps_for_both(self, feed: _Feed) -> bool:
         pacer = self.pacer
         passes = pacer.steps[-1].passes if pacer.steps else feed.served
-        planned = pacer.planned_steps or (length_of(feed.loader) or _ROOMY_STEPS * passes) // passes
-        return min(planned, pacer.limit if isinstance(pacer.limit, int) else planned) >= _ROOMY_STEPS
+        planned = pacer.planned_steps or (length_of(feed.loader) or _STEPS_FOR_BOTH * passes) // passes
+        return min(planned, pacer.limit if isinstance(pacer.limit, int) else planned) >= _STEPS_FOR_BOTH
 
     def _longest_for_evaluation(self, feed: _Feed) -> Any:
         """Only where the evaluation will be cut short, since its metrics may count on its order."""
@@ -339,9 +339,7 @@ class Loaders:
         return Leak("evaluation batch", max(lines, key=lines.__getitem__, default=""), growth_bytes, fills_at, planned)
 
     def _end_evaluation(self, feed: _Feed) -> None:
-        if (
-            feed.baseline is not None and not self._card.has_grown
-        ):  # It ran to its end, and all that it keeps is in the peak.
+        if feed.baseline is not None and not self._card.has_grown:  # It ran whole, so its growth is in the peak.
             self.evaluation_leaks.clear()
         self._after_evaluation()
 

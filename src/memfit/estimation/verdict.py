@@ -1,2 +1,0 @@
-# TEMP forwarder
-from memfit.estimation.forecast import *  # noqa: F403
