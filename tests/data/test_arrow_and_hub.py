@@ -1,5 +1,6 @@
 """Files are written by the real `datasets`. Only `load_dataset`, which needs the hub, is replaced."""
 
+import gzip
 import io
 from pathlib import Path
 
@@ -36,7 +37,8 @@ def test_parquet_and_saved_data_sets_keep_their_class_names(save, read):
     rows = labelled(["a", "b", "c"], [1, 0, -1])
     rows.to_parquet("a.parquet")
     datasets.DatasetDict(train=rows, validation=rows).save_to_disk("saved")
-    for name in ("a.parquet", "saved"):
+    packed = save("a.parquet.gz", gzip.compress(Path("a.parquet").read_bytes()))
+    for name in ("a.parquet", packed, "saved"):
         assert read(name, TASK, skip_unusable=True) == [("a", None, "maybe"), ("b", None, "no")]
         assert read.class_names == ("no", "maybe")
         assert "Skipped 1 row with no label" in read.notes

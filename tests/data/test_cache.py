@@ -1,7 +1,9 @@
 import errno
 import os
+import socket
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -61,6 +63,33 @@ def test_a_full_disk_is_explained_and_leaves_no_entry(bench):
     with pytest.raises(InputError, match=r"No space left.*MEMFIT_CACHE"):
         cached_store("key", rows())
     assert not [entry for entry in cache_folder().iterdir() if entry.is_dir()]
+
+
+def test_ranks_that_start_at_once_share_one_entry(bench):
+    made = []
+
+    def examples():
+        made.append(True)
+        yield from ({"input_ids": [row]} for row in range(2000))
+
+    with ThreadPoolExecutor(3) as ranks:
+        stores = list(ranks.map(lambda _: cached_store("key", examples()), range(3)))
+    assert len(made) == 1 and [one.get("input_ids", 1999).tolist() for one in stores] == [[1999]] * 3
+
+
+def test_local_data_uses_no_network_and_prints_nothing(bench, monkeypatch, capfd):
+    calls = []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *address: calls.append(address) or [])
+    monkeypatch.setattr(socket.socket, "connect", lambda *address: calls.append(address))
+    tokenizes(bench, bench.write([{"text": sentence(0, 200)}]), seq=16)
+    assert not calls and tuple(capfd.readouterr()) == ("", "")
+
+
+def test_tokens_are_read_across_the_batches_of_an_entry(bench, monkeypatch):
+    monkeypatch.setattr(store, "_BATCH_ROWS", 2)
+    rows = cached_store("key", ({"input_ids": range(start, start + 3)} for start in range(0, 21, 3)))
+    spans = [(start, stop) for start in range(21) for stop in range(start + 1, 22)]
+    assert all(rows.tokens(start, stop).tolist() == list(range(start, stop)) for start, stop in spans)
 
 
 def old_entry(name, idle_days, size_bytes=1):

@@ -112,9 +112,7 @@ def test_a_table_named_test_is_held_out_from_the_others(save, read):
 def test_files_must_hold_one_kind(save, read):
     save("d/a.jsonl", '{"text": "a"}')
     save("d/b.jsonl", '{"prompt": "a", "completion": "b"}')
-    with pytest.raises(
-        InputError, match=r"b\.jsonl holds sources and targets, but .* before it hold plain text"
-    ):
+    with pytest.raises(InputError, match=r"b\.jsonl holds sources and targets, but .* before it hold plain text"):
         read("d", "causal-lm")
 
 

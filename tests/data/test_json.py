@@ -16,6 +16,7 @@ SHAPES = {
     "list": json.dumps(ROWS),
     "indented list": json.dumps(ROWS, indent=2),
     "wrapped": json.dumps({"version": 1.25, "data": ROWS}),
+    "wrapped after an object": json.dumps({"info": {"by": "us"}, "Data": ROWS, "total": 2}),
     "wrapped by another name": json.dumps({"source": "shop", "reviews": ROWS}),
     "columns": json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]}),
     "pandas columns": json.dumps({name: {n: row[name] for n, row in enumerate(ROWS)} for name in ROWS[0]}),
@@ -73,3 +74,11 @@ def test_a_list_of_strings_is_texts_and_half_an_emoji_is_replaced(save, read):
 def test_what_is_broken_gets_its_line_and_cause(name, content, message, save, read):
     with pytest.raises(InputError, match=message):
         read(save(name, content), TASK)
+
+
+@pytest.mark.parametrize("suffix", ["json", "jsonl", "csv"])
+def test_no_value_is_taken_for_another_type(suffix, save, read):
+    targets = ["007", "null", "NA", "1.10", "2024-01-02", 4, 4.5]
+    lines = "\n".join(json.dumps({"source": "a", "target": target}) for target in targets)
+    content = "source,target\n" + "".join(f"a,{target}\n" for target in targets) if suffix == "csv" else lines
+    assert read(save(f"a.{suffix}", content), "seq2seq") == [("a", str(target)) for target in targets]

@@ -8,8 +8,9 @@ from corpora import everything, score, sentence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import memfit
-from memfit.models.lora import add_lora
+from memfit.models.lora import add_adapters
 from memfit.tasks.base.metrics import rouge_scores, squad_scores
+from memfit.tasks.base.resolve import resolve
 from memfit.tasks.sequence_classification import ClassScorer, RegressionScorer
 
 LINES = "\n".join(sentence(row, 1 + 3 * row) for row in range(11))
@@ -69,7 +70,7 @@ def test_the_chunked_loss_under_lora_scores_the_same_with_no_full_logits(bench, 
     with LargestLogits() as plain:
         expected = score(model, corpus)
     memfit.apply(model, loss="chunked", chunk_tokens=4)
-    adapted, _ = add_lora(model, dataclasses.replace(corpus.job, lora=2))
+    adapted = add_adapters(model, resolve(bench.source, dataclasses.replace(corpus.job, lora=2)).lora)
     with LargestLogits() as chunked:
         assert score(adapted, corpus) == pytest.approx(expected, rel=1e-5)
     assert chunked.rows <= 4 < plain.rows

@@ -212,11 +212,14 @@ def test_one_column_beside_an_index(header, bench):
     assert [scored for _, scored in learned(bench.prepare("llama", path, TURNS))] == ["w2 <end>"] * 2
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_utf8_is_never_read_as_a_code_page(encoding, bench):
-    path = bench.write(table(["tea"] * 5000 + ["café"]).encode(encoding), "a.csv")
-    with pytest.raises(InputError, match=r"a\.csv is UTF-8, and --encoding cp1252 would garble it"):
-        bench.prepare("bert", path, encoding="cp1252")
+@pytest.mark.parametrize(
+    ("last", "saved", "named"),
+    [("café", "utf-8", "cp1252"), ("tea", "utf-8-sig", "cp1252"), ("tea", "utf-8", "utf-16-le")],
+)
+def test_utf8_is_never_read_as_another_encoding(last, saved, named, bench):
+    path = bench.write(table(["tea"] * 5000 + [last]).encode(saved), "a.csv")
+    with pytest.raises(InputError, match=f"a.csv is UTF-8, and --encoding {named} would garble it"):
+        bench.prepare("bert", path, encoding=named)
 
 
 def test_an_old_run_keeps_its_reading(bench):

@@ -1,11 +1,12 @@
 """What a run is trained on, and how its files are read. Flags, Python arguments and help derive from these fields."""
 
+
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from memfit.core.errors import InputError
-from memfit.core.options import COUNT, NAMES, SHARE, SWITCH, Reader, option, read_options
+from memfit.core.options import COUNT, NAMES, SHARE, SWITCH, Reader, flag, read_options
 
 BYTES = "bytes"
 """In place of a tokenizer: the file's raw bytes are the tokens."""
@@ -13,35 +14,28 @@ BYTES = "bytes"
 
 def _text(metavar: str, help: str) -> Any:
     reader = Reader(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else str(value), metavar)
-    return field(default=None, metadata=option(reader, help))
+    return flag(None, reader, help)
 
 
 @dataclass(frozen=True)
 class Data:
     data: str | None = _text("FILE", "A file, a folder, or the name of a data set on the hub.")
     eval_data: str | None = _text("FILE", "Held-out data, in any of the same forms.")
-    eval_share: float | None = field(
-        default=None, metadata=option(SHARE, "Hold this share of --data out for evaluation, such as 0.05.")
-    )
+    eval_share: float | None = flag(None, SHARE, "Hold this share of --data out for evaluation, such as 0.05.")
     encoding: str | None = _text("NAME", "The files' text encoding, such as cp1252 or utf-16. UTF-8 when absent.")
     text_column: str | None = _text("NAME", "The text, source, prompt, messages, question or image.")
     pair_column: str | None = _text("NAME", "The second text of a pair, or the context of a question.")
     label_column: str | None = _text("NAME", "The label, target, completion or answers.")
     prefix: str | None = _text("TEXT", "Put before each source in seq2seq, as T5 expects: 'summarize: '.")
-    line_by_line: bool = field(default=False, metadata=option(SWITCH, "Each line of text is an example of its own."))
-    packing: bool = field(
-        default=False, metadata=option(SWITCH, "Fill each row with several chats or lines, which never see each other.")
+    line_by_line: bool = flag(False, SWITCH, "Each line of text is an example of its own.")
+    packing: bool = flag(False, SWITCH, "Fill each row with several chats or lines, which never see each other.")
+    stride: int | None = flag(
+        None, COUNT, "Tokens shared by the pieces of a long context. A quarter of --seq when absent."
     )
-    stride: int | None = field(
-        default=None,
-        metadata=option(COUNT, "Tokens shared by the pieces of a long context. A quarter of --seq when absent."),
-    )
-    mlm_probability: float = field(default=0.15, metadata=option(SHARE, "The share of tokens that masked-lm hides."))
+    mlm_probability: float = flag(0.15, SHARE, "The share of tokens that masked-lm hides.")
     tokenizer: str | None = _text("NAME", "A hub id, a folder, or `bytes`. The model's own when absent.")
-    add_tokens: tuple[str, ...] = field(default=(), metadata=option(NAMES, "New tokens. The embeddings grow for them."))
-    skip_unusable: bool = field(
-        default=False, metadata=option(SWITCH, "Leave out rows and files that cannot be used, instead of stopping.")
-    )
+    add_tokens: tuple[str, ...] = flag((), NAMES, "New tokens. The embeddings grow for them.")
+    skip_unusable: bool = flag(False, SWITCH, "Leave out rows and files that cannot be used, instead of stopping.")
     legacy_reading: bool = False
     """For a run whose checkpoints lack this field. It keeps its examples, so its data is read by the rules it had."""
 

@@ -169,7 +169,7 @@ class Cells:
 
     def __init__(self, row: Row, columns: Columns, layout: Layout, notes: Notes) -> None:
         self.where, self.columns, self.layout, self.notes = row.where, columns, layout, notes
-        self.is_legacy, self.all = columns.is_legacy, by_key(row)
+        self._row, self.is_legacy, self.all = row, columns.is_legacy, by_key(row)
         self.used = set(layout.parts.values())
         """A reader adds the other columns that it takes something from."""
         self.others = {column: value for column, value in self.all.items() if column not in self.used}
@@ -190,7 +190,7 @@ class Cells:
         for part, column in self.layout.parts.items():
             is_in_null_object = self.all.get(column.partition(".")[0], 0) is None
             if column not in self.all and part not in _OPTIONAL_PARTS and not is_in_null_object:
-                needed, found = self.columns.listed([column]), ", ".join(map(repr, islice(self.all, 20)))
+                needed, found = self.columns.listed([column]), ", ".join(map(repr, islice(self._row.cells, 20)))
                 raise RowError(f"the row has no {needed}, only {found}. Add it, or remove the row")
 
     def text(self, part: str) -> str:

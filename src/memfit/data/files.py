@@ -82,11 +82,12 @@ class File:
         """The text, cut anywhere, with `\\n` for every line end."""
         line, is_ascii = 1, True
         try:
-            "a".encode(self.encoding)  # Unlike a decoder, this refuses codecs such as `hex`.
+            "a".encode(self.encoding)  # Unlike the decoder, this refuses codecs that are not for text, such as `hex`.
             decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(self.encoding)(), translate=True)
             for block in self.blocks(PIECE_BYTES):
-                if is_ascii and not (is_ascii := block.isascii()):
-                    self._refuse_utf8_in_disguise(block)
+                if is_ascii:
+                    self._refuse_misnamed_utf8(block)
+                    is_ascii = block.isascii()
                 piece = decoder.decode(block)
                 if "\0" in piece:
                     raise self._not_decoded(line, piece.partition("\0")[0], "a zero byte, which is not")
@@ -135,10 +136,12 @@ class File:
                 "again. To train on the page itself, give it the suffix .html."
             )
 
-    def _refuse_utf8_in_disguise(self, block: bytes) -> None:
-        """A code page decodes any bytes, so `café` in UTF-8 would silently become `cafÃ©`."""
+    def _refuse_misnamed_utf8(self, block: bytes) -> None:
+        """Other encodings decode almost any bytes, so `café` in UTF-8 would silently become `cafÃ©`."""
+        if codecs.lookup(self.encoding).name.startswith("utf-8") or b"\0" in block:
+            return
         with suppress(UnicodeDecodeError):
-            if not codecs.lookup(self.encoding).name.startswith("utf") and not codecs.utf_8_decode(block)[0].isascii():
+            if not codecs.utf_8_decode(block)[0].isascii() or "\n".encode(self.encoding) != b"\n":
                 raise InputError(
                     f"{self.name} is UTF-8, and --encoding {self.encoding} would garble it. Leave --encoding out, and "
                     "save any other data files as UTF-8 too."

@@ -222,8 +222,8 @@ def _choose_task(split: _Split, options: Data, job: Job, config: Any, hub_id: st
         notes.append(f"The task is {usual.name}, the model's own. --task chooses another.")
         return usual
     possible = _tasks_for(kind, config)
-    if not possible and kind in (Pair, Question) and _holds_classes(split.source):
-        kind, possible = (LabelledText, tasks) if (tasks := _tasks_for(LabelledText, config)) else (kind, [])
+    if not possible and kind in (Pair, Question) and _tasks_for(LabelledText, config) and _holds_classes(split.source):
+        kind, possible = LabelledText, _tasks_for(LabelledText, config)
     if not possible:
         raise InputError(
             f"{split.title} holds {DESCRIPTIONS[kind]}, which {config.model_type} models cannot be trained on: that "

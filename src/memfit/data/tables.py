@@ -131,9 +131,9 @@ def _starts_as_json_lines(opening: str) -> bool:
 
 def _json_rows(file: File, notes: Notes) -> Iterator[Row]:
     """By content first, since either suffix is used for either format."""
-    opening = next(file.pieces()).strip()
-    first = opening.partition("\n")[0].strip()
-    is_document = first == "{" or first.startswith("[") or (first == opening and file.read_bytes == file.size_bytes)
+    opening = "".join(islice(file.pieces(), 2))
+    first, _, rest = opening.strip().partition("\n")
+    is_document = first.strip() == "{" or first.startswith("[") or (not rest and len(opening) < files.PIECE_BYTES // 2)
     if _starts_as_json_lines(opening) or (format_suffix(file.path) in files.JSON_LINES_SUFFIXES and not is_document):
         values = _json_lines(file, notes)
     else:
