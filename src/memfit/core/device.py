@@ -48,11 +48,11 @@ class Links:
     """How devices are connected."""
 
     link: str | None = flag(
-        None, Reader(_read_link, "pcie|nvlink|RATE"), "Between one machine's cards. The card's fastest when absent."
+        None, Reader(_read_link, "pcie|nvlink|RATE"), "Between one machine's GPUs. The GPU's fastest when absent."
     )
     network: str = flag("100Gbit/s", Reader(_read_rate, "RATE"), "Between machines.")
     node_devices: int = flag(8, COUNT, "Devices in each machine.")
-    memories: tuple[int, ...] = flag((), _SIZES, "pipeline: the memory of each of its cards, where they differ.")
+    memories: tuple[int, ...] = flag((), _SIZES, "pipeline: the memory of each of its GPUs, where they differ.")
 
     def __post_init__(self) -> None:
         read_options(self)
@@ -177,7 +177,7 @@ class Device:
     """Without it, no time is predicted."""
     links: Links = field(default_factory=Links)
     nvlink_bytes_per_second: float | None = None
-    """The nominal rate to another card, in one direction, where it has NVLink or AMD's equivalent."""
+    """The nominal rate to another GPU, in one direction, where it has NVLink or AMD's equivalent."""
     collective_bytes: int = 0
     """What NCCL holds beside the context, once `in_layout` has said how many devices there are."""
     margin_bytes: int | None = None

@@ -40,11 +40,17 @@ _DEVICE_SIZES = ("memory_bytes", "context_bytes", "host_memory_bytes")
 
 @dataclass(frozen=True)
 class Goal:
-    global_batch: int | None = flag(None, COUNT, "Examples in each optimizer step. It is never changed.")
-    maximize: Maximized | None = flag(
-        None, one_of(Maximized), "Find the longest sequence length, or the largest micro-batch."
+    global_batch: int | None = flag(
+        None,
+        COUNT,
+        "Examples in each optimizer step: batch size x gradient accumulation x devices. The planner never changes it.",
     )
-    allow: tuple[Change, ...] = flag((), some_of(Change), "Changes to what is learned that the plan may make.")
+    maximize: Maximized | None = flag(
+        None, one_of(Maximized), "Find the longest sequence length, or the largest micro-batch, that fits."
+    )
+    allow: tuple[Change, ...] = flag(
+        (), some_of(Change), "Changes that the planner may make although they affect what the model learns."
+    )
 
     def __post_init__(self) -> None:
         read_options(self)
@@ -167,9 +173,6 @@ class Plan(Result):
     @property
     def global_batch(self) -> int:
         return self.recipe.global_batch
-
-
-save_plan = Plan.save  # TEMP
 
 
 def check_replaceable(path: Path) -> None:

@@ -4,7 +4,6 @@
 2021): it cuts more stages than there are cards, packs them, and improves the packing step by step.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -191,24 +190,26 @@ class Cutter:
             sizes = zip(self.bytes_by_rank(joined), self.budgets_bytes, strict=True)
             return sum(max(used - budget, 0) for used, budget in sizes), sum(load**4 for load in self.loads(joined))
 
+        def neighbours() -> Iterator[Placement | None]:
+            """Each is made from the placement as it is by then."""
+            count = len(placement.ranks)
+            for (first, end), way in product(combinations(range(1, count + 1), 2), (-1, 1)):
+                yield self._shifted(placement, range(first, end), way)
+            if may_move:
+                for number, rank in product(range(count), range(len(self.budgets_bytes))):
+                    yield _reassigned(placement, {number: rank})
+                for one, other in combinations(range(count), 2):
+                    yield _reassigned(placement, {one: placement.ranks[other], other: placement.ranks[one]})
+
         least, has_improved = badness(placement), True
         while has_improved:
             has_improved = False
-            for change in self._changes(len(placement.ranks), may_move):
-                if (candidate := change(placement)) and (found := badness(candidate)) < least:
+            for candidate in filter(None, neighbours()):
+                if (found := badness(candidate)) < least:
                     placement, least, has_improved = candidate, found, True
         return placement
 
-    def _changes(self, count: int, may_move: bool) -> Iterator[Callable[[Placement], Placement | None]]:
-        for (first, end), way in product(combinations(range(1, count + 1), 2), (-1, 1)):
-            yield functools.partial(self._shifted, range(first, end), way)
-        if may_move:
-            for number, rank in product(range(count), range(len(self.budgets_bytes))):
-                yield functools.partial(_moved, number, rank)
-            for one, other in combinations(range(count), 2):
-                yield functools.partial(_swapped, one, other)
-
-    def _shifted(self, numbers: range, way: int, placement: Placement) -> Placement | None:
+    def _shifted(self, placement: Placement, numbers: range, way: int) -> Placement | None:
         """Moving a run of cuts together passes work between stages that are far apart."""
         bounds = tuple(
             self.cuts[self.cuts.index(bound) + way] if number in numbers else bound
@@ -217,15 +218,10 @@ class Cutter:
         return Placement(bounds, placement.ranks) if all(start < end for start, end in pairwise(bounds)) else None
 
 
-def _moved(number: int, rank: int, placement: Placement) -> Placement | None:
-    ranks = (*placement.ranks[:number], rank, *placement.ranks[number + 1 :])
-    return Placement(placement.bounds, ranks) if placement.ranks[number] in ranks else None
-
-
-def _swapped(one: int, other: int, placement: Placement) -> Placement:
-    ranks = list(placement.ranks)
-    ranks[one], ranks[other] = ranks[other], ranks[one]
-    return Placement(placement.bounds, tuple(ranks))
+def _reassigned(placement: Placement, rank_by_stage: dict[int, int]) -> Placement | None:
+    """None if that would leave a card idle."""
+    ranks = tuple(rank_by_stage.get(number, rank) for number, rank in enumerate(placement.ranks))
+    return Placement(placement.bounds, ranks) if set(placement.ranks) <= set(ranks) else None
 
 
 def _merged(placement: Placement) -> Placement:
