@@ -23,6 +23,11 @@ def test_small_batches_beside_large_ones_are_two():
     assert [each.recipe.batch for each in Sweep.read("gpt2", {"batch": "4,128"}).requests] == [4, 128]
 
 
+@pytest.mark.parametrize("batch", [4, " 4 ", "4,", [4], {4}, range(4, 5)])
+def test_one_batch_reads_however_it_is_given(batch):
+    assert [each.recipe.batch for each in Sweep.read("gpt2", {"batch": batch}).requests] == [4]
+
+
 def test_an_empty_list_is_refused():
     with pytest.raises(memfit.InputError, match="--batch"):
         Sweep.read("gpt2", {"batch": []})

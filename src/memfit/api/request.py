@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, groupby, pairwise, product
 from typing import Any
@@ -130,9 +130,7 @@ def _from_plan(plan: Plan, model: Model | None, options: dict[str, Any], find: _
     if name != plan.job.model:
         planned.pop("revision", None)
     merged = _without_overruled(planned, flags) | flags | {"set": plan.job.set | flags.get("set", {})}
-    keeps_total = "grad_accum" not in flags and not flags.keys().isdisjoint(
-        {"batch", "devices", "parallel", "replicas"}
-    )
+    keeps_total = "grad_accum" not in flags and flags.keys() & {"batch", "devices", "parallel", "replicas"}
     find_planned = functools.partial(_planned_source, plan.config if model is None else None, find)
     request = _from_flags(name, merged | ({"grad_accum": 1} if keeps_total else {}), find_planned)
     call_simulator(check_source, request.source, replace(plan.job, model=name), plan, list(flags))
@@ -224,7 +222,8 @@ def _as_list(name: str, value: Any) -> list[Any]:
                 f"{flag_name(name)}: commas separate values, so {value!r} is unclear. Write {joined}, not {typed}."
             )
     items = split_list(value)
-    return items if len(items) > 1 or isinstance(value, (list, tuple, range)) else []
+    is_single = items == [value.strip()] if isinstance(value, str) else not isinstance(value, Iterable)
+    return [] if is_single else items
 
 
 def _is_thousands_comma(name: str, left: str, right: str) -> bool:

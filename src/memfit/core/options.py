@@ -20,16 +20,12 @@ class Reader:
     metavar: str
 
 
-def option(reader: Reader, help: str) -> dict[str, Any]:
-    """Metadata that makes a field an option."""
-    return {"reader": reader, "help": help}
-
-
 def flag(default: Any, reader: Reader, help: str) -> Any:
-    """A field that is also a command-line flag."""
+    """A dataclass field that is also a command-line flag."""
+    metadata = {"reader": reader, "help": help}
     if isinstance(default, dict):
-        return dataclasses.field(default_factory=default.copy, metadata=option(reader, help))
-    return dataclasses.field(default=default, metadata=option(reader, help))
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def flag_name(field_name: str) -> str:

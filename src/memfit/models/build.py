@@ -58,13 +58,3 @@ def _keep_fragile_weights_in_fp32(model: Any) -> None:
     for name, tensor in model.state_dict(keep_vars=True).items() if patterns else ():
         if any(re.search(pattern, name) for pattern in patterns) and tensor.is_floating_point():
             tensor.data = tensor.data.float()
-
-
-def build_model(source: ModelSource, job: Job, recipe: Any) -> tuple[Any, Job]:  # TEMP
-    import dataclasses
-
-    from memfit.tasks.base.resolve import resolve
-
-    resolved = resolve(source, job, recipe)
-    filled = dataclasses.replace(job, task=resolved.task.name, eval_beams=resolved.job.eval_beams, **resolved.lengths)
-    return resolved.build_model(), filled

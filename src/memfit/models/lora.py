@@ -66,20 +66,6 @@ def add_adapters(model: Any, lora: Any) -> Any:
         raise InputError(f"peft cannot adapt this model's {names} modules. {advice} {summarise(error)}") from error
 
 
-def temp_lora(model: Any, job: Job) -> tuple[Any, Job]:  # TEMP
-    import dataclasses
-
-    from memfit.tasks.base.task import task_of
-
-    job = dataclasses.replace(job, lora_targets=lora_targets(job, model))
-    return lora_config(job, model, task_of(job).has_new_head, task_of(job).peft_task_type), job
-
-
-def add_lora(model: Any, job: Job) -> tuple[Any, Job]:  # TEMP
-    lora, job = temp_lora(model, job)
-    return add_adapters(model, lora), job
-
-
 def _check_names(model: torch.nn.Module, targets: tuple[str, ...], flag: str) -> None:
     """peft ignores a mistyped target as long as another one matches."""
     modules = dict(model.named_modules())

@@ -46,13 +46,6 @@ class Start:
     grown_weights: tuple[str, ...]
 
 
-def load_model(source: ModelSource, job: Job, recipe: Any, checkpoint: str | None = None) -> Start:  # TEMP
-    from memfit.tasks.base.resolve import resolve
-    from memfit.training import assembly
-
-    return assembly.load_model(resolve(source, job, recipe), checkpoint)
-
-
 def load_weights(
     model: Any, source: ModelSource, job: Job, prepare_config: Callable[[Any], None], checkpoint: str | None
 ) -> Start:

@@ -68,7 +68,6 @@ def assemble(
     ranks: Ranks = ALONE,
 ) -> Workload:
     """`on_start` sees the model on the host, before savers, adapters and quantization."""
-    ranks = getattr(ranks, "ranks", ranks) or ALONE  # TEMP
     card = stand_in(hardware)
     resolved = resolve(origin.source, job, recipe, card.backend)
     whole_checkpoint = str(checkpoint) if checkpoint and not job.lora else None
