@@ -1,4 +1,4 @@
-"""Read the Markdown pages: their fenced blocks, links and headings. docs/development.md describes the convention."""
+"""Read the Markdown pages: their fenced blocks, links and headings. docs/architecture.md describes the convention."""
 
 import itertools
 import os

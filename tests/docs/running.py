@@ -73,7 +73,7 @@ def _run_memfit(words):
 
 def apply_diff(diff, folder):
     if not (folder / "src").exists():
-        for name in ("src", "tests", "benchmarks"):
+        for name in ("src", "tests"):
             shutil.copytree(ROOT / name, folder / name, dirs_exist_ok=True)
         shutil.copy(ROOT / "pyproject.toml", folder)
     for part in re.split(r"^\+\+\+ ", diff, flags=re.MULTILINE)[1:]:

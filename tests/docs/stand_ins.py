@@ -38,7 +38,7 @@ fsdp_config:
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
 """
-# The figures of the LED log that docs/benchmarks/gpu-runs.md cites.
+# The figures of the LED log that docs/accuracy.md cites.
 _LED_LOG = (
     "***** Running training *****\n"
     "  Instantaneous batch size per device = 2\n"

@@ -7,7 +7,11 @@ from pathlib import Path
 import pytest
 from docs.pages import RUN_PAGES, blocks_of, name_of
 
+from memfit.process.lazy import lazy_imports
 from memfit.process.worker import NO_GPU, Worker
+
+with lazy_imports():
+    from docs.running import first_failure as find_failure
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +30,7 @@ def first_failure():
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     }
     with Worker(NO_GPU | variables) as worker:
-        yield lambda page, folder: worker.call("docs.running:first_failure", page, folder)
+        yield lambda page, folder: worker.call(find_failure, page, folder)
 
 
 @pytest.mark.parametrize("page", list(filter(has_blocks_to_run, RUN_PAGES)), ids=name_of)

@@ -4,14 +4,13 @@ import dataclasses
 import re
 import shlex
 import tomllib
-import types
 from urllib.parse import unquote, urlsplit
 
 import pytest
-import tyro
 from docs.pages import MANUAL, PAGES, ROOT, anchors_of, blocks_of, code_spans_of, links_of, name_of
 
 import memfit
+from memfit.cli import main
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
 
@@ -40,10 +39,8 @@ def test_links_and_anchors_resolve(page):
         assert not anchor or anchor in anchors_of(target), f"{name_of(target)} has no heading #{anchor}"
 
 
-def test_every_page_is_in_an_index():
-    indexes = [page for page in MANUAL if page.name == "README.md"]
-    listed = {target for index in indexes for target, _ in targets_of(index)}
-    assert set(MANUAL) - listed <= {ROOT / "docs/README.md"}
+def test_the_readme_links_to_every_page():
+    assert set(MANUAL) <= {target for target, _ in targets_of(ROOT / "README.md")}
 
 
 @each_page
@@ -56,8 +53,10 @@ def test_blocks_name_a_language_that_the_tests_know(page):
 
 @each_page
 def test_memfit_commands_parse(page, run, monkeypatch):
-    parse = tyro.cli
-    monkeypatch.setattr(tyro, "cli", lambda *a, **k: parse(*a, **k) and types.SimpleNamespace(run=lambda *_: 0))
+    commands = main.commands()
+    for command in commands:
+        command.run = lambda **_: 0
+    monkeypatch.setattr(main, "commands", lambda: commands)
     for command in commands_of(page):
         for arguments in re.findall(r"(?:^|[|;(&] ?|-m |=\S+ )memfit ([^|&;<>)]*)", command):
             status, _, error = run(*shlex.split(arguments, comments=True))
@@ -79,7 +78,9 @@ def test_flags_in_prose_exist(run):
     helps += "".join(
         run(*words)[1] for words in [["--help"], *([each, "--help"] for each in ("evaluate", "merge", "devices"))]
     )
-    helps += run("estimate", "--help", "--")[1] + (ROOT / "benchmarks" / "gpu_check.py").read_text()
+    helps += run("estimate", "--help", "--")[1] + "".join(
+        path.read_text() for path in (ROOT / "benchmarks").glob("**/[_cr]*.py")
+    )
     known = set(re.findall(_FLAG, helps)) | _LAUNCHERS_FLAGS
     for page in PAGES:
         spans = [span for span in code_spans_of(page) if span.startswith(("--", "memfit "))]
@@ -95,7 +96,7 @@ def test_names_in_prose_exist(page):
             assert hasattr(memfit, name[1]), span
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "alternatives.md"], ids=name_of)
+@each_page
 def test_source_paths_in_prose_exist(page):
     tops = {path.name: path.parent for folder in (ROOT, ROOT / "src/memfit") for path in folder.iterdir()}
     for span in code_spans_of(page):

@@ -340,6 +340,7 @@ def test_a_saved_run_names_no_path_and_runs_no_code(on_cpu, tmp_path):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it sends SIGINT")
+@pytest.mark.slow
 def test_ctrl_c_prints_the_finished_sizes_and_leaves_no_process(tmp_path):
     program = "import sys, memfit.cli.main as m; status = m.main(); sys.exit(9 if 'torch' in sys.modules else status)"
     program = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); {program}"

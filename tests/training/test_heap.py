@@ -19,6 +19,7 @@ print([faults_in_a_step() for _ in range(2)][-1])
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc's heap is tuned.")
+@pytest.mark.slow
 def test_a_step_reuses_the_pages_of_the_one_before_until_the_run_ends():
     during, after = map(int, subprocess.check_output([sys.executable, "-c", STEPS]).split())
     assert during * 10 < after

@@ -16,6 +16,7 @@ JOB = "tiny --data notes.txt --tokenizer bytes --seq 32 --batch 4"
 TRAIN = f"train {JOB} --from-scratch --device cpu --steps 3 --output out"
 
 
+@pytest.mark.slow
 def test_train_forecasts_then_trains_and_writes_only_json_to_stdout(here):
     done = subprocess.run([sys.executable, "-m", "memfit", *TRAIN.split(), "--json"], capture_output=True, text=True)
     result = json.loads(done.stdout)
@@ -24,6 +25,7 @@ def test_train_forecasts_then_trains_and_writes_only_json_to_stdout(here):
     assert done.stderr.index("Predicted: Fits on cpu") < done.stderr.index("Step 3/3  loss")
 
 
+@pytest.mark.slow
 def test_a_job_that_will_not_fit_is_refused_unless_told_to_try(here, capsys):
     assert main([*TRAIN.split(), "--memory", "500KiB"]) == 1
     assert "--try-anyway" in capsys.readouterr().err and not (here / "out").exists()
