@@ -173,10 +173,10 @@ def test_a_length_that_the_user_chose_is_kept_or_refused(cramped_plan):
     copied = memfit.training_arguments(with_job(cramped_plan, seq=4096)).to_dict()  # As SFTTrainer copies plain ones.
     assert trl.SFTConfig(**copied).max_length == 4096
     assert memfit.training_arguments(cramped_plan, trl.SFTConfig, max_length=100).max_length == 100
-    with pytest.warns(PlanWarning, match="Longer rows will be cut"):
+    with pytest.warns(PlanWarning, match="Longer sequences will be truncated"):
         assert memfit.training_arguments(cramped_plan, trl.SFTConfig).max_length == 512
     for length in (2048, None):
-        with pytest.raises(InputError, match="longer rows than the plan's 512"):
+        with pytest.raises(InputError, match="longer sequences than the plan's 512"):
             memfit.training_arguments(cramped_plan, trl.SFTConfig(use_cpu=True, max_length=length))
     with pytest.raises(InputError, match="--seq 1152"):
         memfit.training_arguments(with_job(cramped_plan, seq=1100), trl.SFTConfig, pad_to_multiple_of=128)

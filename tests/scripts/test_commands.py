@@ -136,7 +136,7 @@ def test_an_error_says_who_may_be_to_blame(tmp_path):
         "torch.nn.Sequential(model, torch.nn.Module())(torch.ones(8).cuda())": "unlikely to be the cause",
         "raise MemoryError": "This machine refused memory",
         "torch.load(__file__)": "memfit may be the cause: the error came through a function that it replaces",
-        "model(torch.ones(3).cuda())": "An op on the simulated GPU raised the error",
+        "torch.ones(2).cuda() + torch.ones(2)": "An op on the simulated GPU raised the error",
     }
     script = f"""
         import gc

@@ -43,7 +43,7 @@ def trainer_options(plan: Plan) -> dict[str, Any]:
     if not suits_trainer(recipe):
         raise InputError(
             "This plan needs a parallel strategy that Trainer does not have. Run it with `memfit train`, or "
-            "plan from the trainer, which keeps to plain DDP: memfit.plan(trainer, devices=N)."
+            "plan from the trainer, which uses only plain DDP: memfit.plan(trainer, devices=N)."
         )
     autocast = {"bf16": job.precision == "amp-bf16", "fp16": job.precision == "amp-fp16"}
     return {
@@ -92,7 +92,7 @@ def _check_class(kind: type) -> None:
     of_trl = [each.__name__ for each in kind.__mro__ if each.__module__.startswith("trl.")]
     if of_trl and "SFTConfig" not in of_trl:
         raise InputError(
-            f"A plan is for one row of each example, and {of_trl[0]}'s trainer runs pairs or generations. Size its "
+            f"A plan assumes one sequence per example, and {of_trl[0]}'s trainer runs pairs or generations. Size its "
             "script with `memfit estimate -- python train.py`, and name the savers in memfit.apply."
         )
 
@@ -108,11 +108,11 @@ def _lengths(plan: Plan, defaults: dict[str, Any], chosen: dict[str, Any], is_pl
                 continue
             if is_longer and name in chosen:
                 raise InputError(
-                    f"{name}={value} allows longer rows than the plan's {planned:,} tokens. Leave it out, which cuts "
-                    f"them there, or plan again with a longer --{field.replace('_', '-')}."
+                    f"{name}={value} allows longer sequences than the plan's {planned:,} tokens. Leave it out, which "
+                    f"truncates them, or plan again with a longer --{field.replace('_', '-')}."
                 )
             if is_longer and plan.config is None:
-                text = f"{name} is the plan's {planned:,} tokens, in place of {value}. Longer rows will be cut."
+                text = f"{name} is the plan's {planned:,} tokens, not {value}. Longer sequences will be truncated."
                 warnings.warn(text, PlanWarning, stacklevel=4)
             if name not in chosen:
                 lengths[name] = planned
@@ -125,7 +125,7 @@ def _check_padding(plan: Plan, arguments: Any) -> None:
         longest = min(getattr(arguments, "max_length", None) or seq, seq)
         if (padded := round_up(longest, _AUTO_MULTIPLE if multiple == "auto" else multiple)) > seq:
             raise InputError(
-                f"pad_to_multiple_of={multiple!r} pads rows to {padded:,} tokens, and the plan is for {seq:,}. "
+                f"pad_to_multiple_of={multiple!r} pads sequences to {padded:,} tokens, and the plan is for {seq:,}. "
                 f"Plan again with --seq {padded}."
             )
 

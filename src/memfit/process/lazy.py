@@ -3,29 +3,27 @@
 import builtins
 import pkgutil
 import sys
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from memfit.core.patches import replacing
 
-class lazy_imports:
+
+def lazy_imports() -> AbstractContextManager[None]:
     """Inside it, `from module import function` gives a stand-in, while type checkers see the function itself.
 
     Calling the stand-in imports the module here. Sending it to a worker imports the module there instead.
     """
+    importer, real_import = sys._getframe(1).f_globals, builtins.__import__
 
-    def __enter__(self) -> None:
-        importer, self._import = sys._getframe(1).f_globals, builtins.__import__
+    def lazy_import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        if globals is not importer:  # Another thread's.
+            return real_import(name, globals, locals, fromlist, level)
+        return SimpleNamespace(**{each: _LazyFunction(f"{name}:{each}") for each in fromlist})
 
-        def lazy_import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-            if globals is not importer:  # Another thread's.
-                return self._import(name, globals, locals, fromlist, level)
-            return SimpleNamespace(**{each: _LazyFunction(f"{name}:{each}") for each in fromlist})
-
-        builtins.__import__ = lazy_import
-
-    def __exit__(self, *_: object) -> None:
-        builtins.__import__ = self._import
+    return replacing(builtins, __import__=lazy_import)
 
 
 @dataclass(frozen=True)

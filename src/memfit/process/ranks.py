@@ -63,7 +63,7 @@ def run_on_ranks(
     count: int,
     environment: Mapping[str, str | None],
     function: Callable[[RankInfo], _R],
-    *arguments: Any,  # TEMP
+    *,
     listener: object = None,
     ends_all: Callable[[_R], bool] = lambda _: False,
 ) -> dict[int, _R]:
@@ -74,7 +74,7 @@ def run_on_ranks(
 
     def call(worker: Worker, rank_info: RankInfo) -> None:
         try:
-            outcomes.put((rank_info.rank, worker.call(function, rank_info, *arguments), None))
+            outcomes.put((rank_info.rank, worker.call(function, rank_info), None))
         except BaseException as error:
             outcomes.put((rank_info.rank, None, error))
 
@@ -86,7 +86,7 @@ def run_on_ranks(
         for worker in workers:
             worker.call(take_signals)
         for worker in workers:
-            stack.callback(worker.send_signal, signal.SIGTERM if os.name == "nt" else signal.SIGKILL)  # All at once.
+            stack.callback(worker.send_signal, signal.SIGKILL)  # All at once.
         with _passing_signals_to(workers[0]) as received:
             for rank, worker in enumerate(workers):
                 rank_info = RankInfo(rank, count, rank, count, meeting_file)
@@ -149,7 +149,7 @@ def _passing_signals_to(worker: Worker) -> Iterator[list[int]]:
         received.append(number)
         worker.send_signal(number)
 
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
     is_main = threading.current_thread() is threading.main_thread()
     earlier = {n: signal.signal(n, pass_on) for n in numbers if is_main and signal.getsignal(n) != signal.SIG_IGN}
     try:

@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -39,9 +40,8 @@ def main(requests: Connection, replies: Connection) -> int:
         pipes = requests.fileno(), replies.fileno()
         process = subprocess.Popen(words, env=variables, pass_fds=pipes, preexec_fn=confine)
         os.setpgid(0, 0)  # The worker keeps the terminal, and a signal to the caller's group spares this process.
-        while status is None and END_SIGNAL not in signals and os.getppid() == caller_id:
-            with suppress(subprocess.TimeoutExpired):
-                status = process.wait(timeout=0.02)
+        while (status := process.poll()) is None and END_SIGNAL not in signals and os.getppid() == caller_id:
+            time.sleep(0.02)
     except OSError as error:
         replies.send((None, error))
     finally:

@@ -19,7 +19,6 @@ from memfit.core.forecast import Forecast
 from memfit.process.supervised import STOPS, Stop, Stream, SupervisedWorker, WorkerStuck
 from memfit.process.worker import NO_GPU, UnsuitableInterpreter, importing
 from memfit.scripts.command import Order
-from memfit.scripts.command import Steps as Steps  # TEMP
 
 _OLDEST_TORCH = "2.11"
 _STUCK = (

@@ -54,7 +54,7 @@ def read_trainer(trainer: Trainer) -> FoundJob:
     if task is None:
         raise InputError(f"A plan is for one of memfit's tasks, and a {type(model).__name__} has none of them.")
     if trainer.train_dataset is None:
-        raise InputError(f"The trainer has no train_dataset, so its lengths are unknown. {_BY_FLAGS}")
+        raise InputError(f"The trainer has no train_dataset, so its sequence length is unknown. {_BY_FLAGS}")
     evaluates = trainer.eval_dataset is not None and (args.eval_strategy != "no" or args.eval_on_start)
     held_out = trainer.eval_dataset if evaluates else {}
     held_out = list(held_out.values()) if isinstance(held_out, dict) else [held_out]
@@ -75,8 +75,9 @@ def read_trainer(trainer: Trainer) -> FoundJob:
         **(_evaluation(trainer, held_out_examples) if evaluates else {}),
     )
     # Images are stacked, and so are of one size.
-    unmeasured = [name for name in ("seq", "target_seq") if name in lengths and any(each.doubt for each in readings)]
-    notes = [each.doubt for each in readings if each.doubt and unmeasured]
+    doubts = [each.doubt for each in readings if each.doubt]
+    unmeasured: list[str] = [name for name in ("seq", "target_seq") if name in lengths and doubts]
+    notes = doubts if unmeasured else []
     if "flash_attention" in str(model.config._attn_implementation):
         notes.insert(0, "The plan uses PyTorch's own attention kernels, in place of flash-attn's.")
     if any(each.examples is None for each in readings[1:]) and _keeps_outputs(trainer):
@@ -154,7 +155,7 @@ def _lengths(batches: list[Batch], task: Task) -> Options:
     if "seq" not in options:
         return options
     if any(batch["input_ids"].dim() != 2 for batch in batches):
-        raise InputError(f"The trainer's input_ids are not one row for each example. {_BY_FLAGS}")
+        raise InputError(f"The trainer's input_ids are not one sequence per example. {_BY_FLAGS}")
     if masks := [batch["global_attention_mask"] for batch in batches if "global_attention_mask" in batch]:
         options["global_tokens"] = max(int(mask.sum(-1).max()) for mask in masks)
     return options | {"padding": "padded" if any("attention_mask" in batch for batch in batches) else "none"}
@@ -305,7 +306,7 @@ def _scan(
                 doubt = f"Only {count:,} examples could be read in {SCAN_SECONDS} s, and longer ones may follow."
                 return _Reading([*found, *longest.values()], examples, doubt)
     if not longest:
-        raise InputError("The trainer's data has no batch of tensors, so its lengths are unknown.")
+        raise InputError("The trainer's data has no batch of tensors, so its sequence length is unknown.")
     return _Reading([*found, *longest.values()], count)
 
 
@@ -325,5 +326,5 @@ def _widths(batch: Any) -> dict[str, int]:
 def _checked(batch: Any, examples: int) -> Batch:
     rows = len(batch["input_ids"]) if isinstance(batch, Mapping) and "input_ids" in batch else examples
     if rows != examples:  # As DPO's pairs do, or rows that are joined into one.
-        raise InputError(f"The trainer's collator makes {rows} rows of {examples} examples, which no plan covers.")
+        raise InputError(f"The trainer's collator makes {rows} sequences of {examples} examples, so no plan applies.")
     return batch

@@ -18,8 +18,9 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from memfit.core.patches import around, replace
 from memfit.scripts.guards.overlay import Entry, Overlay, is_the_kernels, is_within
@@ -158,7 +159,7 @@ class FileGuard:
             with self._unguarded():
                 entry = self._entry(path)
                 is_real = entry is None or (entry.place == entry.name and os.path.exists(path))
-            return original(path) if is_real else _Scan(os.fspath(path))
+            return original(path) if is_real else _Scan(partial(_Scanned, os.fspath(path)), os.listdir(path))
 
         @around(os.path, "realpath")
         def resolve(original: Any, filename: Any, **options: Any) -> Any:
@@ -322,27 +323,21 @@ def _as_given(entry: Entry, path: Any) -> str | bytes:
     return os.fsencode(entry.place) if isinstance(path, bytes) else entry.place
 
 
-class _Scan:
+class _Scan(map):  # type: ignore[type-arg]
     """`os.scandir` for a folder of the overlay, whose real entries would all pass for links."""
 
-    def __init__(self, folder: Any) -> None:
-        self._entries = iter([_Scanned(name, os.path.join(folder, name)) for name in os.listdir(folder)])
-
-    def __iter__(self) -> "_Scan":
+    def __enter__(self) -> Self:
         return self
-
-    def __next__(self) -> "_Scanned":
-        return next(self._entries)
 
     def close(self, *_: object) -> None:
         """It holds no descriptor."""
 
-    __enter__, __exit__ = __iter__, close
+    __exit__ = close
 
 
 class _Scanned:
-    def __init__(self, name: Any, path: Any) -> None:
-        self.name, self.path = name, path
+    def __init__(self, folder: Any, name: Any) -> None:
+        self.name, self.path = name, os.path.join(folder, name)
 
     def __fspath__(self) -> Any:
         return self.path

@@ -147,8 +147,8 @@ class _Slice:
         return self._file.read(self._name, index)
 
 
-def _dtypes() -> dict[str, torch.dtype]:
-    """By their names in a file's header."""
+def _dtypes() -> dict[str, Any]:
+    """PyTorch's, by their names in a file's header."""
     import safetensors.torch
 
     require(safetensors.torch, "_TYPES")
