@@ -48,6 +48,11 @@ def test_a_failed_download_is_refused(name, flags, bench):
     assert len(bench.prepare("gpt2", bench.write(page, "a.html"), **flags).training) > 1
 
 
+def test_an_old_run_on_the_bytes_of_a_web_page_resumes(bench):
+    path = bench.write("<html>" + "<p>Hello</p>\n" * 200)
+    assert len(bench.prepare("gpt2", path, tokenizer="bytes", legacy_reading=True).training) > 1
+
+
 @pytest.mark.parametrize(
     ("model_type", "content", "name", "flags", "lengths"),
     [

@@ -1,6 +1,5 @@
 """What a run is trained on, and how its files are read. Flags, Python arguments and help derive from these fields."""
 
-
 import os
 from dataclasses import dataclass, replace
 from typing import Any

@@ -66,7 +66,7 @@ def read_prompt(cells: Cells) -> Pair | Chat:
 
 def read_chat(cells: Cells) -> Chat:
     if "messages" not in cells.parts:
-        unlearned = {} if cells.is_legacy else {"weight": 0}  # A prompt may hold earlier answers.
+        unlearned: dict[str, Any] = {} if cells.is_legacy else {"weight": 0}  # A prompt may hold earlier answers.
         messages = [turn | unlearned for turn in _turns(cells, "source")] + _turns(cells, "target")
     elif is_missing(cells.parts["messages"]):
         raise UnusableRowError("with no messages")

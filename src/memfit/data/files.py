@@ -49,7 +49,7 @@ class File:
         """How far its latest reader has come."""
 
     @contextmanager
-    def open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    def open(self) -> Iterator[tuple[io.BufferedReader, IO[bytes]]]:
         """The bytes as they are stored, and decompressed."""
         try:
             with self.path.open("rb") as stored:
@@ -67,7 +67,7 @@ class File:
     def digest(self, name: str) -> bytes:
         with self.open() as (stored, _):
             start = hashlib.sha256(name.encode(errors="replace") + b"\0")
-            return hashlib.file_digest(stored, lambda: start).digest()  # type: ignore[arg-type]
+            return hashlib.file_digest(stored, lambda: start).digest()
 
     def blocks(self, size_bytes: int) -> Iterator[bytes]:
         with self.open() as (stored, stream):

@@ -84,9 +84,7 @@ def select(folder: Path, is_evaluation: bool, is_legacy: bool) -> Selection:
     if split is None and (not splits or is_evaluation):
         return Selection(folder, files)
     if split is None:
-        raise InputError(
-            f"{folder} has no train split. Give the file or the folder inside it that is to be trained on."
-        )
+        raise InputError(f"{folder} has no train split. Give the file or the folder inside it to train on.")
     chosen = [file for file in files if splits.get(file) == split]
     tops = {file.relative_to(folder).parts[0] for file in chosen}
     root = folder / top if len(tops) == 1 and exact_split(top := tops.pop()) and (folder / top).is_dir() else folder
@@ -105,9 +103,8 @@ def main_files(files: list[Path]) -> tuple[str, list[Path]]:
     content = max(groups, key=lambda content: len(groups[content]))
     metadata = [file for file in groups["tables"] if file.name.lower().startswith("metadata.")]
     is_flat = len({file.parent for file in groups["images"]}) == 1
-    if len(groups["images"]) == len(groups[content]) and (
-        metadata or (content == "images" and is_flat and groups["tables"])
-    ):
+    has_list = metadata or (content == "images" and is_flat and groups["tables"])
+    if has_list and len(groups["images"]) == len(groups[content]):
         return "tables of images", metadata or groups["tables"]
     return content, groups[content]
 
@@ -161,7 +158,7 @@ def _refuse_unclear_folders(folder: Path, training: list[Path]) -> None:
         if any(_subject(inner) <= _subject(other) for other in places if not other.is_relative_to(inner)):
             raise InputError(
                 f"{inner} may be the {split} split, or data to train on. To hold it out, call it {split} and put the "
-                "rest in a folder train beside it. To train on it, give it a name that is no split's."
+                "rest in a folder train beside it. To train on it, give it a name that does not name a split."
             )
 
 
@@ -171,7 +168,7 @@ def _folders(folder: Path, files: list[Path]) -> set[Path]:
 
 
 def _are_pages(files: list[Path], is_legacy: bool) -> bool:
-    """A manual's `training.md` and `evaluation.md` are no splits, where it has other pages."""
+    """A manual's `training.md` and `evaluation.md` are not splits, where it has other pages."""
     are_pages = all(file.suffix in _PAGES and file.stem.lower() != "train" for file in files)
     return are_pages and not is_legacy and not all(_split_of(file) for file in files)
 
@@ -192,7 +189,7 @@ def _splits_by_name(files: list[Path], is_legacy: bool) -> dict[Path, SplitName]
 
 
 def _refuse_unclear_splits(folder: Path, files: list[Path], splits: dict[Path, SplitName]) -> None:
-    """`reviews_test.csv` is a split of `reviews.csv`, but `blood_test_notes.csv` is none of `train.csv`."""
+    """`reviews_test.csv` is a split of `reviews.csv`, but `blood_test_notes.csv` is not one of `train.csv`."""
     content, main = main_files(files)
     named = {file: split for file in main if (split := _split_of(file)) and split != "train"}
     subjects = {_subject(file) for file in main if file not in named}

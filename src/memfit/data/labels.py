@@ -38,8 +38,8 @@ def read_labelled_text(cells: Cells) -> LabelledText:
 
 
 def read_label(cells: Cells) -> str:
-    value = cell = cells.parts["label"]
-    column = cells.layout.parts["label"]
+    value, column = cells.parts["label"], cells.layout.parts["label"]
+    typed = value.strip() if isinstance(value, str) else ""
     if isinstance(value, str) and not cells.is_legacy and _WRITTEN_LIST.fullmatch(value):
         value = [member.strip("'\"") for member in _MEMBER.findall(value)]
     if isinstance(value, list) and len(value) <= 1:
@@ -64,8 +64,8 @@ def read_label(cells: Cells) -> str:
         raise RowError(f"the comma in the label {label} may mark thousands or decimals. Drop it, or write a point")
     if _DECIMAL.fullmatch(fraction := label.replace(",", ".")):
         return str(float(fraction)) if cells.is_legacy else fraction  # As classes, 1.1 and 1.10 differ.
-    has_zeros = isinstance(cell, str) and _DECIMAL.fullmatch(cell.strip()) and not cells.is_legacy
-    return cell.strip() if has_zeros and _has_fractions(cells.columns, column) else label
+    has_zeros = _DECIMAL.fullmatch(typed) and not cells.is_legacy
+    return typed if has_zeros and _has_fractions(cells.columns, column) else label
 
 
 @lru_cache(maxsize=1)

@@ -309,7 +309,7 @@ def _blocks(split: _Split, is_raw: bool, setup: Setup, notes: list[str]) -> Exam
     """A share is held out from the end, so that no block or window lies in both splits."""
     source = split.source
     if is_raw:
-        stream = open_bytes(source.files[0], source.signature(), setup.progress)
+        stream = open_bytes(source.files[0], source.signature(), setup)
     else:
         stream = _Split(source.name if split.share else split.title, source).store(encode_stream, setup)
         notes += stream.facts["notes"]
@@ -374,8 +374,3 @@ def _tokenize_whole(splits: list[_Split], kinds: list[Any], setup: Setup, notes:
             job = replace(job, **dict[str, Any]({name: length}))
             notes.append(f"{flag} is {length:,}, the length of the longest example. Give a lower one to truncate.")
     return stores, job
-
-
-def as_recorded(options: Data, job: Job, record: Any) -> tuple[Data, Job]:  # TEMP
-    lengths: dict[str, Any] = {name: getattr(job, name) or record.job[name] for name in _LENGTHS}
-    return replace(options, legacy_reading=record.data.get("legacy_reading", True)), replace(job, **lengths)

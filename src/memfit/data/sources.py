@@ -254,7 +254,8 @@ class _Hub(Source):
         sets = _load_dataset(repository, config or None)
         splits = {one: split for one in sets if (split := split_in(one))}
         split = choose_split(splits.values(), is_evaluation)
-        fitting = [given] if given else [split] if split in sets else [one for one in splits if splits[one] == split]
+        alike = [one for one in splits if splits[one] == split]
+        fitting = [given] if given else [one for one in alike if one == split] or alike
         if len(fitting) > 1 and not (is_evaluation or options.legacy_reading):
             example = f"{repository}:{config}:{fitting[0]}"
             raise InputError(f"{repository} has the training splits {', '.join(fitting)}. Name one, as in {example}.")
@@ -265,7 +266,7 @@ class _Hub(Source):
                 f"{repository}:{config}:SPLIT. {suggest(given, sets)}"
             )
         self.held_out = None if given or not fitting else choose_split(splits.values(), is_evaluation=True)
-        self._others = [one for one in splits if splits[one] == split and one != chosen and not given]
+        self._others = [one for one in alike if one != chosen and not given]
         self._dataset, self._size = sets[chosen], len(sets[chosen])
         self._title = f"{repository}:{config}:{chosen}"
         self._hub_columns = Columns(Table(self._title, self._rows, class_names(self._dataset.data.schema)), options)

@@ -1,4 +1,4 @@
-"""The token cache: each entry is an Arrow data set of `datasets`, and appears whole, by a rename, or not at all.
+"""The token cache: `datasets` writes each entry as Arrow, and it appears whole, by a rename, or not at all.
 
 Tokens are the user's text in another spelling, so only their owner may read them, and they are not kept for ever.
 """
@@ -46,17 +46,17 @@ class Store:
     """Raises OSError, ValueError or KeyError if the entry is missing or damaged."""
 
     def __init__(self, folder: Path) -> None:
-        import datasets
         import pyarrow
 
         self.facts: dict[str, Any] = json.loads((folder / _FACTS).read_bytes())
         self.digest: str = self.facts["digest"]
         self.longest: dict[str, int] = self.facts["longest"]
-        with (folder / _EXAMPLES).open("rb") as file:  # Mapped here, since `datasets` cannot release the pages.
+        with (folder / _EXAMPLES).open("rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         if len(self._map) != self.facts["size_bytes"]:
             raise ValueError(f"{folder} is cut short.")
-        table = datasets.Dataset.from_buffer(pyarrow.py_buffer(self._map)).data
+        # `Dataset.from_file` would keep each page that it reads, and so take RAM in proportion to the file.
+        table = pyarrow.Table.from_batches(map(self._release, pyarrow.ipc.open_stream(pyarrow.py_buffer(self._map))))
         self._length, self._columns = len(table), {name: table[name] for name in table.column_names}
         self._tokens = [batch.values for batch in table["input_ids"].chunks] if "input_ids" in self else []
         self._starts = [0, *itertools.accumulate(map(len, self._tokens))]
@@ -80,10 +80,12 @@ class Store:
         return self._copied(self._tokens[n][max(0, start - self._starts[n]) : stop - self._starts[n]] for n in batches)
 
     def _copied(self, arrays: Iterable[Any]) -> Array:
-        values = np.concatenate([array.to_numpy() for array in arrays])
+        return self._release(np.concatenate([array.to_numpy() for array in arrays]))
+
+    def _release(self, just_read: _T) -> _T:
         if hasattr(mmap, "MADV_DONTNEED"):  # Or the pages count as this process's RAM, until the whole file does.
             self._map.madvise(mmap.MADV_DONTNEED)
-        return values
+        return just_read
 
 
 def digest_of(*parts: Any) -> str:
@@ -142,8 +144,7 @@ def _write(path: Path, examples: Iterable[Example]) -> dict[str, Any]:
     longest: dict[str, int] = {}
     rows = ({name: _as_array(value) for name, value in example.items()} for example in examples)
     with path.open("wb") as file:
-        # Without a fingerprint, `datasets` would hash the whole table each time that it is opened.
-        writer = ArrowWriter(stream=file, fingerprint=path.parent.stem, writer_batch_size=_BATCH_ROWS)
+        writer = ArrowWriter(stream=file, writer_batch_size=_BATCH_ROWS)
         for batch in grouped(rows, _BATCH_ROWS, _BATCH_BYTES, lambda row: sum(one.nbytes for one in row.values())):
             for name, values in (cell for row in batch for cell in row.items()):
                 ends[name], longest[name] = ends.get(name, 0) + values.size, max(longest.get(name, 0), values.size)

@@ -12,7 +12,7 @@ from memfit.core.units import MIB
 from memfit.data.batches import Examples, Extent, LanguageCollator, generator
 from memfit.data.columns import TEXT, Cells, is_missing
 from memfit.data.files import File
-from memfit.data.records import Notes, Progress, Text, UnusableRowError
+from memfit.data.records import Notes, Text, UnusableRowError
 from memfit.data.store import Array, Example, Store, cached_store
 from memfit.data.tokenizing import Setup, in_groups, is_byte_tokenizer
 from memfit.tasks.base.batches import Batch
@@ -109,16 +109,17 @@ class RawBytes:
         return content
 
 
-def open_bytes(file: File, digest: str, progress: Progress) -> Store | RawBytes:
+def open_bytes(file: File, digest: str, setup: Setup) -> Store | RawBytes:
     """A compressed file has no random access, so it is decompressed into the cache."""
-    file.refuse_web_page()
+    if not setup.options.legacy_reading:
+        file.refuse_web_page()
     with file.open() as (stored, stream):
         if stream is stored:
             return RawBytes(file.path, digest)
 
     def blocks() -> Iterator[Example]:
         for block in itertools.chain([b""], file.blocks(MIB)):  # An empty file still has the column.
-            progress(f"Decompressing {file.name}", file.read_bytes, file.size_bytes)
+            setup.progress(f"Decompressing {file.name}", file.read_bytes, file.size_bytes)
             yield {"input_ids": block}
 
     return cached_store(("decompressed", digest), blocks())
