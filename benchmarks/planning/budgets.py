@@ -1,4 +1,4 @@
-"""Plans, really run within their budgets, and timed beside the usual remedy. CASE: a family. It takes an hour.
+"""Plans, really run within their budgets, and timed beside the usual remedy. CASE: a family. It takes hours.
 
 The usual remedy is the micro-batch, with or without gradient checkpointing, that fits and measures fastest.
 """

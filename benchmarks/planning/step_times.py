@@ -31,7 +31,7 @@ def run(options: Options) -> Lines:
                 runs.append((case, plan, real_step(case, plan.recipe), []))
         bench, rates = Bench(cpu), []
         with keeping_freed_memory(cpu):
-            for _ in range(2 if options.quick else 1 + _ROUNDS):  # The first round only warms up.
+            for _ in range(1 + (3 if options.quick else _ROUNDS)):  # The first round only warms up.
                 rates.append({})
                 for each, rate in itertools.zip_longest(runs, bench.rates()):
                     rates[-1].update([rate] if rate else [])

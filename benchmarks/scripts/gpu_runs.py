@@ -1,4 +1,4 @@
-"""The runs that others measured on real GPUs, repeated by a plain PyTorch script on the simulated card."""
+"""Runs that others measured on real GPUs, repeated by a plain PyTorch script. CASE: a run's id."""
 
 from measured_runs import RUNS, Run, worst
 from script_runs import has_plain_loop, printed_by_plain_loop
@@ -16,6 +16,6 @@ def run(options: Options) -> Lines:
             return run.id, mib(measured), mib(printed), signed(errors[-1])
         return run.id, "OOM" if run.ran_out_of_memory else "it ran", mib(printed) if printed else "OOM", ""
 
-    runs = options.some(filter(has_plain_loop, RUNS.values()))
+    runs = [RUNS[name] for name in options.cases] or options.some(filter(has_plain_loop, RUNS.values()))
     yield from table("Peak allocated memory", "run | measured MiB | printed MiB | error", map(row, runs))
     yield target(f"Worst error of {len(errors)}", abs(worst(errors)), at_most=0.01)

@@ -10,6 +10,7 @@ import sys
 import torch
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.integrations import sdpa_attention
 
 STEPS = 3
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -35,7 +36,7 @@ def attention_kernel(job):
     if job["attention"] != "efficient":
         return contextlib.nullcontext()
     # That kernel takes no grouped heads, so transformers must repeat the keys and values.
-    transformers.integrations.sdpa_attention.use_gqa_in_sdpa = lambda *_, **__: False
+    sdpa_attention.use_gqa_in_sdpa = lambda *_, **__: False
     return sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION)
 
 
