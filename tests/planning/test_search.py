@@ -6,6 +6,8 @@ from small_configs import small_config
 
 import memfit
 from memfit import InputError
+from memfit.api.plan import Question
+from memfit.api.request import read_devices
 from memfit.planning.knobs import splits_of
 
 SMALL_8B = {"set": {"num_hidden_layers": 4}, "precision": "bf16", "seq": 4096}
@@ -15,31 +17,38 @@ def plan(*args, **options):
     return memfit.plan(*args, quiet=True, **options)
 
 
+def winner(model, device, memory=None, **options):
+    """Without the runners-up and the trade-offs, which take most of a small plan's time."""
+    question = Question.about_model(model, read_devices(device, memory, None), options)
+    question.planner.explains = False
+    return question.plan(quiet=True)
+
+
 def test_splits_multiply_to_the_global_batch():
     assert splits_of(12) == [(1, 12), (2, 6), (3, 4), (4, 3), (6, 2), (12, 1)]
     assert splits_of(7) == [(1, 7), (7, 1)]
 
 
 def test_the_winner_fits_with_its_margin_and_keeps_the_job(cramped_plan):
-    winner, *runners_up = results = cramped_plan.advice.results
+    best, *runners_up = results = cramped_plan.advice.results
     assert runners_up and all(each.verdict == "fits" and each.batch * each.recipe.grad_accum == 2 for each in results)
     assert [each.step_seconds for each in results] == sorted(each.step_seconds for each in results)
-    assert (winner.job.precision, winner.job.lora, winner.job.seq) == ("fp32", None, 512)
-    assert memfit.estimate(cramped_plan).peak_allocated_bytes == winner.peak_allocated_bytes
+    assert (best.job.precision, best.job.lora, best.job.seq) == ("fp32", None, 512)
+    assert memfit.estimate(cramped_plan).peak_allocated_bytes == best.peak_allocated_bytes
 
 
 def test_it_checkpoints_no_more_blocks_than_it_must(llama):
     plain = memfit.estimate(llama, "cpu", batch=1, seq=512)
     pins = {"attention": "sdpa", "loss": "plain", "tiling": False}
-    found = plan(llama, "cpu", memory=int(0.62 * plain.peak_allocated_bytes), seq=512, global_batch=1, **pins)
+    found = winner(llama, "cpu", memory=int(0.62 * plain.peak_allocated_bytes), seq=512, global_batch=1, **pins)
     last = int(found.recipe.checkpoint_blocks.rpartition("-")[2])
     assert 0 < last < 5 and not found.recipe.tiling and found.recipe.loss == "plain"
     assert memfit.estimate(found, checkpoint_blocks=f"0-{last - 1}").verdict != "fits"
 
 
 def test_a_roomy_card_gets_no_savers_and_shows_what_other_changes_would_buy(llama):
-    found = plan(llama, "a100-80gb", seq=128, global_batch=8)
-    assert (found.recipe.batch, found.recipe.checkpointing, found.recipe.alloc_conf) == (8, False, "")
+    found = plan(llama, "a100-80gb", seq=128, global_batch=2)
+    assert (found.recipe.batch, found.recipe.checkpointing, found.recipe.alloc_conf) == (2, False, "")
     saved = {change: each.saved_bytes for each in found.advice.trade_offs for change in each.changes}
     assert set(saved) == {"precision", "adamw-8bit", "lora", "nf4", "seq"} and saved["seq"] > 0
 
@@ -54,7 +63,7 @@ def test_the_hosts_budget_rules_out_offload():
 
 def test_a_change_is_taken_only_when_allowed():
     options = SMALL_8B | {"memory": "7GiB", "global_batch": 1, "seq": 512}
-    found = plan("llama-3.1-8b", "a10", allow="lora,seq", **options)
+    found = winner("llama-3.1-8b", "a10", allow="lora,seq", **options)
     assert found.advice.taken == {"lora": 16} and found.job.seq == 512 and found.forecast.verdict == "fits"
 
 
@@ -100,7 +109,7 @@ def test_devices_are_ranked_from_the_smallest_that_fits():
 
 def test_batch_norms_keep_their_batch(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(small_config("resnet")))
-    found = plan(tmp_path, "cpu", image_size=32, global_batch=4)
+    found = winner(tmp_path, "cpu", image_size=32, global_batch=4)
     assert found.recipe.batch == 4 and "batch norms" in found.advice.notes[0]
 
 
@@ -131,7 +140,7 @@ def test_a_peak_in_evaluation_takes_only_the_saver_that_lowers_it():
 
 
 def test_grouped_heads_on_an_old_card_never_depend_on_padding(llama):
-    found = plan(llama, "t4", seq=1024, global_batch=1)
+    found = winner(llama, "t4", seq=1024, global_batch=1)
     unpadded = dataclasses.replace(found, job=dataclasses.replace(found.job, padding="none"))
     assert "math" not in memfit.estimate(unpadded).attention_kernels
 
@@ -144,7 +153,7 @@ def test_grouped_heads_on_an_old_card_never_depend_on_padding(llama):
         ({"maximize": "seq", "seq": 64}, "finds the length itself"),
         ({"maximize": "speed"}, "--maximize"),
         ({"allow": "everything"}, "--allow"),
-        ({"batch": "1,2"}, "one --batch"),
+        ({"batch": "1,2"}, "--batch takes one value"),
         ({"seq": 4096}, "positions"),
     ],
 )

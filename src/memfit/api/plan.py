@@ -207,7 +207,7 @@ class Question:
         Goal(**given(options, _GOAL_OPTIONS))  # Only to refuse a mistake before the script starts.
         if devices[0].backend == "cpu":
             raise InputError("--device: a script runs on a simulated GPU. Give a card from `memfit devices`.")
-        found = run_script(Order(Command.read(command), devices[0], stretches=True, seeks_job=True), stdout)
+        found = run_script(Order(Command.read(command), devices[0], grows=True, seeks_job=True), stdout)
         if not isinstance(found, FoundJob):
             raise InputError(
                 "The script never called a transformers Trainer's `train`, so its job cannot be read. Give the model "
@@ -215,7 +215,7 @@ class Question:
             )
 
         def simulate(plan: Plan) -> Forecast:
-            order = Order(Command.read(command), plan.devices[0], stretches=True, plan=plan)
+            order = Order(Command.read(command), plan.devices[0], grows=True, plan=plan)
             return run_script(order, subprocess.DEVNULL, subprocess.DEVNULL)  # Its output has been shown once.
 
         return cls.about_trainer(found, simulate, devices, options)
