@@ -59,7 +59,7 @@ def doubts(done):
 
 
 RUNS_OUT = {
-    "a curriculum": "for index in range(1, 100_000): step(10 * index)",
+    "a curriculum": "give_up_sooner()\nfor index in range(1, 100_000): step(10 * index)",
     "a curriculum in stages": "for index, _ in enumerate(tqdm(range(100_000))): step(8 + index // 1000 * 2000)",
     "a later phase": f"for index in range(100_000): step({TOO_MANY} if 5000 <= index and index < 6000 else 8)",
     "one step in a while loop": f"""
@@ -208,6 +208,7 @@ def test_it_runs_out_later_under(tmp_path, case):
 
 FITS = {
     "a steady loop that logs and averages": """
+        give_up_sooner()
         average = [weight.detach().clone() for weight in model.parameters()]
         for index in range(10**9):
             kept.append(step(8).sum())
@@ -243,6 +244,7 @@ FITS = {
     """,
     "a phase that lies beyond the end": f"for index in range(100_000): step({TOO_MANY} if index > 200_000 else 8)",
     "a buffer that fills": """
+        give_up_sooner()
         for _ in range(100_000):
             kept = [*kept[-11:], step(2048)]
     """,
@@ -264,6 +266,7 @@ FITS = {
             step(next(batches))
     """,
     "data in order of length": """
+        give_up_sooner()
         for batch in DataLoader([torch.ones(length, 4) for length in range(1, 4000)]): step(batch)
     """,
     "a packed stream": """

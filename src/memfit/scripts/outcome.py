@@ -223,7 +223,7 @@ def _warnings(watcher: Watcher) -> Iterator[str]:
     if "math" in simulation.attention_kernels:
         yield (
             "No fused attention kernel takes some of these inputs, so PyTorch falls back to one whose memory grows "
-            "with the square of the length."
+            "with the square of the sequence length."
         )
     if fraction := watcher.card.allocator.settings.per_process_memory_fraction % 1:
         allowed = format_bytes(int(fraction * simulation.device.memory_bytes))

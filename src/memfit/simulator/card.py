@@ -25,6 +25,8 @@ class LiveCard:
         self.errors_first = 0
         """How many OOM errors it raises before it grows."""
         self.has_grown = False
+        self.highest_bytes = 0
+        """The most that was ever allocated, whatever the script has reset."""
         self._blocks: dict[int, Block] = {}
         self._released: deque[int] = deque()  # A tensor can die in any thread, and in the middle of an allocation.
         self._lock = threading.RLock()
@@ -63,6 +65,7 @@ class LiveCard:
                 self.has_grown = True
                 self._blocks[index] = allocator.allocate(size_bytes, stream)
             self._peak_bytes = max(self._peak_bytes, allocator.allocated_bytes)
+            self.highest_bytes = max(self.highest_bytes, self._peak_bytes)
 
     def release(self, index: int) -> None:
         self._released.append(index)
@@ -71,7 +74,7 @@ class LiveCard:
         self.allocator.record_stream(self._blocks[index], stream)
 
     def take_peak_bytes(self) -> int:
-        """The most that was allocated since the last call, whatever the script has reset."""
+        """The most that was allocated since the last call."""
         peak_bytes, self._peak_bytes = self._peak_bytes, 0
         return peak_bytes
 
