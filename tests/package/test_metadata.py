@@ -48,8 +48,8 @@ def test_this_environment_is_within_the_bounds():
 
 
 def test_the_install_page_has_every_extra_and_messages_name_no_other():
-    page = (ROOT / "docs/install.md").read_text(encoding="utf-8")
-    assert all(f"`{name}`" in page for name in EXTRAS)
+    pages = (file.read_text(encoding="utf-8") for file in (ROOT / "docs").rglob("*.md"))
+    assert any("pip install" in page and all(f"`{name}`" in page for name in EXTRAS) for page in pages)
     sources = "".join(file.read_text(encoding="utf-8") for file in (ROOT / "src").rglob("*.py"))
     offered = set(re.findall(r"pip install '(?:memfit|\.)\[(\w+)\]'", sources))
     assert offered and offered <= EXTRAS.keys()

@@ -250,7 +250,7 @@ def _other_process(incident: Incident) -> Clue | None:
     figures = incident.figures
     others = _others_bytes(figures)
     share, count = _share(others, figures), len(figures.processes) + (figures.own is not None)
-    if share < _SMALL or _refused_with_room(incident):
+    if share < _SMALL or _failed_with_room(incident):
         return None
     is_inside = (figures.own or 0) - (figures.reserved or 0) > others
     holder = "another library in this process" if is_inside else "other processes"
@@ -298,7 +298,7 @@ def _held_by_metal(incident: Incident) -> Clue | None:
     return Clue(("other-process", "leak", "activations"), "low", evidence, remedy, fact)
 
 
-def _refused_with_room(incident: Incident) -> Clue | None:
+def _failed_with_room(incident: Incident) -> Clue | None:
     figures = incident.figures
     if figures.requested is None:
         return None
@@ -411,7 +411,7 @@ _RULES: tuple[Callable[[Incident], Clue | None], ...] = (
     _small_gpu,
     _unseen_holder,
     _held_by_metal,
-    _refused_with_room,
+    _failed_with_room,
     _growth,
     _fragmentation,
     _by_site,

@@ -240,10 +240,10 @@ class Search:
         return _PER_PERCENT * 100 * abs(held_bytes / allocated - 1) if allocated else 0
 
 
-def _largest_part(trace: Trace, refused: int, seq: int | None) -> Cause:
+def _largest_part(trace: Trace, failed: int, seq: int | None) -> Cause:
     """Of what is in use when an allocation fails, counting that allocation."""
     events = [event for step in trace.steps for event in step]
-    events = events[: events.index(refused) + 1]
+    events = events[: events.index(failed) + 1]
     sizes: Counter[Cause] = Counter()
     for index in {event for event in events if event >= 0} - {~event for event in events if event < 0}:
         each = trace.allocations[index]
