@@ -58,7 +58,7 @@ def test_numpys_lists_have_no_commas(save, read):
     assert read(name, TASK)[0][2] == ((31, "Paris"), (23, "café"))
 
 
-def test_answers_are_placed_aloud(save, read):
+def test_answers_that_are_moved_or_guessed_are_counted(save, read):
     name = save("a.csv", table({"answer": "Paris", "answer_start": 29}, {"answer": "one", "answer_start": ""}))
     assert [answers for *_, answers in read(name, TASK)] == [((31, "Paris"),), ((19, "one"),)]
     assert "Moved 1 answer" in read.notes
