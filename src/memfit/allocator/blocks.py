@@ -11,8 +11,8 @@ from memfit.core.units import MIB, round_up
 MIN_BLOCK_BYTES = 512
 SMALL_REQUEST_BYTES = 1 * MIB
 SMALL_SEGMENT_BYTES = 2 * MIB
-MEDIUM_REQUEST_BYTES = 10 * MIB
-LARGE_ROUNDING_BYTES = 2 * MIB
+_MEDIUM_REQUEST_BYTES = 10 * MIB
+_LARGE_ROUNDING_BYTES = 2 * MIB
 
 
 def block_bytes(requested_bytes: int, divisions: tuple[int, ...] = ()) -> int:
@@ -29,9 +29,9 @@ def block_bytes(requested_bytes: int, divisions: tuple[int, ...] = ()) -> int:
 
 
 def segment_bytes(size_bytes: int, settings: AllocatorSettings) -> int:
-    if size_bytes < MEDIUM_REQUEST_BYTES:
+    if size_bytes < _MEDIUM_REQUEST_BYTES:
         return page_bytes(size_bytes <= SMALL_REQUEST_BYTES, settings)
-    return round_up(size_bytes, LARGE_ROUNDING_BYTES)
+    return round_up(size_bytes, _LARGE_ROUNDING_BYTES)
 
 
 def page_bytes(small: bool, settings: AllocatorSettings) -> int:

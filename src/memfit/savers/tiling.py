@@ -66,7 +66,7 @@ class _Proof:
         if self.failure and torch.is_grad_enabled():
             raise InputError(
                 f"A {type(module).__name__} has changed since it was tiled, and may no longer treat each token by "
-                f"itself: {self.failure}. Call memfit.apply(model, tiling=True) again, which leaves it whole, or "
+                f"itself: {self.failure}. Call memfit.apply(model, tiling=True) again, which leaves it untiled, or "
                 "memfit.remove(model)."
             )
         return not self.failure
