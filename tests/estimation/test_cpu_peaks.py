@@ -22,6 +22,11 @@ pytestmark = pytest.mark.simulates
 
 NAMED = ["llama", "gpt2", "bert", "t5", "bart", "vit", "longformer", "led"]
 SAMPLE = random.Random(0).sample(sorted(set(model_types()) - set(NAMED) - set(unverified_architectures())), 16)
+SLOW = {"gemma2", "hrm_text", "led", "longformer", "mamba", "swin", "t5"}
+
+
+def marked(model_types):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in model_types]
 
 
 def predicted_bytes(case):
@@ -35,7 +40,7 @@ def check(model_type, recipe=None, **options):
     assert predicted_bytes(case) == pytest.approx(measured_bytes, rel=0.005)
 
 
-@pytest.mark.parametrize("model_type", [*NAMED, "mixtral", "mamba", "gemma2"])
+@pytest.mark.parametrize("model_type", marked([*NAMED, "mixtral", "mamba", "gemma2"]))
 @pytest.mark.parametrize(
     "options",
     [{}, {"precision": "amp-bf16", "recipe": {"checkpointing": True, "grad_accum": 2}}],
@@ -75,7 +80,7 @@ def test_flags(options):
     check("llama", **options)
 
 
-@pytest.mark.parametrize("model_type", SAMPLE)
+@pytest.mark.parametrize("model_type", marked(SAMPLE))
 def test_a_sample_of_other_architectures(model_type):
     try:
         case = small_case(model_type)
@@ -87,6 +92,7 @@ def test_a_sample_of_other_architectures(model_type):
     assert predicted_bytes(case) == pytest.approx(measured_bytes, rel=0.01)
 
 
+@pytest.mark.slow
 def test_evaluation_with_generation():
     check("t5", eval_batch=16, eval_examples=64, eval_generate=8, eval_beams=2)
 
@@ -114,6 +120,7 @@ def trainer_peak_bytes(case, folder):
     return max(accumulate(training)), max(accumulate(training + evaluation))
 
 
+@pytest.mark.slow
 def test_the_default_job_needs_what_the_real_trainer_needs(tmp_path):
     case = small_case("llama", eval_batch=4, eval_examples=40)
     training_bytes, with_evaluation_bytes = really(trainer_peak_bytes, case, tmp_path)

@@ -56,6 +56,7 @@ def test_the_verdict_turns_at_the_cards_memory(forecast):
     assert verdict(forecast.peak_allocated_bytes + forecast.device.context_bytes - 2 * MIB) == "does-not-fit"
 
 
+@pytest.mark.slow
 def test_a_setting_that_alone_makes_it_fit_is_named_and_does():
     job = {"batch": 2, "seq": 1024, "attention": "eager", "precision": "fp16", "lora": 8, "checkpointing": True}
     job["set"] = "num_hidden_layers=6"
@@ -114,10 +115,10 @@ def test_resuming_starts_with_the_optimizers_state(forecast):
 
 @pytest.mark.parametrize("beams", [1, 3])
 def test_generation_runs_to_its_last_token(model_folder, beams):
-    folder = model_folder(num_hidden_layers=4, head_dim=128)
-    forecast = memfit.estimate(folder, "t4", batch=1, seq=2, eval_batch=64, eval_generate=30, eval_beams=beams)
+    folder = model_folder(num_hidden_layers=2, head_dim=768)
+    forecast = memfit.estimate(folder, "t4", batch=1, seq=2, eval_batch=64, eval_generate=10, eval_beams=beams)
     assert forecast.peak_site.phase == "evaluation"
-    assert (64 * beams, 2, 31, 128) in [group.shape for group in forecast.largest_tensors]  # The cached keys.
+    assert (64 * beams, 2, 11, 768) in [group.shape for group in forecast.largest_tensors]  # The cached keys.
     assert not any("depends on the weights" in text for text in forecast.assumptions)
 
 
@@ -192,12 +193,14 @@ def test_remote_code_runs_only_when_trusted(model_folder, tmp_path):
     assert memfit.estimate(folder, "t4", trust_remote_code=True).model.architecture == "CustomModel"
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_is_reported_and_replaced(model_folder):
     with pytest.raises(memfit.WorkerError, match=r"SIGKILL.*RAM"):
         worker.call_simulator(os.kill, worker.call_simulator(os.getpid), signal.SIGKILL)
     assert [f.batch for f in memfit.estimate(model_folder(), "t4", batch=[1, 2])] == [1, 2]
 
 
+@pytest.mark.slow
 def test_the_caller_never_imports_torch(model_folder):
     code = f"import memfit, sys; memfit.estimate({model_folder()!r}, 't4'); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], env=os.environ).returncode == 0

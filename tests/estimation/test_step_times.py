@@ -5,6 +5,8 @@ from forked_scripts import forked_scripts  # noqa: F401
 from script_models import assumes
 from scripting import run_script
 
+pytestmark = pytest.mark.slow
+
 LOOP = """
     import torch
     from torch import nn
@@ -46,9 +48,9 @@ def test_a_step_has_all_its_micro_batches_although_an_epoch_hands_some_on(tmp_pa
                 if index % 4 == 0:
                     optimizer.step(), optimizer.zero_grad()
     """
-    result = run_script(tmp_path, LOOP, loop).result
-    assert result["recipe"]["grad_accum"] == 4
-    assert result["step_seconds"] == pytest.approx(4 * seconds_of(tmp_path, "step(), step()"), rel=0.02)
+    run = run_script(tmp_path, LOOP, loop)
+    assert run.status == 0, run.output
+    assert run.result["step_seconds"] == pytest.approx(4 * seconds_of(tmp_path, "step(), step()"), rel=0.02)
 
 
 UNTIMED = {

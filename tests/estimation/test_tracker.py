@@ -122,6 +122,7 @@ def test_the_folders_whose_lines_are_named_exist():
     assert [folder for folder in NAMED_FOLDERS if not Path(folder).is_dir()] == []
 
 
+@pytest.mark.slow
 def test_a_scripts_process_can_import_the_tracker_before_the_cuda_shim_is_in_place():
     early = "{'transformers', 'accelerate', 'peft', 'safetensors', 'torch._dynamo', 'torch.distributed.fsdp'}"
     code = f"import sys, memfit.scripts.outcome; print(*{early} & sys.modules.keys())"

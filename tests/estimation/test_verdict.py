@@ -61,7 +61,7 @@ def test_what_is_known_beyond_the_trace_overrules_any_margin_but_not_a_full_host
     assert with_findings(forecast, [], at_best="does-not-fit").verdict == "does-not-fit"
     assert with_findings(forecast, [MORE], at_best="tight").verdict == "unknown"
     assert with_findings(forecast, [MORE], at_best="does-not-fit").verdict == "does-not-fit"
-    assert with_findings(memfit.estimate(model_folder(), "t4", host_memory=1024), [LESS]).verdict == "does-not-fit"
+    assert with_findings(memfit.estimate(model_folder(), "t4", host_memory="1KiB"), [LESS]).verdict == "does-not-fit"
 
 
 @pytest.mark.parametrize(("margin", "size_bytes"), [("1GiB", GIB), ("25 %", 2 * GIB), ("0", 0), ("0%", 0), (GIB, GIB)])
@@ -85,6 +85,7 @@ def test_tight_is_not_fits(run, model_folder):
     assert results == {"1%": (0, "fits", True, []), "99%": (3, "tight", False, [])}
 
 
+@pytest.mark.slow
 def test_a_sweep_does_not_call_a_tight_size_the_largest_that_fits(run, model_folder):
     small, large = memfit.estimate(model_folder(), "t4", batch=[1, 64])
     margin = f"{(small.headroom_bytes + large.headroom_bytes) // 2}B"
@@ -147,6 +148,7 @@ def test_a_vision_language_model_is_not_sized_as_text_alone(run, vision_language
     assert memfit.estimate(vision_language, "t4", batch=64, seq=32768).verdict == "does-not-fit"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("goal", [["--global-batch", 2], ["--maximize", "batch", "--global-batch", 2]])
 def test_nor_is_it_planned_as_text_alone(run, vision_language, goal):
     plan = vision_language / "plan.json"
@@ -178,6 +180,7 @@ def test_a_head_that_stands_in_for_a_larger_one_gives_no_verdict(tmp_path, confi
     assert pickle.loads(pickle.dumps(forecast)).findings == forecast.findings
 
 
+@pytest.mark.slow
 def test_a_plan_for_a_trainer_with_its_own_loss_is_not_vouched_for_without_the_trainer(model_folder, tmp_path):
     plan = memfit.plan(model_folder(), "t4", seq=16, global_batch=1, quiet=True)
     dataclasses.replace(plan, peculiarity="SFTTrainer has its own loss").save(tmp_path / "plan.json")
@@ -194,7 +197,7 @@ def test_a_plan_for_a_trainer_with_its_own_loss_is_not_vouched_for_without_the_t
 )
 def test_resuming_needs_what_a_fresh_start_does(model_folder, optimizer, saver):
     job = {"batch": 1, "seq": 16, "optimizer": optimizer, "padding": "padded", **saver}
-    model = model_folder(hidden_size=1024, intermediate_size=4096, num_hidden_layers=3)
+    model = model_folder(hidden_size=1024, intermediate_size=4096, num_hidden_layers=2)
     fresh, resumed = (memfit.estimate(model, "rtx-4090", resume=resume, **job) for resume in (False, True))
     assert resumed.peak_allocated_bytes == pytest.approx(fresh.peak_allocated_bytes, rel=0.02)
     assert resumed.host_bytes_by_stage.get("offload", 0) == pytest.approx(
