@@ -73,7 +73,7 @@ def lora_plan(llama):
         (torch.bfloat16, {"r": 2}, "not of rank 2"),
         (torch.bfloat16, {"r": 4, "target_modules": "all-linear"}, "which trains"),
         (torch.bfloat16, {"r": 4, "modules_to_save": ["lm_head"]}, "which trains"),
-        (torch.bfloat16, {"r": 4, "lora_dropout": 0.1}, "no dropout"),
+        (torch.bfloat16, {"r": 4, "lora_dropout": 0.1}, "lora_dropout=0"),
         (torch.bfloat16, {"r": 4, "use_dora": True}, "one plain LoRA"),
     ],
 )
@@ -245,13 +245,13 @@ def test_when_nothing_fits_it_shows_the_least_and_what_would_help(run, llama, tm
 
 @pytest.mark.parametrize(("finished", "shown"), [(0, "no full simulation has confirmed"), (1, "The above is the best")])
 def test_ctrl_c_prints_the_best_so_far(run, llama, monkeypatch, finished, shown):
-    simulate, calls = search.call_simulator, iter(range(99))
+    confirm, calls = search.Search.confirm, iter(range(99))
 
     def interrupted(*arguments):
         if next(calls) == finished:
             raise KeyboardInterrupt
-        return simulate(*arguments)
+        return confirm(*arguments)
 
-    monkeypatch.setattr(search, "call_simulator", interrupted)
+    monkeypatch.setattr(search.Search, "confirm", interrupted)
     status, out, err = run("plan", llama, "--device", "t4", "--seq", 64, "--global-batch", 2)
     assert status == 130 and shown in err and "--batch" in out + err

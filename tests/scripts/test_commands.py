@@ -137,6 +137,7 @@ def test_an_error_says_who_may_be_to_blame(tmp_path):
         "raise MemoryError": "This machine refused memory",
         "torch.load(__file__)": "memfit may be the cause: the error came through a function that it replaces",
         "torch.ones(2).cuda() + torch.ones(2)": "An op on the simulated GPU raised the error",
+        "torch.nn.functional.nll_loss(torch.ones(2, 2).cuda(), torch.ones(2).long())": "An op on the simulated GPU",
     }
     script = f"""
         import gc

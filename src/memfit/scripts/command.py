@@ -120,10 +120,6 @@ class Order:
     """An earlier process was told to stop. This one answers in its place, before the script's first line."""
     known_peak_bytes: int = 0
     """The allocated peak that the earlier process had reported."""
-    stretches: bool = False  # TEMP
-
-    def __post_init__(self) -> None:  # TEMP
-        vars(self)["grows"] = vars(self)["stretches"] = self.grows or self.stretches
 
     def visible_cards(self, machines: int = 1) -> int | None:
         """On one machine. None if nothing says."""

@@ -93,7 +93,8 @@ def _blame(error: BaseException, watcher: Watcher, has_skipped_writes: bool) -> 
         return f"The simulator is not the cause, unless that code needs a GPU. The interpreter is {sys.executable}."
     if isinstance(error, OSError) and has_skipped_writes:
         return "The simulator may be the cause: saves and uploads are not written, and the script may count on them."
-    if any(frame.f_globals.get("__name__") == Call.__module__ for frame in frames):
+    # For many ops, PyTorch's own C++ compares the devices before the simulator is called.
+    if any(frame.f_globals.get("__name__") == Call.__module__ for frame in frames) or "same device" in str(error):
         return (
             "An op on the simulated GPU raised the error. If it is about shapes, dtypes or devices, a real GPU "
             "raises it too; otherwise the simulator may be the cause."

@@ -111,7 +111,7 @@ class _Run:
 
         def report(*_: Any) -> None:
             nonlocal peak_bytes
-            if (now_bytes := torch.cuda.max_memory_allocated()) > peak_bytes:
+            if (now_bytes := self._watcher.card.highest_bytes) > peak_bytes:
                 tell_caller("note_peak", peak_bytes := now_bytes)
 
         register_optimizer_step_post_hook(report)
