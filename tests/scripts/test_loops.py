@@ -225,3 +225,13 @@ def test_a_later_optimizers_state_is_known_for_what_it_is(tmp_path):
     """
     run = run_script(tmp_path, MODEL, loops, flags="--device t4 --steps all")
     assert run.result["bytes_by_kind"]["optimizer_state"] == pytest.approx(STATE_BYTES, rel=0.01)
+
+
+def test_pinned_memory_that_a_script_offloads_to_is_still_there_when_it_saves(tmp_path):
+    loop = """
+        output = step(torch.randn(4096, 64))
+        torch.empty(output.shape, pin_memory=True).copy_(output)
+        torch.save(model.state_dict(), "model.pt")
+    """
+    host = run_script(tmp_path, MODEL, loop).result["host_bytes_by_stage"]
+    assert (host["offload"], host["save"]) == (64 * MIB, 128 * MIB)
