@@ -14,7 +14,6 @@ from memfit.core.units import GIB, KIB, MIB
 THIRD_PARTY_FILES = Path(os.environ.get("MEMFIT_THIRD_PARTY_FILES") or os.devnull)
 NO_THIRD_PARTY_FILES = "MEMFIT_THIRD_PARTY_FILES names no folder of other people's logs and snapshots"
 needs_third_party_files = pytest.mark.skipif(not THIRD_PARTY_FILES.is_dir(), reason=NO_THIRD_PARTY_FILES)
-DATA, needs_shared_data = THIRD_PARTY_FILES, needs_third_party_files  # TEMP
 SITE = "/env/lib/python3.11/site-packages"
 
 

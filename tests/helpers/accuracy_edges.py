@@ -1,4 +1,0 @@
-# TEMP forwarder
-# ruff: noqa
-from pathlib import Path
-EDGES, load_edges = Path("/none"), None

@@ -1,3 +1,0 @@
-# TEMP forwarder
-# ruff: noqa
-from small_configs import small_case

@@ -1,3 +1,0 @@
-# TEMP forwarder
-# ruff: noqa
-from snapshots import summed_peaks

@@ -1,3 +1,0 @@
-# TEMP forwarder
-# ruff: noqa
-predict = None

@@ -1,3 +1,0 @@
-# TEMP forwarder
-# ruff: noqa
-from peak_memory import peak_bytes
