@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 XLA_VENV ?= .venv-xla
 
-# The releases that the published figures come from. memfit itself takes others: see docs/install.md.
+# The releases that the published figures come from. memfit itself takes others: see docs/quick-start.md.
 TORCH ?= torch==2.13.0
 TRANSFORMERS ?= transformers==5.27.1
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu

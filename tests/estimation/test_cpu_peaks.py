@@ -7,6 +7,7 @@ from itertools import accumulate
 import pytest
 import torch
 import transformers
+from measuring import cpu_peak_bytes
 from scripting import really
 from simulating import real_changes
 from small_configs import WRITTEN_FOR_TRANSFORMERS, small_case
@@ -15,7 +16,6 @@ from memfit import InputError
 from memfit.core.catalogue import find_device
 from memfit.estimation.estimator import forecast_job
 from memfit.estimation.findings import unverified_architectures
-from memfit.measurement.steps import cpu_peak_bytes
 from memfit.tasks.base.task import model_types
 
 pytestmark = pytest.mark.simulates

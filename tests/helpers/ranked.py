@@ -83,7 +83,7 @@ def _pair():
 
 def train(options):
     """Only a pipeline needs its forecast, and one simulator serves them all."""
-    skipped = ["_warm_up_simulator", "close_simulator" if options.get("parallel") == "pipeline" else "_foresee"]
+    skipped = ["_warm_up_simulator", "close_simulator" if options.get("parallel") == "pipeline" else "_check_fit"]
     with mock.patch.multiple("memfit.api.train", **dict.fromkeys(skipped, lambda *_: None)):
         return memfit.train(device="cpu", quiet=True, **options)
 

@@ -12,7 +12,7 @@ STEPS = 40
 # The forecast is left out, since it would take most of the time and changes nothing on the disk.
 _TRAIN = f"""
 import sys, memfit, memfit.api.train as api
-api._foresee = api._warm_up_simulator = lambda *_: None
+api._check_fit = api._warm_up_simulator = lambda *_: None
 memfit.train("byte-lm", "notes.txt", sys.argv[1], "cpu", quiet=True, resume=True, steps={STEPS}, save_every=3,
              batch=4, grad_accum=2, seq=64, lr=1e-3, warmup=4, eval_share=0.01, eval_every=10,
              set=dict(n_layer=2, n_embd=64, n_inner=256))

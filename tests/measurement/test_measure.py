@@ -25,6 +25,7 @@ from memfit.cli.main import main
 from memfit.core.errors import InputError, MemfitError
 from memfit.core.hardware import card_as_device, this_cpu
 from memfit.core.units import GIB, MIB
+from memfit.estimation.estimator import forecast_job
 from memfit.measurement import trials
 from memfit.measurement.saved_runs import append_runs, read_runs, run_row, saved_device, saved_job
 from memfit.measurement.steps import measure_trial
@@ -37,7 +38,6 @@ from memfit.training.step import TrainingStep
 TINY = {"n_layer": 1, "n_embd": 32, "n_head": 2, "vocab_size": 256}
 COMMAND = ["measure", "gpt2", "--seq", "16", *(word for k, v in TINY.items() for word in ("--set", f"{k}={v}"))]
 PHASES = ["load", "forward", "backward", "optimizer"]
-FORECAST = "memfit.estimation.estimator:forecast_job"
 
 
 @pytest.fixture(scope="module")
@@ -324,7 +324,7 @@ def test_a_saved_run_can_be_predicted_again(on_cpu, tiny, tmp_path):
     assert row["format"] == 1 and row["id"] != other["id"]
 
     config, job, recipe = saved_job(row)
-    again = call_simulator(FORECAST, ModelSource(config), job, recipe, saved_device(row))
+    again = call_simulator(forecast_job, ModelSource(config), job, recipe, saved_device(row))
     assert again.peak_allocated_bytes == on_cpu.predicted.peak_allocated_bytes
     assert not compare_job(row, again).problems
     assert "predicted to fit" in compare_job(row | {"measured": {"out_of_memory": True}}, again).problems[0]

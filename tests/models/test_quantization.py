@@ -5,12 +5,12 @@ import json
 import pytest
 import torch
 import transformers
+from measuring import cpu_peak_bytes
 
 import memfit
 from memfit.core.catalogue import find_device
 from memfit.core.errors import InputError
 from memfit.core.job import Job, Recipe
-from memfit.measurement.steps import cpu_peak_bytes
 from memfit.models.sources import find_model
 from memfit.tasks.base.resolve import resolve
 from memfit.training.step import TrainingStep

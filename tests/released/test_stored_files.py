@@ -37,7 +37,7 @@ def keys_of(value, prefix=""):
 
 @pytest.mark.parametrize("run", RUNS)
 def test_a_killed_run_resumes_to_the_losses_and_scores_of_the_release(run, monkeypatch):
-    monkeypatch.setattr("memfit.api.train._foresee", lambda *_: None)
+    monkeypatch.setattr("memfit.api.train._check_fit", lambda *_: None)
     monkeypatch.setattr("memfit.api.train._warm_up_simulator", lambda: None)
     whole = logged(run)
     summary = memfit.train(output=run, resume=True, **SHARED | RUNS[run])

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 import memfit
 from memfit.core.job import Job
-from memfit.data.batches import Extent
 from memfit.models.sources import ModelSource
+from memfit.tasks.base.batches import Extent
 from memfit.tasks.base.resolve import resolve
 from memfit.training.xla.shapes import fixed_shape
 
@@ -37,7 +37,7 @@ SMALL_BYTE_LM = {"n_embd": 32, "n_inner": 64, "n_layer": 1, "n_head": 2}
 @pytest.fixture(autouse=True)
 def _here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("memfit.api.train._foresee", lambda *_: None)
+    monkeypatch.setattr("memfit.api.train._check_fit", lambda *_: None)
 
 
 def trainer(model_type, content, fields=None, **usual):

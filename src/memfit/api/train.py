@@ -147,7 +147,7 @@ def _train_here(
     if name != XLA and is_first:
         threading.Thread(target=_warm_up_simulator, daemon=True).start()
 
-    check_fit = functools.partial(_foresee, recipe, budget, schedule, observer)
+    check_fit = functools.partial(_check_fit, recipe, budget, schedule, observer)
     job = request.source, request.job, recipe, request.data, schedule
     with explaining_failures():
         return Run(*job, output, name, observer, check_fit, rank_info).train()
@@ -233,7 +233,7 @@ def _warm_up_simulator() -> None:
         call_simulator(warm_up)
 
 
-def _foresee(
+def _check_fit(
     recipe: Recipe,
     budget: _Budget,
     schedule: Schedule,

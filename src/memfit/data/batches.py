@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,19 +10,10 @@ import torch
 from memfit.data.store import Array, Store
 from memfit.data.tokenizing import Setup
 from memfit.models.positions import count_global_tokens
-from memfit.tasks.base.batches import IGNORED_LABEL, Batch
+from memfit.tasks.base.batches import IGNORED_LABEL, Batch, Extent
 
 LabelTensor = Callable[[list[str]], torch.Tensor]
 _MASKED_SHARE, _RANDOM_SHARE = 0.8, 0.1  # Of the hidden tokens, as in BERT (Devlin et al. 2019). The rest stay.
-
-
-@dataclass(frozen=True)
-class Extent:
-    """The worst batch that some examples can make."""
-
-    seq: int | None
-    target_seq: int | None
-    is_padded: bool
 
 
 class Examples:

@@ -14,14 +14,14 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from memfit.core.errors import InputError, summarise
 from memfit.core.job import Job
-from memfit.data.batches import Examples, Extent, LabelTensor
+from memfit.data.batches import Examples, LabelTensor
 from memfit.data.columns import Cells, is_missing
 from memfit.data.files import IMAGE_SUFFIXES
 from memfit.data.labels import counted, read_label
 from memfit.data.records import LabelledImage, Notes, RowError, UnusableRowError, excerpt
 from memfit.data.store import PLACE, Example, Store
 from memfit.data.tokenizing import Setup
-from memfit.tasks.base.batches import Batch
+from memfit.tasks.base.batches import Batch, Extent
 
 _MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}

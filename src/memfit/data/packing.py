@@ -16,11 +16,11 @@ import torch
 
 from memfit.core.errors import InputError, summarise
 from memfit.core.job import Job
-from memfit.data.batches import Examples, Extent, padded
+from memfit.data.batches import Examples, padded
 from memfit.data.store import Array, Example, Store, cached_store
 from memfit.data.tokenizing import Setup
 from memfit.models.sources import ModelSource
-from memfit.tasks.base.batches import IGNORED_LABEL, Batch
+from memfit.tasks.base.batches import IGNORED_LABEL, Batch, Extent
 from memfit.tasks.base.resolve import resolve
 
 _EXAMPLES_AT_ONCE = 4096

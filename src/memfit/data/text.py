@@ -9,13 +9,13 @@ import numpy as np
 
 from memfit.core.errors import InputError
 from memfit.core.units import MIB
-from memfit.data.batches import Examples, Extent, LanguageCollator, generator
+from memfit.data.batches import Examples, LanguageCollator, generator
 from memfit.data.columns import TEXT, Cells, is_missing
 from memfit.data.files import File
 from memfit.data.records import Notes, Text, UnusableRowError
 from memfit.data.store import Array, Example, Store, cached_store
 from memfit.data.tokenizing import Setup, in_groups, is_byte_tokenizer
-from memfit.tasks.base.batches import Batch
+from memfit.tasks.base.batches import Batch, Extent
 
 _PIECE_CHARACTERS = 2**14
 _NEGLIGIBLE_SHARE = 0.01

@@ -225,9 +225,3 @@ def _notes(result: Measurement) -> Iterator[str]:
         yield f"Each step ran {MAX_MICRO_STEPS} of its micro-batches, since the rest repeat them. Its time is theirs."
     if result.snapshot:
         yield "Recording the snapshot slowed the steps."
-
-
-def __getattr__(name: str) -> object:  # TEMP
-    if name in ("measure_job", "cpu_peak_bytes"):
-        return getattr(__import__("measuring"), name)
-    raise AttributeError(name)

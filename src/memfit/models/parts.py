@@ -6,6 +6,10 @@ import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 
+def has_adapters(model: Any) -> bool:
+    return hasattr(model, "peft_config") and hasattr(model, "get_base_model")
+
+
 def bare_model(model: Any) -> Any:
     """The transformers model inside peft's wrapper, or the model itself."""
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model

@@ -25,7 +25,7 @@ from memfit.parallel.ranks import ALONE, Ranks
 from memfit.parallel.shards import keeping_only
 from memfit.parallel.strategy import strategy_of
 from memfit.tasks.base.resolve import ResolvedJob, resolve
-from memfit.training.checkpoints.weights import load_adapters
+from memfit.training.checkpoints.files import load_adapters
 from memfit.training.logs import require_tensorboard
 from memfit.training.workload import Workload
 

@@ -8,9 +8,8 @@ import psutil
 import torch
 
 from memfit.core.xla import XlaMetrics
-from memfit.data.batches import Extent
 from memfit.simulator.internals import local
-from memfit.tasks.base.batches import Batch
+from memfit.tasks.base.batches import Batch, Extent
 from memfit.training.step import TrainingStep
 
 

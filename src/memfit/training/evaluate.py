@@ -16,11 +16,11 @@ from memfit.data.preparing import Corpus, prepare, prepare_for_scoring
 from memfit.models.pretrained import Start
 from memfit.models.sources import find_model
 from memfit.training.assembly import Origin, assemble, find_origin, quiet_libraries
+from memfit.training.checkpoints.files import ADAPTER_CONFIG
 from memfit.training.checkpoints.folder import checkpoints_in
 from memfit.training.checkpoints.record import Record
-from memfit.training.checkpoints.saved import base_of, record_of, refuse_unfinished
-from memfit.training.checkpoints.weights import ADAPTER_CONFIG
 from memfit.training.devices import probe
+from memfit.training.saved import base_of, record_of, refuse_unfinished
 from memfit.training.scoring import evaluate
 
 Options = dict[str, Any]

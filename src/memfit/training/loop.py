@@ -13,9 +13,9 @@ from memfit.core.errors import MemfitError
 from memfit.core.run import Observer, Schedule, StepReport
 from memfit.data.preparing import Corpus
 from memfit.parallel.ranks import Ranks
+from memfit.training.checkpoints.files import write_checkpoint
 from memfit.training.checkpoints.folder import OutputFolder, checkpoints_in
 from memfit.training.checkpoints.record import Record
-from memfit.training.checkpoints.saving import write_checkpoint
 from memfit.training.devices import keeping_freed_memory
 from memfit.training.logs import MetricsLog
 from memfit.training.scoring import evaluate

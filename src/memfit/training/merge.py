@@ -16,11 +16,10 @@ from memfit.core.errors import InputError, summarise
 from memfit.models.sources import ModelSource
 from memfit.tasks.base.task import choose_task, find_task, inferable_tasks
 from memfit.training.assembly import check_output_spares, quiet_libraries
-from memfit.training.checkpoints import state
+from memfit.training.checkpoints.files import ADAPTER_CONFIG, OPTIMIZER_PREFIX, save_whole
 from memfit.training.checkpoints.folder import OutputFolder
 from memfit.training.checkpoints.record import Record
-from memfit.training.checkpoints.saved import base_of, record_of, refuse_unfinished, refusing_damage
-from memfit.training.checkpoints.weights import ADAPTER_CONFIG, save_whole
+from memfit.training.saved import base_of, record_of, refuse_unfinished, refusing_damage
 
 _HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PREPROCESSOR_FILES = "*token*", "*processor*", "chat_template*", "vocab*", "merges.txt", "*.model"
@@ -48,7 +47,7 @@ def merge_adapters(adapters: Path, output: Path, base: str | None, overwrite: bo
 def _copy_model(checkpoint: Path, record: Record, output: Path, overwrite: bool) -> None:
     """Whatever the layout that wrote it, a checkpoint holds an ordinary model."""
     check_output_spares(output, checkpoint, "the checkpoint")
-    files = [name for name in record.files if not name.startswith(state.PREFIX)]
+    files = [name for name in record.files if not name.startswith(OPTIMIZER_PREFIX)]
     _verify(checkpoint, record, files)
     with _publishing(output, overwrite) as partial:
         for name in files:

@@ -32,10 +32,9 @@ from memfit.training.assembly import (
     quiet_libraries,
     worst_job,
 )
+from memfit.training.checkpoints.files import load_optimizer, write_model
 from memfit.training.checkpoints.folder import BASE_FOLDER, OutputFolder
 from memfit.training.checkpoints.record import Record, from_here, last_name, plain
-from memfit.training.checkpoints.saving import write_model
-from memfit.training.checkpoints.state import load_optimizer
 from memfit.training.devices import engine_for, probe
 from memfit.training.logs import MetricsLog, read_losses
 from memfit.training.loop import Loop

@@ -26,7 +26,7 @@ def _own_cache(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def no_forecast(monkeypatch):
     """It takes a process of its own, and most of these tests are not about it."""
-    monkeypatch.setattr("memfit.api.train._foresee", lambda *_: None)
+    monkeypatch.setattr("memfit.api.train._check_fit", lambda *_: None)
     monkeypatch.setattr("memfit.api.train._warm_up_simulator", lambda: None)
 
 

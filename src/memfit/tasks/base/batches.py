@@ -1,5 +1,6 @@
 """Batches, and the made-up text that the tasks build their worst batch from."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +12,15 @@ Batch = dict[str, torch.Tensor]
 IGNORED_LABEL = -100
 PROMPT_INPUTS = "input_ids", "attention_mask", "global_attention_mask"
 """Of a batch, what `generate` is given."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The worst batch that some examples can make."""
+
+    seq: int | None
+    target_seq: int | None
+    is_padded: bool
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:

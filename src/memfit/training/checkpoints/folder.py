@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 
 from memfit.core.errors import InputError, MemfitError
 from memfit.parallel.ranks import ALONE, Ranks
-from memfit.training.checkpoints import state
+from memfit.training.checkpoints.files import OPTIMIZER_PREFIX
 from memfit.training.checkpoints.record import RECORD_FILE, Damaged, Record, file_checksum
 from memfit.training.logs import METRICS_FILE, TENSORBOARD_FOLDER, is_own_log
 
@@ -228,7 +228,7 @@ class OutputFolder:
         """Copy its model to the top of the folder. Each file arrives whole, and the config last."""
         with self.staging("model") as partial:
             self._commit_base()
-            model_files = [path for path in checkpoint.iterdir() if not path.name.startswith(state.PREFIX)]
+            model_files = [path for path in checkpoint.iterdir() if not path.name.startswith(OPTIMIZER_PREFIX)]
             for path in model_files:
                 (shutil.copytree if path.is_dir() else shutil.copyfile)(path, partial / path.name)
                 _sync(partial / path.name)

@@ -20,10 +20,9 @@ from torch_xla.utils.checkpoint import checkpoint
 from memfit.core.errors import MemfitError, summarise
 from memfit.core.measurement import Hardware
 from memfit.core.xla import XLA, XlaMetrics
-from memfit.data.batches import Extent
+from memfit.models.parts import has_adapters
 from memfit.savers.internals import CHECKPOINT_FUNCTION
-from memfit.tasks.base.batches import Batch
-from memfit.training.checkpoints.weights import has_adapters
+from memfit.tasks.base.batches import Batch, Extent
 from memfit.training.engine import Engine
 from memfit.training.meters import Meter, Reading
 from memfit.training.xla.shapes import fixed_shape, forward, tracing

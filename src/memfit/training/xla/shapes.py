@@ -7,8 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from memfit.core.patches import replacing
-from memfit.data.batches import Extent
-from memfit.tasks.base.batches import IGNORED_LABEL, Batch
+from memfit.tasks.base.batches import IGNORED_LABEL, Batch, Extent
 
 _SCORE_WEIGHTS = "score_weights"
 _BATCH_NORMS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d

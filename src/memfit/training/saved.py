@@ -9,9 +9,9 @@ from memfit.core.errors import InputError
 from memfit.models.pretrained import difference, fingerprint
 from memfit.models.sources import find_model
 from memfit.training.assembly import Origin, find_origin
+from memfit.training.checkpoints.files import ADAPTER_CONFIG
 from memfit.training.checkpoints.folder import BASE_FOLDER, MOVING_IN, checkpoints_in, step_of
 from memfit.training.checkpoints.record import RECORD_FILE, Damaged, Record, near
-from memfit.training.checkpoints.weights import ADAPTER_CONFIG
 
 
 def record_of(folder: Path) -> Record | None:

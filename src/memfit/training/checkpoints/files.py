@@ -1,26 +1,113 @@
-"""An optimizer's state as safetensors and JSON, by the names of the weights. Nothing is pickled.
+"""Write and read a checkpoint's model and optimizer state. Nothing is pickled.
 
-Any number of ranks can load what any number has saved, and no rank holds a sharded state whole.
+The model is what `from_pretrained`, or peft, loads with no memfit installed. The optimizer's state is safetensors and
+JSON, by the names of the weights. Any number of ranks can load what any number has saved, and no rank holds a sharded
+state whole. Every rank must call `write_checkpoint` and `write_model`.
 """
 
 import json
+import tempfile
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 
+from memfit.core.errors import InputError
 from memfit.core.units import GIB
+from memfit.models.parts import has_adapters
 from memfit.parallel.ranks import Ranks
+from memfit.parallel.shards import Holding
+from memfit.parallel.strategy import strategy_of
+from memfit.training.devices import engine_for
+from memfit.training.step import TrainingStep
 
-PREFIX = "optimizer"
-_SHARD_BYTES = GIB  # Each is whole on the host while it is written.
+Weights = dict[str, Any]
+
+ADAPTER_CONFIG = "adapter_config.json"
+OPTIMIZER_PREFIX = "optimizer"
+_SHARD_SIZE, _SHARD_BYTES = "2GB", GIB  # The model's and the state's. Each is whole on the host while it is written.
 _SEPARATOR = "/"
 
 
-def save_optimizer(
+def _save_model(model: Any, preprocessor: Any, folder: Path, weights: Weights | None = None) -> None:
+    """`weights` stand in for the model's own, where those are sharded."""
+    if has_adapters(model):
+        model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)  # Or peft asks the hub.
+        (folder / "README.md").unlink(missing_ok=True)  # An empty form, which would replace the user's own.
+    else:
+        save_whole(model, folder, weights)
+    if preprocessor is not None:
+        preprocessor.save_pretrained(folder)
+
+
+def save_whole(model: Any, folder: Path, weights: Weights | None = None) -> None:
+    """Training switches the cache of keys and values off, and whoever generates with the result wants it on."""
+    configs = [config for config in (model.config, model.config.get_text_config()) if hasattr(config, "use_cache")]
+    settings = [config.use_cache for config in configs]
+    for config in configs:
+        config.use_cache = True
+    try:
+        model.save_pretrained(folder, state_dict=weights, max_shard_size=_SHARD_SIZE)
+    finally:
+        for config, setting in zip(configs, settings, strict=True):
+            config.use_cache = setting
+
+
+def load_adapters(model: Any, folder: Path) -> None:
+    import peft
+
+    report = peft.set_peft_model_state_dict(model, load_file(folder / "adapter_model.safetensors"))
+    trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
+    if report.unexpected_keys or trained.intersection(report.missing_keys):
+        raise InputError(f"The adapters in {folder} are not for this model, or not of this rank and these targets.")
+
+
+def write_checkpoint(step: TrainingStep, preprocessor: Any, folder: Path, ranks: Ranks) -> None:
+    holding = strategy_of(step.recipe).holding(ranks)
+    if holding or ranks.is_first:
+        _save_optimizer(step.optimizer, step.model, folder, ranks if holding else None)
+    if holding:
+        write_model(step.model, preprocessor, folder, ranks, holding)
+    elif ranks.is_first:
+        _save_model(step.model, preprocessor, folder, engine_for(step.device).weights_to_save(step.model))
+
+
+def write_model(model: Any, preprocessor: Any, folder: Path, ranks: Ranks, holding: Holding | None) -> None:
+    with _whole_weights(model, holding, folder) if holding else nullcontext() as weights:
+        if ranks.is_first:
+            _save_model(model, preprocessor, folder, weights)
+
+
+@contextmanager
+def _whole_weights(model: Any, holding: Holding, folder: Path) -> Iterator[Weights]:
+    """On the first rank, the weights to save. Each is gathered, put on disk and mapped from there."""
+    is_all = not has_adapters(model)
+    state = model.state_dict(keep_vars=True)
+    wanted = dict.fromkeys(
+        w for w in state.values() if isinstance(w, torch.nn.Parameter) and (is_all or w.requires_grad)
+    )
+    gathered = holding.gather_each(model, wanted)
+    if not holding.ranks.is_first:
+        deque(gathered, maxlen=0)
+        yield {}
+        return
+    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as spill:
+        mapped = {id(weight): _spilled(next(gathered), Path(spill, str(n))) for n, weight in enumerate(wanted)}
+        yield {name: mapped.get(id(value), value) for name, value in state.items()}
+        mapped.clear()
+
+
+def _spilled(weight: Any, file: Path) -> torch.Tensor:
+    save_file({"weight": weight}, file)
+    return load_file(file)["weight"]
+
+
+def _save_optimizer(
     optimizer: torch.optim.Optimizer, model: torch.nn.Module, folder: Path, sharded_over: Ranks | None = None
 ) -> None:
     """If the state is sharded, every rank must call this."""
@@ -30,14 +117,14 @@ def save_optimizer(
     if sharded_over:
         flat = {key: value for theirs in sharded_over.gather(flat) for key, value in theirs.items()}
     if sharded_over and sharded_over.any(bool(tensors)):
-        _save_shards(tensors, folder / PREFIX, sharded_over)
+        _save_shards(tensors, folder / OPTIMIZER_PREFIX, sharded_over)
     elif tensors:
-        _save_whole(tensors, folder)
+        _save_state(tensors, folder)
     if sharded_over is None or sharded_over.is_first:
-        (folder / f"{PREFIX}.json").write_text(json.dumps(flat))
+        (folder / f"{OPTIMIZER_PREFIX}.json").write_text(json.dumps(flat))
 
 
-def _save_whole(tensors: dict[str, torch.Tensor], folder: Path) -> None:
+def _save_state(tensors: dict[str, torch.Tensor], folder: Path) -> None:
     shards: list[dict[str, torch.Tensor]] = [{}]
     size_bytes = 0
     for key, value in tensors.items():
@@ -47,14 +134,14 @@ def _save_whole(tensors: dict[str, torch.Tensor], folder: Path) -> None:
         shards[-1][key] = value
         size_bytes += value.nbytes
     for index, shard in enumerate(shards):
-        save_file(_unshared(shard), folder / f"{PREFIX}-{index:05}.safetensors")
+        save_file(_unshared(shard), folder / f"{OPTIMIZER_PREFIX}-{index:05}.safetensors")
 
 
 def _load_tensors(optimizer: torch.optim.Optimizer, model: torch.nn.Module, folder: Path) -> dict[str, torch.Tensor]:
-    weights, pieces = {name: model.get_parameter(name) for name in _names(optimizer, model)}, folder / PREFIX
+    weights, pieces = {name: model.get_parameter(name) for name in _names(optimizer, model)}, folder / OPTIMIZER_PREFIX
     holds_all = len(weights) == sum(weight.requires_grad for weight in model.parameters())
     if holds_all and not pieces.is_dir() and not any(hasattr(weight, "to_local") for weight in weights.values()):
-        shards = map(load_file, sorted(folder.glob(f"{PREFIX}-*.safetensors")))
+        shards = map(load_file, sorted(folder.glob(f"{OPTIMIZER_PREFIX}-*.safetensors")))
         return {key: tensor.clone() for shard in shards for key, tensor in shard.items()}  # Or the file stays mapped.
 
     def weight_of(key: str) -> torch.Tensor | None:
@@ -65,7 +152,7 @@ def _load_tensors(optimizer: torch.optim.Optimizer, model: torch.nn.Module, fold
 
 def load_optimizer(optimizer: torch.optim.Optimizer, model: torch.nn.Module, folder: Path) -> None:
     """The groups stay this optimizer's own, since a resumed run may use another implementation."""
-    numbers = json.loads((folder / f"{PREFIX}.json").read_bytes())
+    numbers = json.loads((folder / f"{OPTIMIZER_PREFIX}.json").read_bytes())
     by_name = _nested(numbers | _load_tensors(optimizer, model, folder))
     state = {index: by_name[name] for index, name in enumerate(_names(optimizer, model)) if name in by_name}
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
