@@ -67,7 +67,7 @@ def test_cudnn_runs_on_older_cards_only_if_it_is_pinned(card):
 
 @pytest.mark.parametrize("card", ["t4", "mi300x"])
 def test_cudnn_cannot_be_pinned_where_pytorch_has_none(card):
-    with on(card), sdpa_kernel(SDPBackend.CUDNN_ATTENTION), pytest.raises(InputError, match="needs an NVIDIA card"):
+    with on(card), sdpa_kernel(SDPBackend.CUDNN_ATTENTION), pytest.raises(InputError, match="needs an NVIDIA GPU"):
         attend(FP16)
 
 

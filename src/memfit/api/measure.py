@@ -85,7 +85,7 @@ def measurements(
 def real_device_for(
     request: Request, name: str | None, memory: str | int | None
 ) -> tuple[str | None, str | int | None]:
-    """A plan for the CPU runs there, within its budget. One for a card is judged on whichever is here."""
+    """A plan for the CPU runs there, within its budget. One for a GPU is judged on whichever is here."""
     planned = request.plan.devices[0] if request.plan else None
     if planned is None or planned.backend != "cpu" or name not in (None, "cpu"):
         return name, memory
@@ -118,7 +118,7 @@ def read_device(device: object, verb: str = "measure") -> str | None:
         raise InputError(f"--device: {verb} runs on {_CHOICES}, not on {name!r}.") from None
     raise InputError(
         f"--device: {card.name} is a name from the catalogue, and {verb} runs on this machine's {_CHOICES}. "
-        f"`memfit estimate MODEL --device {card.name}` predicts for that card."
+        f"`memfit estimate MODEL --device {card.name}` predicts for that GPU."
     )
 
 

@@ -206,7 +206,7 @@ class Question:
     ) -> "Question":
         Goal(**given(options, _GOAL_OPTIONS))  # Only to refuse a mistake before the script starts.
         if devices[0].backend == "cpu":
-            raise InputError("--device: a script runs on a simulated GPU. Give a card from `memfit devices`.")
+            raise InputError("--device: a script runs on a simulated GPU. Give a GPU from `memfit devices`.")
         found = run_script(Order(Command.read(command), devices[0], grows=True, seeks_job=True), stdout)
         if not isinstance(found, FoundJob):
             raise InputError(

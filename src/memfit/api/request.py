@@ -48,7 +48,7 @@ def given(options: dict[str, Any], names: list[str]) -> dict[str, Any]:
 def read_devices(
     names: Devices, memory: Size, host_memory: Size, links: dict[str, Any] | None = None, margin: Size = None
 ) -> list[Device]:
-    """`--device`, which may list several cards, and the flags that change them."""
+    """`--device`, which may list several GPUs, and the flags that change them."""
     several = [name.strip() for name in names.split(",")] if isinstance(names, str) else names
     listed: list[Any] = list(several) if isinstance(several, Sequence) and several else [several or None]
     if len(listed) > 1 and memory is not None:

@@ -59,7 +59,7 @@ class _Budget:
     margin: str | int | None
 
     def on(self, device: Device, recipe: Recipe) -> Device:
-        """The real device, with the RAM that is free now. A card's own figures already count other processes."""
+        """The real device, with the RAM that is free now. A GPU's own figures already count other processes."""
         free_bytes = free_ram_bytes()
         if device.backend != "cpu":
             return find_device(device, self.memory, f"{free_bytes}B", margin=self.margin)

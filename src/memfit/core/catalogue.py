@@ -20,7 +20,7 @@ _STAND_IN = "a100-80gb"
 
 
 def devices() -> list[Device]:
-    """Every card in the catalogue, from the smallest up."""
+    """Every GPU in the catalogue, from the smallest up."""
     return sorted((_card(name) for name in _rows()), key=lambda device: (device.memory_bytes, device.name))
 
 
@@ -34,7 +34,7 @@ def find_device(
     """The device called `name`, with `memory` in place of its own if that is given. `links` are fields of `Links`."""
     if name is None and memory is None:
         raise InputError(
-            "Name the card with --device (`memfit devices` lists them), or give its size with --memory 24GiB."
+            "Name the GPU with --device (`memfit devices` lists them), or give its size with --memory 24GiB."
         )
     device = name if isinstance(name, Device) else _unnamed_card() if name is None else calibrated(_named(str(name)))
     if memory is not None:
@@ -79,14 +79,14 @@ def _named(name: str) -> Device:
             return _card(key)
     raise InputError(
         f"--device: {name!r} is not in the catalogue. {suggest(name, [*_rows(), 'cpu'])} "
-        "`memfit devices` lists them all, and --memory 24GiB describes any other card."
+        "`memfit devices` lists them all, and --memory 24GiB describes any other GPU."
     )
 
 
 def _unnamed_card() -> Device:
     sources = {
         "context": f"estimated: only its memory is known, so this is the figure of {_STAND_IN}",
-        "specs": f"estimated: it runs the kernels of {_STAND_IN}; add --device with the nearest card to change that",
+        "specs": f"estimated: it runs the kernels of {_STAND_IN}; add --device with the nearest GPU to change that",
     }
     return dataclasses.replace(
         _card(_STAND_IN), name="custom", title="Custom GPU", sources=sources, nvlink_bytes_per_second=None

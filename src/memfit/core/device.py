@@ -150,7 +150,7 @@ def datasheet_speed(name: str, row: dict[str, float]) -> Speed:
     shares = {"product": _MATMUL_SHARE, "attention": _ATTENTION_SHARE, "attention-backward": _ATTENTION_SHARE}
     rates = {f"{family}/{dtype}": share * peaks[dtype] * 1e12 for family, share in shares.items() for dtype in peaks}
     return Speed(
-        basis=f"the peak rates of {name}, never checked on that card; `memfit calibrate` there measures them",
+        basis=f"the peak rates of {name}, never checked on that GPU; `memfit calibrate` there measures them",
         launch_seconds=_LAUNCH_SECONDS,
         memory_bytes_per_second=_MEMORY_SHARE * row["memory_gb_per_second"] * 1e9,
         work_per_second=rates | {family: rates[f"{family}/float32"] for family in shares},

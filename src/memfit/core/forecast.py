@@ -19,7 +19,7 @@ class Finding:
     """One with no verdict ends by saying what would settle it."""
     effect: Effect = "none"
     margin_bytes: int = 0
-    """What a `wider-margin` adds. Left at zero, it becomes 5% of the card."""
+    """What a `wider-margin` adds. Left at zero, it becomes 5% of the GPU."""
     overstates: bool = False
     """The figures may be too high rather than too low, so an OOM error proves nothing."""
 
@@ -46,7 +46,7 @@ class Leak:
     """Where the kept tensors are made."""
     bytes_each: int
     fills_at: int
-    """The step or batch by which the card is full, if all the leaks go on."""
+    """The step or batch by which the GPU is full, if all the leaks go on."""
     planned: int | None
     """How many the script means to run, where that is known."""
 
@@ -134,7 +134,7 @@ class PhaseMemory:
 
 @dataclass(frozen=True)
 class OutOfMemory:
-    """The request that the card cannot serve, and the allocator's state at that moment."""
+    """The request that the GPU cannot serve, and the allocator's state at that moment."""
 
     site: Site
     requested_bytes: int
@@ -144,7 +144,7 @@ class OutOfMemory:
 
 @dataclass(frozen=True)
 class RankLoad:
-    """One card of a pipeline."""
+    """One GPU of a pipeline."""
 
     rank: int
     verdict: Verdict
@@ -156,7 +156,7 @@ class RankLoad:
 
 @dataclass(frozen=True)
 class Forecast(Result):
-    """For a job that does not fit, the peaks are those that a card with enough memory would show."""
+    """For a job that does not fit, the peaks are those that a GPU with enough memory would show."""
 
     job: Job
     recipe: Recipe

@@ -58,7 +58,7 @@ def card_as_device(
     memory_bytes: int,
     in_use_bytes: int,
 ) -> Device:
-    """The card's own figures. Only its context comes from the catalogue, since that grows once training starts."""
+    """The GPU's own figures. Only its context comes from the catalogue, since that grows once training starts."""
     nearest = min(
         (entry for entry in devices() if entry.backend == backend),
         key=lambda entry: (
@@ -77,7 +77,7 @@ def card_as_device(
     elif is_listed:
         context = nearest.sources["context"]
     else:
-        context = f"estimated: the card is not in the catalogue, so this is the figure of {nearest.name}"
+        context = f"estimated: the GPU is not in the catalogue, so this is the figure of {nearest.name}"
     card = dataclasses.replace(
         nearest,
         name=nearest.name if is_listed else "custom",
@@ -86,7 +86,7 @@ def card_as_device(
         multiprocessors=multiprocessors,
         memory_bytes=memory_bytes,
         context_bytes=max(nearest.context_bytes, in_use_bytes),
-        sources={"memory": "the card itself", "specs": "the card itself", "context": context},
+        sources={"memory": "the GPU itself", "specs": "the GPU itself", "context": context},
     )
     return calibrated(card)
 

@@ -99,7 +99,7 @@ class Job:
     )
     eval_batch: int | None = flag(None, COUNT, "Also evaluate, at this batch. 8 when another --eval flag is given.")
     eval_examples: int | None = flag(
-        None, COUNT, "Keep this many examples' outputs on the card, as Trainer does for compute_metrics."
+        None, COUNT, "Keep this many examples' outputs on the GPU, as Trainer does for compute_metrics."
     )
     eval_generate: int | None = flag(None, COUNT, "Generate this many tokens to evaluate.")
     eval_beams: int | None = flag(None, COUNT, "Beams for --eval-generate. The model's own when absent.")

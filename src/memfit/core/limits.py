@@ -98,7 +98,7 @@ def host_memory_error(error: BaseException | None) -> MemfitError | None:
         if is_refusal or (isinstance(error, (RuntimeError, ImportError, OSError)) and _REFUSED.search(str(error))):
             return MemfitError(
                 f"This machine refused memory to memfit's process, which says nothing of whether the job fits the "
-                f"card. {summarise(error)}{limit_advice() or ' Free some RAM, or run memfit elsewhere.'}"
+                f"GPU. {summarise(error)}{limit_advice() or ' Free some RAM, or run memfit elsewhere.'}"
             )
         error = error.__cause__
     return None

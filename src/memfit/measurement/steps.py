@@ -220,7 +220,7 @@ def _notes(result: Measurement) -> Iterator[str]:
         "mps": "The driver's figure is this process's. The verdict is against Metal's recommended working set.",
         "xla": "XLA has one figure for memory, whose peak is never reset. On its CPU runtime that is the whole "
         "process's. Forward, backward and the optimizer only record ops, which then run in execution.",
-    }.get(result.hardware.kind, "The driver's figure is for the whole card, and is read as each phase ends.")
+    }.get(result.hardware.kind, "The driver's figure is for the whole GPU, and is read as each phase ends.")
     if result.recipe.grad_accum > MAX_MICRO_STEPS and result.recipe.mesh.pipeline == 1:
         yield f"Each step ran {MAX_MICRO_STEPS} of its micro-batches, since the rest repeat them. Its time is theirs."
     if result.snapshot:

@@ -98,6 +98,6 @@ def _warnings(trial: Measurement) -> Iterator[str]:
         yield f"{variable} is set in the environment, and was left out. Give allocator settings with --alloc-conf."
     if hardware.in_use_bytes > _LARGEST_CONTEXT_BYTES:
         yield (
-            f"{format_bytes(hardware.in_use_bytes)} of the card was in use before the job, probably by another "
+            f"{format_bytes(hardware.in_use_bytes)} of the GPU was in use before the job, probably by another "
             "process. The driver's figures and the verdict count it, and the times may suffer."
         )

@@ -145,7 +145,7 @@ class _Pipeline:
         unit = max(self.graph.units, key=lambda unit: unit.state_bytes + unit.kept_bytes + unit.rise_bytes)
         size_bytes = unit.state_bytes + unit.kept_bytes + unit.rise_bytes
         if size_bytes > max(card.usable_bytes for card in self._cards):
-            yield f"{unit.last} alone needs {format_bytes(size_bytes)}, more than any card has. More cards cannot help."
+            yield f"{unit.last} alone needs {format_bytes(size_bytes)}, more than any GPU has. More GPUs cannot help."
 
 
 def _cards(device: Device, count: int) -> Iterator[Device]:
@@ -153,7 +153,7 @@ def _cards(device: Device, count: int) -> Iterator[Device]:
     if len(sizes) != count:
         raise InputError(f"--memories takes a size for each of the pipeline's {count} devices, and has {len(sizes)}.")
     if min(sizes) <= device.outside_bytes:
-        raise InputError(f"--memories: a card needs more than {format_bytes(device.outside_bytes)} for its context.")
+        raise InputError(f"--memories: a GPU needs more than {format_bytes(device.outside_bytes)} for its context.")
     return (dataclasses.replace(device, memory_bytes=size_bytes) for size_bytes in sizes)
 
 

@@ -67,7 +67,7 @@ def _ever_faster(problem: Problem, splits: list[Split]) -> list[_Outlined]:
 
 
 def _confirm(problem: Problem, recipe: Recipe) -> Forecast:
-    problem.progress(f"Simulating each card of a pipeline at batch {recipe.batch}")
+    problem.progress(f"Simulating each GPU of a pipeline at batch {recipe.batch}")
     return problem.simulate(forecast_pipeline, recipe, any_padding=True)
 
 

@@ -70,7 +70,7 @@ class Planner:
         for device in self.devices:
             if device.speed is None:
                 raise InputError(
-                    f"{device.name} has no speed, so its recipes cannot be ranked. Start from a listed card."
+                    f"{device.name} has no speed, so its recipes cannot be ranked. Start from a listed GPU."
                 )
 
     def report_to(self, progress: Callable[[str], None]) -> None:

@@ -113,8 +113,8 @@ def _restore(module: torch.nn.Module, name: str) -> None:
 def _refuse_replicas() -> NoReturn:
     """A replica copies the instance's attributes, so its forward would run the first card's weights."""
     raise InputError(
-        "Savers do not work under nn.DataParallel, which Trainer picks when one process sees several cards. "
-        "Start one process for each card with torchrun, or set CUDA_VISIBLE_DEVICES to one."
+        "Savers do not work under nn.DataParallel, which Trainer picks when one process sees several GPUs. "
+        "Start one process for each GPU with torchrun, or set CUDA_VISIBLE_DEVICES to one."
     )
 
 

@@ -14,7 +14,7 @@ _EAGER = "torch.compile is switched off. Compiled code usually keeps less, but i
 COMPILED = Finding(
     "compiled-code-runs-eagerly",
     "The script uses torch.compile, and memfit runs that code eagerly. Fused kernels, such as flex attention's, can "
-    "need far less. One step on a real card would settle it.",
+    "need far less. One step on a real GPU would settle it.",
     "no-verdict",
     overstates=True,
 )

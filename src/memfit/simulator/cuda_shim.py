@@ -114,10 +114,10 @@ def _device_answers(simulation: Simulation, cards: int) -> dict[str, Any]:
 
     def set_device(chosen: Any) -> None:
         if index := chosen if isinstance(chosen, int) else torch.device(chosen).index:
-            raise SimulationError(f"{simulation.where()} selects cuda:{index}, and memfit simulates one card.")
+            raise SimulationError(f"{simulation.where()} selects cuda:{index}, and memfit simulates one GPU.")
 
     def read_sensor(*_: Any, **__: Any) -> int:
-        simulation.assume("The card's load, clock, temperature and power read as zero.")
+        simulation.assume("The GPU's load, clock, temperature and power read as zero.")
         return 0
 
     return {

@@ -206,7 +206,7 @@ def never_pinning() -> Iterator[None]:
 def mark_cuda_initialized(assume: Callable[[str], None]) -> None:
     def exchange_device(index: int) -> int:
         if index > 0:
-            assume(f"What the script does under torch.cuda.device({index}) is counted on the first card.")
+            assume(f"What the script does under torch.cuda.device({index}) is counted on the first GPU.")
         return 0
 
     replace(torch.cuda, _initialized=True, _exchange_device=exchange_device, _maybe_exchange_device=exchange_device)

@@ -93,7 +93,7 @@ def empty_strided(
 ) -> Any:
     simulation = state.current()
     if device is not None and device.index:
-        raise SimulationError(f"{simulation.where()} uses {device}, and memfit simulates one card.")
+        raise SimulationError(f"{simulation.where()} uses {device}, and memfit simulates one GPU.")
     dtype = dtype or torch.get_default_dtype()
     if shape and min(shape) < 0:
         raise RuntimeError(f"Trying to create a tensor with a negative dimension: {list(shape)}")

@@ -37,7 +37,7 @@ class Event:
         synchronize()
 
     def elapsed_time(self, end_event: "Event") -> float:
-        state.current().assume("Times that the script measures are the simulator's, and say nothing of the card.")
+        state.current().assume("Times that the script measures are the simulator's, and say nothing of the GPU.")
         return (end_event._seconds - self._seconds) * 1000
 
 

@@ -54,9 +54,7 @@ def probe(name: str | None, rank_info: RankInfo | None = None) -> Hardware:
 
 def _require_enough(kind: str, wanted: int) -> None:
     if ":" in kind:
-        raise InputError(
-            f"--device {kind} is one card. Give --device cuda, and choose cards with CUDA_VISIBLE_DEVICES."
-        )
+        raise InputError(f"--device {kind} is one GPU. Give --device cuda, and choose GPUs with CUDA_VISIBLE_DEVICES.")
     api = METERS[kind].api
     if kind != "cpu" and api.is_available() and wanted > (count := api.device_count()):
         found = f"{count} {kind} device{'s' * (count != 1)}"

@@ -49,7 +49,7 @@ def make_optimizer(
     if arguments.get("is_paged"):
         raise InputError(
             "--optimizer-arg: paged state lives outside PyTorch's allocator, where memfit cannot follow it. "
-            "Leave is_paged out: the forecast then holds all of the state on the card."
+            "Leave is_paged out: the forecast then holds all of the state on the GPU."
         )
     try:
         optimizer = optimizer_class(groups or [{"params": parameters}], **arguments)

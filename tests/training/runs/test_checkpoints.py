@@ -136,7 +136,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(train, before_step, monkey
 
     train("whole")
     with monkeypatch.context() as patch:
-        before_step(4, lambda: patch.setattr("memfit.training.checkpoints.files.save_optimizer", full))
+        before_step(4, lambda: patch.setattr("memfit.training.checkpoints.files._save_optimizer", full))
         with pytest.raises(MemfitError, match=r"No space left.*checkpoint-2 is whole"):
             train(save_every=2, save_limit=1)
     assert sorted(path.name for path in Path("out").iterdir()) == ["checkpoint-2", "metrics.jsonl"]

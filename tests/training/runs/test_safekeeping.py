@@ -320,7 +320,7 @@ def test_a_checkpoint_whose_own_loss_is_nan_is_not_offered(train, before_step, m
 
 def test_after_a_failed_first_save_the_run_starts_again(train, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(MemfitError, match="Make room, and start again"):
-        patch.setattr("memfit.training.checkpoints.files.save_optimizer", full)
+        patch.setattr("memfit.training.checkpoints.files._save_optimizer", full)
         train(lora=2)
     assert train(lora=2).steps == 6 and logged_steps() == [1, 2, 3, 4, 5, 6]
 

@@ -164,14 +164,14 @@ def _why_not_flash(problem: _Problem, device: Device) -> str | None:
     small_shared_memory = (8, 6) <= device.capability <= (8, 9) or device.capability[0] == 12
     too_wide = head_dim > 192 and (head_dim <= 224 or problem.dropout)
     if device.backend == "cuda" and small_shared_memory and problem.needs_gradient and too_wide:
-        return f"cannot train heads of size {head_dim} on this card"
+        return f"cannot train heads of size {head_dim} on this GPU"
     return None
 
 
 def _why_not_efficient(problem: _Problem, device: Device) -> str | None:
     dtype = problem.query.dtype
     if dtype == torch.float64 or (dtype == torch.bfloat16 and device.capability < (8, 0)):
-        return "has no such dtype on this card (bf16 needs compute capability 8.0)"
+        return "has no such dtype on this GPU (bf16 needs compute capability 8.0)"
     if problem.grouped and not (_RELEASE >= (2, 14) and device.backend == "cuda"):
         return "needs as many key heads as query heads"
     if problem.mask is not None and problem.mask.stride(-1) != 1:
@@ -186,7 +186,7 @@ def _why_not_efficient(problem: _Problem, device: Device) -> str | None:
 def _why_not_cudnn(problem: _Problem, device: Device) -> str | None:
     mask = problem.mask
     if device.backend != "cuda" or not (8, 0) <= device.capability <= (12, 1):
-        return "needs an NVIDIA card of compute capability 8.0"
+        return "needs an NVIDIA GPU of compute capability 8.0"
     if torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled():
         return "is not deterministic"
     if problem.query.dtype not in HALF_DTYPES:
@@ -201,7 +201,7 @@ def _why_not_cudnn(problem: _Problem, device: Device) -> str | None:
     if _RELEASE >= (2, 13) and max(problem.query.shape[:2]) > _CUDNN_MAX_ROWS:
         return f"takes a batch of at most {_CUDNN_MAX_ROWS:,}"
     if any(size % 8 for size in problem.head_dims) or not _cudnn_takes_heads(problem, device):
-        return f"cannot take heads of size {problem.head_dims[0]} on this card"
+        return f"cannot take heads of size {problem.head_dims[0]} on this GPU"
     return None
 
 
