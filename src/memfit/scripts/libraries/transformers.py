@@ -343,7 +343,9 @@ def _pacing_callback(trainer: Any, script: Script) -> Any:
     pacer = script.watcher.pacer
 
     class Pacing(TrainerCallback):  # type: ignore[misc]
-        has_saved = False
+        def __init__(self, trainer: Any) -> None:
+            """Not in a closure: a class is always in a cycle, and would keep the trainer's tensors on the GPU."""
+            self.trainer, self.has_saved = trainer, False
 
         def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             pacer.begin_stage()
@@ -352,15 +354,15 @@ def _pacing_callback(trainer: Any, script: Script) -> Any:
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             if not self.has_saved:
                 self.has_saved = True
-                _save_early(trainer, str(script.guard.scratch_folder("model")))
+                _save_early(self.trainer, str(script.guard.scratch_folder("model")))
             if pacer.skips_to_end and state.global_step < state.max_steps:
                 pacer.has_skipped = control.should_training_stop = True
-                if _has_own_callbacks(trainer):
+                if _has_own_callbacks(self.trainer):
                     control.should_log = args.logging_strategy != "no"
                     control.should_save = args.save_strategy == "steps"
                 control.should_evaluate = args.eval_strategy == "steps"  # The end of the epoch does it by itself.
 
-    return Pacing()
+    return Pacing(trainer)
 
 
 def _save_early(trainer: Any, folder: str) -> None:
