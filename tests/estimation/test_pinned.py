@@ -93,7 +93,7 @@ for step in range(100_000):
     optimizer.step()
     optimizer.zero_grad()
     if "leak" in sys.argv:
-        kept.append(logits.detach()[0].clone())
+        kept.append(logits.detach().repeat(4, 1, 1))
 """
 SEEDED = "import random, torch; random.seed(0); torch.manual_seed(0)\n"
 PYTHON, TORCHRUN = [sys.executable], [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"]

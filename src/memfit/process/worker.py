@@ -26,7 +26,6 @@ from typing import Any, NamedTuple, NoReturn, ParamSpec, Self, TypeVar
 
 from memfit.core.errors import MemfitError, WorkerError, summarise
 from memfit.core.limits import host_memory_error, limit_advice
-from memfit.process.lazy import _LazyFunction  # TEMP
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
@@ -310,8 +309,6 @@ def _answer(request: bytes) -> tuple[Any, MemfitError | None]:
     try:
         with importing():
             function, args, kwargs = pickle.loads(request)
-            if isinstance(function, str):  # TEMP
-                function = pickle.loads(pickle.dumps(_LazyFunction(function)))  # TEMP
         return function(*args, **kwargs), None
     except Exception as error:
         return None, explained(error)
