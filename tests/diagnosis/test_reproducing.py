@@ -43,6 +43,7 @@ def test_the_length_and_precision_are_found_and_the_fixes_fit(model, run, tmp_pa
     assert memfit.estimate(plan=tmp_path / "plan.json", device="t4").verdict == "fits"
 
 
+@pytest.mark.slow
 def test_the_report_shows_both_failures_and_lines_that_run(model, run, tmp_path):
     (tmp_path / "log").write_text(failure(model, batch=1, seq=8192, attention="eager", set={"num_attention_heads": 64}))
     flags = "--batch", 1, "--precision", "amp-fp16", "--attention", "eager", "--set", "num_attention_heads=64"
@@ -125,6 +126,7 @@ def test_train_explains_its_own_failure(crowded, model_folder, tmp_path):
         memfit.train(model_folder(), tmp_path / "notes.txt", tmp_path / "out", device="cpu", **options)
 
 
+@pytest.mark.slow
 def test_measure_explains_its_own_failure(crowded, model_folder, monkeypatch, run):
     monkeypatch.setattr("memfit.api.measure.run_trial", measure_trial)  # In this process, where the card is crowded.
     status, out, _ = run("measure", model_folder(), "--device", "cpu", "--batch", 1, "--seq", 16)

@@ -5,6 +5,7 @@ import json
 import pickle
 
 import pytest
+from grids import slow_except
 
 import memfit
 from memfit.core import hardware
@@ -189,7 +190,7 @@ def test_a_plan_for_a_trainer_with_its_own_loss_is_not_vouched_for_without_the_t
     assert codes(forecast)["trainer-not-simulated"].text.startswith("SFTTrainer has its own loss")
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "adam", "sgd", "adafactor", "adamw-8bit"])
+@pytest.mark.parametrize("optimizer", slow_except(["adamw"], ["adamw", "adam", "sgd", "adafactor", "adamw-8bit"]))
 @pytest.mark.parametrize(
     "saver",
     [{}, {"offload": "optimizer"}, {"step_in_backward": True, "max_grad_norm": 0}],

@@ -7,12 +7,13 @@ import pytest
 import ranked
 import transformers
 from corpora import WORDS, sentence
-from grids import slow_except
 from PIL import Image
 
 import memfit
 
 GLOBAL_BATCH = 8
+pytestmark = pytest.mark.slow
+
 TOLERANCE = 1e-4
 DDP, FSDP = {"parallel": "ddp"}, {"parallel": "fsdp"}
 SAVERS = {"checkpointing": True, "chunk_tokens": 8, "tile_tokens": 8}
@@ -81,9 +82,6 @@ RESUMED = {
     "a pipeline to fsdp": ("adamw", (2, PIPE), (4, FSDP)),
     "a pipeline to one": ("lora", (2, PIPE), (1, {})),
 }
-# These need only two ranks, and `make test` runs them.
-QUICK_CASES = ["ddp", "fsdp", "ddp, unclipped", "fsdp, selective", "adamw in a pipeline", "gpt2, interleaved"]
-QUICK_RESUMED = ["one to fsdp", "fsdp to one", "one to a pipeline"]
 
 
 def jobs_in(folder):
@@ -184,23 +182,12 @@ class Runs:
 
 
 @pytest.fixture(scope="module")
-def all_runs(tmp_path_factory):
+def runs(tmp_path_factory):
     dropping = {f"dropout on {count}": ("dropout", count, PIPE | SAVERS) for count in (2, 4)}
     return Runs(tmp_path_factory.mktemp("runs"), CASES | dropping, RESUMED)
 
 
-@pytest.fixture(scope="module")
-def quick_runs(tmp_path_factory):
-    cases, resumed = {name: CASES[name] for name in QUICK_CASES}, {name: RESUMED[name] for name in QUICK_RESUMED}
-    return Runs(tmp_path_factory.mktemp("runs"), cases, resumed)
-
-
-@pytest.fixture
-def runs(request):
-    return request.getfixturevalue("all_runs" if request.node.get_closest_marker("slow") else "quick_runs")
-
-
-@pytest.mark.parametrize("name", slow_except(QUICK_CASES, CASES))
+@pytest.mark.parametrize("name", CASES)
 def test_updates_losses_and_scores_equal_one_process(runs, name):
     job, count, _ = CASES[name]
     alone, parallel = runs.alone[job], runs.parallel[name]
@@ -213,14 +200,12 @@ def test_updates_losses_and_scores_equal_one_process(runs, name):
     assert [parallel.metrics[n] for n in names] == pytest.approx([alone.metrics[n] for n in names], rel=TOLERANCE)
 
 
-@pytest.mark.slow
 def test_the_pipelines_were_cut_as_their_names_say(runs):
     assert [stage.rank for stage in runs.parallel["t5, interleaved"].recipe.partition.stages] == [0, 1, 0, 1]
     assert max(len(stage.sends) for stage in runs.parallel["t5 interleaved on 4"].recipe.partition.stages) >= 4
     assert any(part.endswith(".mlp") for part in runs.parallel["cuts inside blocks"].recipe.partition.parts)
 
 
-@pytest.mark.slow
 def test_dropout_that_several_stages_repeat_draws_one_mask(runs):
     start, on_two, on_four = runs.jobs["dropout"]["model"], runs.folder / "dropout on 2", runs.folder / "dropout on 4"
     assert ranked.update_error(start, on_two, on_four) < TOLERANCE
@@ -231,13 +216,12 @@ def test_the_tolerance_tells_runs_apart(runs):
     assert runs.error("tied", "ddp, unclipped") > 100 * TOLERANCE
 
 
-@pytest.mark.parametrize("name", slow_except(QUICK_RESUMED, RESUMED))
+@pytest.mark.parametrize("name", RESUMED)
 def test_a_run_resumes_in_another_layout(runs, name):
     assert runs.parallel[name].resumed_from_step == 2
     assert runs.error(RESUMED[name][0], name) < TOLERANCE
 
 
-@pytest.mark.slow
 def test_a_sharded_run_leaves_an_ordinary_model(runs):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         runs.folder / "fsdp on 4", output_loading_info=True
@@ -256,7 +240,6 @@ def test_merge_gives_a_pipeline_checkpoints_model_and_refuses_a_damaged_one(runs
         memfit.merge(checkpoint, tmp_path / "again")
 
 
-@pytest.mark.slow
 def test_the_base_of_sharded_adapters_is_whole(runs):
     alone, parallel = (
         ranked.weights(runs.folder / name / "base") for name in ("alone lora on a new head", "fsdp, lora on a new head")

@@ -38,6 +38,7 @@ def test_shards_shrink_with_their_group_and_not_beyond_it(model_folder):
     assert state_bytes(devices=1024, shard_group=4) == sharded_bytes
 
 
+@pytest.mark.slow
 def test_offloaded_shards_move_to_the_host(model_folder):
     options = JOB | {"devices": 2, "parallel": "fsdp", "grad_accum": 2, "sync_each_batch": True}
     folder = model_folder(**WIDE | {"num_hidden_layers": 6})

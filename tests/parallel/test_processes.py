@@ -41,6 +41,7 @@ def test_ranks_listen_on_loopback_only():
 
 
 @linux_only
+@pytest.mark.slow
 def test_no_rank_holds_the_whole_model_while_it_loads(seen):
     assert all(rank["load"] < 0.8 for rank in seen), seen
 

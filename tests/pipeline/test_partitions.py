@@ -70,6 +70,7 @@ def test_every_real_rank_is_within_five_percent(model_folder):
         assert predicted == pytest.approx([rank.peak_allocated_bytes for rank in ranks], rel=0.05), case
 
 
+@pytest.mark.slow
 def test_a_smaller_card_gets_less(model_folder):
     folder = model_folder(hidden_size=1024, intermediate_size=8192, num_hidden_layers=6)
     forecast = memfit.estimate(folder, "t4", memories="2GiB,8GiB", grad_accum=4, **PIPE)
@@ -89,6 +90,7 @@ def test_a_router_loss_is_refused_by_name(model_folder):
         memfit.estimate(folder, "t4", **PIPE)
 
 
+@pytest.mark.slow
 def test_a_plan_holds_its_partition_through_a_change_of_batch_and_an_edit(run, model_folder, tmp_path):
     file = tmp_path / "plan.json"
     words = "--device t4 --devices 2 --parallel pipeline --global-batch 8 --seq 64 --partitioner contiguous -o"

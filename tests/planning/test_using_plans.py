@@ -196,6 +196,7 @@ def test_other_classes_get_the_plans_lengths_too(cramped_plan):
 
 
 @pytest.mark.parametrize("plans_itself", [False, True])
+@pytest.mark.slow
 def test_train_runs_a_plan(run, llama, cramped_plan, plan_file, tmp_path, plans_itself):
     (tmp_path / "notes.txt").write_text("the card is full again\n" * 400)
     budget_bytes = cramped_plan.devices[0].memory_bytes
@@ -210,6 +211,7 @@ def test_train_runs_a_plan(run, llama, cramped_plan, plan_file, tmp_path, plans_
     assert summary["predicted"]["verdict"] == "fits" and summary["predicted"]["device"]["memory_bytes"] == budget_bytes
 
 
+@pytest.mark.slow
 def test_measure_confirms_a_plan(run, cramped_plan, plan_file):
     status, out, _ = run("measure", "--plan", plan_file, "--json")
     (result,) = json.loads(out)["results"]
@@ -234,6 +236,7 @@ def test_the_command_that_estimate_prints_finds_a_plan(run, llama, tmp_path):
     assert memfit.Plan.load(tmp_path / "plan.json").recipe.batch == winner["batch"]
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_it_shows_the_least_and_what_would_help(run, llama, tmp_path):
     status, out, _ = run(
         "plan", llama, "--device", "cpu", "--memory", "5MiB", "--seq", 256, "-o", tmp_path / "plan.json"

@@ -53,6 +53,7 @@ def files_in(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_long_run_skips_ahead_to_validation_and_tests_its_best_checkpoint(tmp_path):
     (tmp_path / "saved").mkdir()
     for name in ("best.ckpt", "last.ckpt", "epoch=3-step=9.ckpt"):

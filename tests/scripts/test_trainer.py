@@ -17,6 +17,7 @@ START = """
 """
 
 
+@pytest.mark.slow
 def test_the_trainer_example_reports_the_ram_of_a_save_that_it_never_reaches(tmp_path):
     folder = write_model(tmp_path / "model", LLAMA)
     run = run_command(tmp_path, sys.executable, EXAMPLES / "trainer.py", "--model", folder, "--seq", 64)

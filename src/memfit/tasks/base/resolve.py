@@ -72,7 +72,7 @@ def resolve(source: ModelSource, asked: Job, recipe: Recipe | None = None, backe
 def _on_meta(build_model: Callable[[], Any]) -> Any:
     """Some models draw random numbers on the CPU even so, which must not change a seeded run."""
     with torch.random.fork_rng(devices=[]), torch.device("meta"), no_init_weights():
-        return build_model()
+        return build_model().to("meta")  # XLNet makes its weights with a constructor that ignores the device.
 
 
 def _check(job: Job, task: Task, config: Any) -> None:
