@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from memfit.core import result as _result
+from memfit.core.errors import DoesNotFitError, InputError, MemfitError, PlanWarning, SimulationError, WorkerError
 
 if TYPE_CHECKING:
     from memfit.api.apply import apply, remove
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from memfit.core.catalogue import devices
     from memfit.core.device import Device
     from memfit.core.diagnosis import Diagnosis
-    from memfit.core.errors import DoesNotFitError, InputError, MemfitError, PlanWarning, SimulationError, WorkerError
     from memfit.core.forecast import Finding, Forecast
     from memfit.core.job import Job, Recipe
     from memfit.core.measurement import Measurement
@@ -76,7 +76,6 @@ _NAMES_BY_MODULE = {
     "memfit.core.catalogue": "devices",
     "memfit.core.device": "Device",
     "memfit.core.diagnosis": "Diagnosis",
-    "memfit.core.errors": "DoesNotFitError InputError MemfitError PlanWarning SimulationError WorkerError",
     "memfit.core.forecast": "Finding Forecast",
     "memfit.core.job": "Job Recipe",
     "memfit.core.measurement": "Measurement",

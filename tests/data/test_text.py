@@ -112,3 +112,16 @@ def test_a_missing_file_and_a_pipe_are_explained(save):
 def test_datasets_is_imported_only_once_data_is_read():
     for module in Path(memfit.data.__file__).parent.glob("*.py"):
         assert not re.search(r"(?m)^(import|from) (datasets|pyarrow)", module.read_text("utf-8")), module
+
+
+@pytest.mark.parametrize(
+    ("saved", "given", "message"),
+    [
+        ("utf-16-le", "utf-16-be", "byte order is the reverse"),
+        ("utf-32", "utf-8", "utf-32"),
+        ("utf-32", "utf-16", "utf-32"),
+    ],
+)
+def test_the_wrong_unicode_encoding_is_refused(save, read, saved, given, message):
+    with pytest.raises(InputError, match=message):
+        read(save("notes.txt", "\ufeffone line".encode(saved)), "causal-lm", encoding=given)

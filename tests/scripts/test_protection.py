@@ -347,3 +347,28 @@ def test_the_hub_gets_reading_requests_and_no_others(project, tmp_path, monkeypa
     assert ("GET", "/api/models/me/model") in requests
     assert [path for method, path in requests if method not in ("GET", "HEAD") and "paths-info" not in path] == []
     assert {"the hub's pause_space for me/space", "the hub's unlike for me/model"} <= set(run.script["withheld"])
+
+
+@pytest.mark.slow
+def test_git_sees_a_clean_tree_and_a_file_that_changes_outside_is_not_the_scripts(tmp_path):
+    (folder := tmp_path / "code").mkdir()
+    for name in (".gitignore", "data.txt", "code/log.txt"):
+        (tmp_path / name).write_text("train.py\nlog.txt\n")
+    for words in ("init", "add .", "-c user.name=a -c user.email=a@example.com commit -m a"):
+        subprocess.run(["git", *words.split()], cwd=tmp_path, check=True, capture_output=True)
+    checks = """
+        assert subprocess.check_output(["git", "status", "--porcelain"]) == b""
+        assert subprocess.run("git diff --quiet", shell=True).returncode == 0
+    """
+    done = threading.Event()
+
+    def keep_logging():
+        while not done.wait(0.05):
+            os.utime(folder / "log.txt")
+
+    threading.Thread(target=keep_logging).start()
+    try:
+        run = run_script(folder, FORWARD, checks)
+    finally:
+        done.set()
+    assert (run.status, run.script["withheld"]) == (0, [])

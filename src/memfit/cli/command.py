@@ -36,6 +36,7 @@ _TRAINER_SPELLINGS = {
     "--save-steps": "--save-every",
     "--eval-steps": "--eval-every",
     "--gpu": "--device",
+    "--global-batch": "--batch and --grad-accum, or `memfit plan`",
     **dict.fromkeys(("--gpus", "--num-gpus", "--num-processes", "--nproc-per-node"), "--devices"),
     "--ddp": "--parallel ddp",
     "--fsdp": "--parallel fsdp",
@@ -153,6 +154,8 @@ class Command(argparse.ArgumentParser):
         flag = typed.replace("_", "-")
         if any(flag in each.action.option_strings for each in self.arguments):
             return flag + equals + value
+        if flag == "--model" and any(each.action.dest == "model" for each in self.arguments):
+            raise InputError(f"{self.prog} has no flag --model. Give the model first, as in: {self.prog} gpt2")
         ours = _TRAINER_SPELLINGS.get(flag)
         advice = (
             f"Use {ours}." if ours and ours.split()[0] in self.flags else suggest(f"--{flag.strip('-')}", self.flags)

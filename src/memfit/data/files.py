@@ -21,7 +21,9 @@ ARROW_SUFFIXES = (".arrow", ".feather")
 TABLE_SUFFIXES = (*CSV_SUFFIXES, ".json", *JSON_LINES_SUFFIXES, *PARQUET_SUFFIXES, *ARROW_SUFFIXES)
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 
-_ENCODING_ADVICE = "Save the file as UTF-8, or name its encoding, such as --encoding cp1252, utf-16 or utf-16-le"
+_ENCODING_ADVICE = (
+    "Save the file as UTF-8, or name its encoding: --encoding cp1252, utf-16, utf-16-le or utf-32"
+)
 _NOT_TEXT = {
     rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as CSV or plain text",
     rb"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or plain text",
@@ -91,6 +93,8 @@ class File:
                 piece = decoder.decode(block)
                 if "\0" in piece:
                     raise self._not_decoded(line, piece.partition("\0")[0], "a zero byte, which is not")
+                if line == 1 and piece.startswith("\ufffe"):
+                    raise UnicodeError("its byte order is the reverse")
                 line += piece.count("\n")
                 # Files that were joined keep their byte order marks, and DOS tools end a file with Ctrl-Z.
                 yield piece.replace("\ufeff", "").removesuffix("\x1a")
@@ -123,8 +127,8 @@ class File:
                 return cause
         if start.count(0) > max(2, len(start) / 1000) and not re.match(r"(?i)utf.?(16|32)", self.encoding):
             return (
-                f"not {self.encoding} text: it has zero bytes. If it is UTF-16, give --encoding utf-16. To train on "
-                "its raw bytes, give --tokenizer bytes"
+                f"not {self.encoding} text: it has zero bytes, as UTF-16 and UTF-32 do. Give --encoding utf-16 or "
+                "utf-32. If it is no text at all, a language model can read it with --tokenizer bytes"
             )
         return None
 

@@ -109,7 +109,7 @@ def decoded(pieces: Iterable[bytes], encoding: str) -> Iterator[str]:
     except LookupError:
         raise InputError(f"--encoding: {encoding!r} is not a text encoding. Give one such as utf-16.") from None
     except UnicodeError as error:
-        raise InputError(f"--encoding: the log is not {encoding} text ({error}). Give another.") from None
+        raise InputError(f"--encoding: the log is not {encoding} text ({error}). Leave the flag out.") from None
 
 
 def pieces_of(text: str) -> Iterator[str]:

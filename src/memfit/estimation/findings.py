@@ -112,13 +112,14 @@ def mask_may_help(workload: Workload, kernels: Collection[str]) -> bool:
 
 
 def worse_padding(padded: Forecast, unpadded: Forecast) -> Forecast:
-    if shortfall(unpadded) <= shortfall(padded) or "math" not in unpadded.attention_kernels:
-        return max(padded, unpadded, key=shortfall)
+    if shortfall(unpadded) <= shortfall(padded):
+        return padded
     text = (
-        "These figures are for a batch with no padding, which has no mask, so that its grouped heads take the unfused "
-        f"attention kernel. With a padding token in every batch (--padding padded) it needs "
-        f"{format_bytes(padded.peak_device_bytes)}. --attention efficient avoids that kernel too."
+        "These figures are for a batch with no padding. With a padding token in every batch (--padding padded) it "
+        f"needs {format_bytes(padded.peak_device_bytes)}."
     )
+    if "math" in unpadded.attention_kernels:
+        text += " Without a mask, grouped heads take PyTorch's unfused math kernel, unless --attention is efficient."
     return with_findings(unpadded, [Finding("unpadded-batch", text)])
 
 

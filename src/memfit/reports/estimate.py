@@ -222,8 +222,11 @@ def plan_command(forecast: Forecast) -> Code:
         "host_memory": _exact_size(device.host_memory_bytes),
         "margin": _exact_size(device.margin_bytes),
     }
-    words = [shlex.quote(forecast.job.model), spell_options(hardware), flags_of(forecast.job, only_changed=True)]
-    words += ["--attention dense"] if forecast.job.dense_attention else []
+    job = forecast.job
+    if any(finding.code == "unpadded-batch" for finding in forecast.findings):
+        job = dataclasses.replace(job, padding="padded")  # With another kernel, padding may need more.
+    words = [shlex.quote(job.model), spell_options(hardware), flags_of(job, only_changed=True)]
+    words += ["--attention dense"] if job.dense_attention else []
     words += [f"--devices {forecast.world_size}", flags_of(device.links, only_changed=True)] if is_parallel else []
     command = f"memfit plan {' '.join(filter(None, words))} --global-batch {total}"
     return Code(f"To find the fastest recipe that fits, with the same global batch of {total}", [command])

@@ -49,7 +49,7 @@ def _details(diagnosis: Diagnosis, has_failed: bool) -> Iterator[str]:
         candidates = f" Possible causes: {', '.join(diagnosis.candidates)}." * (len(diagnosis.candidates) > 1)
         yield f"Confidence: {diagnosis.confidence}.{candidates}"
     if diagnosis.deciding_fact and has_failed and not diagnosis.seq:
-        yield f"To be sure, check: {diagnosis.deciding_fact}"
+        yield f"To be sure, check {diagnosis.deciding_fact[0].lower()}{diagnosis.deciding_fact[1:]}"
     if diagnosis.allocator_hint:
         yield diagnosis.allocator_hint
 

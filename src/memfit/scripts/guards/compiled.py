@@ -28,6 +28,7 @@ _OPENERS = (  # The function; the position and name of the path; the mode, or it
     ("tokenizers.tokenizers:Tokenizer.save", 1, "path", "w"),
 )
 _MAX_COPIED_DATABASE_BYTES = 512 * MIB  # A larger one is a data set, and is opened for reading only.
+_GIT_QUERY = re.compile(r"(\S*/)?git (-C \S+ )?(status|diff|describe|ls-files)( (?!--output)[\w=./:,@~^-]+)*")
 _OFFLINE = "HF_HUB_OFFLINE"  # Another program's hub client has no guard on its methods.
 _ARGUMENTS_OF_POPEN = "bufsize executable stdin stdout stderr preexec_fn close_fds shell cwd env"
 
@@ -83,14 +84,17 @@ def _redirect_programs(guard: FileGuard) -> None:
     def start_program(original: Any, process: Any, args: Any, *options: Any, **named: Any) -> None:
         names = _ARGUMENTS_OF_POPEN.split()
         named = dict(zip(names, options, strict=False)) | named
+        words = [args] if isinstance(args, (str, bytes, os.PathLike)) else (args := list(args))
+        if _GIT_QUERY.fullmatch(" ".join(map(os.fsdecode, words))):  # In the copy, git would take links for changes.
+            return original(process, args, **named | {"cwd": os.path.abspath(named.get("cwd") or ".")})
         if isinstance(args, (str, bytes, os.PathLike)):
             args = in_copy(args) if named.get("shell") else guard.readable(args)
-        elif words := list(args):
+        elif words:
             args = [guard.readable(words[0]) if os.path.isabs(words[0]) else words[0], *map(in_copy, words[1:])]
         if named.get("cwd") is not None:
             named["cwd"] = guard.writable(named["cwd"], keeps_content=True)
         named["env"] = {**(os.environ if named.get("env") is None else named["env"]), _OFFLINE: "1"}
-        original(process, args, **named)
+        return original(process, args, **named)
 
     @around(os, "system")
     def start_shell(original: Any, command: Any) -> int:

@@ -29,6 +29,7 @@ class Overlay:
     def __init__(self, root: str) -> None:
         self.root = root
         self._removed: set[str] = set()
+        self._copied: dict[str, object] = {}
         self._packages: dict[str, Entry] = {}  # Their folders: importing transformers looks at thousands of files.
         os.makedirs(root, exist_ok=True)
 
@@ -42,8 +43,8 @@ class Overlay:
         return is_within(entry.place, self.root)
 
     def is_changed(self, entry: Entry) -> bool:
-        """For a file. An untouched copy has the size and time of its original."""
-        return _stamp(entry.place) != _stamp(entry.name)
+        """For a file. An untouched copy has the size and time that its original had then."""
+        return _stamp(entry.place) != (self._copied.get(entry.name) or _stamp(entry.name))
 
     def own_folder(self, name: str) -> str:
         """The folder under ROOT that stands for it, which is missing if the script would find none."""
@@ -103,6 +104,7 @@ class Overlay:
                         folders.append(each.path)
                     elif each.is_file() and size_bytes <= min(_MAX_FILE_BYTES, _MAX_COPIED_BYTES - copied_bytes):
                         os.replace(shutil.copy2(each.path, f"{own}.copy-{os.getpid()}"), own)
+                        self._copied[each.path] = _stamp(own)
                         copied_bytes += size_bytes
 
     def written(self) -> Iterator[str]:
