@@ -53,6 +53,7 @@ def test_the_report_shows_both_failures_and_lines_that_run(model, run, tmp_path)
     assert re.search(r"Fix 1\n(  .*\n)*  (TrainingArguments|memfit train)", out)
 
 
+@pytest.mark.slow
 def test_a_length_that_is_not_round_is_found(model):
     diagnosis = memfit.explain(failure(model, seq=1371), model, batch=4, precision="amp-fp16", fixes=False)
     assert (diagnosis.seq, diagnosis.results) == (1371, ())

@@ -262,6 +262,7 @@ def test_train_is_judged_against_the_ram_that_is_free(model_folder, tmp_path, mo
     assert train._Budget(None, None).on(find_device("t4"), memfit.Recipe()).host_memory_bytes == 2 * MIB
 
 
+@pytest.mark.slow
 def test_the_suggested_plan_does_not_inherit_a_padding_that_memfit_chose(run, model_folder):
     job = "estimate", model_folder(max_position_embeddings=2**16), "--device", "t4", "--seq", 2**15, "--batch", 2
     chosen, asked = (run(*job, *flags)[1].partition("memfit plan")[2] for flags in ([], ["--padding", "none"]))

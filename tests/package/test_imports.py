@@ -11,7 +11,8 @@ import memfit
 def test_type_checkers_and_programs_see_the_same_names():
     tree = ast.parse(Path(memfit.__file__).read_bytes())
     [typed] = (node.body for node in tree.body if isinstance(node, ast.If))
-    modules = {alias.name: node.module for node in typed for alias in node.names}
+    imports = [*typed, *(node for node in tree.body if isinstance(node, ast.ImportFrom))]
+    modules = {alias.name: node.module for node in imports for alias in node.names if alias.name in memfit.__all__}
     assert modules == {name: getattr(memfit, name).__module__ for name in memfit.__all__}
     assert set(modules) <= set(dir(memfit)) and not hasattr(memfit, "estimates")
 

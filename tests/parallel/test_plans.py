@@ -29,6 +29,7 @@ def test_the_layouts_respect_the_job_the_flags_and_the_machines():
     assert {each["parallel"] for each in layouts_for(Job("model", optimizer="adafactor"), devices=8)} == {"ddp"}
 
 
+@pytest.mark.slow
 def test_a_small_model_is_copied_and_its_plan_keeps_the_links(model_folder, tmp_path):
     options = JOB | {"loss": "plain", "attention": "eager", "link": "5GB/s"}
     plan = memfit.plan(model_folder(), "t4", devices=2, global_batch=4, **options)

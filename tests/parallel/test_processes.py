@@ -46,6 +46,7 @@ def test_no_rank_holds_the_whole_model_while_it_loads(seen):
     assert all(rank["load"] < 0.8 for rank in seen), seen
 
 
+@pytest.mark.slow
 def test_offloaded_shards_learn_the_same(seen):
     assert all(rank["offload"][0] == rank["offload"][1] for rank in seen)
 

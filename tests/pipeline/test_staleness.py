@@ -85,6 +85,7 @@ def error(folder, expected, found):
 
 
 @pytest.mark.parametrize(("staleness", "optimizer"), CASES)
+@pytest.mark.slow
 def test_each_method_equals_its_rule_and_not_another(folder, results, staleness, optimizer):
     job, found = job_for(folder, optimizer), results[staleness, optimizer]
     assert error(folder, by_the_rule(job, staleness), found) < 1e-4

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from grids import slow_except
 from small_configs import small_config
 
 from memfit import Job
@@ -23,7 +22,8 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("family", slow_except(["llama"], MODELS))
+@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.slow
 def test_combined_outlines_match_the_full_simulation(family, tmp_path):
     fields, options = MODELS[family]
     (tmp_path / "config.json").write_text(json.dumps(small_config(family) | fields))

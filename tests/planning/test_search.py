@@ -29,6 +29,7 @@ def test_splits_multiply_to_the_global_batch():
     assert splits_of(7) == [(1, 7), (7, 1)]
 
 
+@pytest.mark.slow
 def test_the_winner_fits_with_its_margin_and_keeps_the_job(cramped_plan):
     best, *runners_up = results = cramped_plan.advice.results
     assert runners_up and all(each.verdict == "fits" and each.batch * each.recipe.grad_accum == 2 for each in results)

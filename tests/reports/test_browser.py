@@ -12,6 +12,8 @@ from memfit.core.units import GIB, format_bytes
 from memfit.reports.html import save_page
 from memfit.reports.view import STEP_TIME, WHOLE_DEVICE, Limit, OnPage, Plot, Point, Report, Series
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "</title></svg><script>alert(1)</script><img src=x onerror=alert(2)>&amp;$x^2$\"'"
 
 
@@ -118,7 +120,6 @@ def test_a_notebooks_output_leaves_its_surroundings_alone(visit, forecast, tmp_p
     assert styles[0] == styles[1] and tab.locator(".memfit svg:visible").count() == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout", [{"parallel": "fsdp", "devices": 64}, {"parallel": "pipeline", "devices": 16, "grad_accum": 64}]
 )

@@ -21,9 +21,7 @@ ARROW_SUFFIXES = (".arrow", ".feather")
 TABLE_SUFFIXES = (*CSV_SUFFIXES, ".json", *JSON_LINES_SUFFIXES, *PARQUET_SUFFIXES, *ARROW_SUFFIXES)
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 
-_ENCODING_ADVICE = (
-    "Save the file as UTF-8, or name its encoding: --encoding cp1252, utf-16, utf-16-le or utf-32"
-)
+_ENCODING_ADVICE = "Save the file as UTF-8, or name its encoding: --encoding cp1252, utf-16, utf-16-le or utf-32"
 _NOT_TEXT = {
     rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as CSV or plain text",
     rb"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or plain text",

@@ -147,6 +147,7 @@ def test_overwriting_spares_a_folder_named_base_that_is_the_users(train, here):
 
 
 @pytest.mark.parametrize("options", [{}, {"lora": 2}, {"lora": 2, "add_tokens": "<new>"}], ids=str)
+@pytest.mark.slow
 def test_a_run_names_no_path_and_is_used_from_anywhere(train, base, here, monkeypatch, options):
     (private := here / "alice" / "client").mkdir(parents=True)
     model, data = (Path(shutil.move(name, private)) for name in ("pretrained", "notes.txt"))
