@@ -140,7 +140,7 @@ def measure_each(trials, rank_info):
 def measured_on_ranks(count, model, cases):
     """For each case of `measure`'s options, every rank's measurement."""
     requests = [Request.read(model, options | {"devices": count}) for options in cases]
-    trials = [(each.source, plan_trial(each, each.recipe, this_cpu())) for each in requests]
+    trials = [(each.source, plan_trial(each, this_cpu())) for each in requests]
     return list(zip(*on_new_ranks(count, measure_each, trials), strict=True))
 
 

@@ -47,7 +47,7 @@ def tiny():
 
 @pytest.fixture(scope="module")
 def on_cpu(tiny):
-    return measure_job(tiny.source, measure.plan_trial(tiny, tiny.recipe, this_cpu()).predicted)
+    return measure_job(tiny.source, measure.plan_trial(tiny, this_cpu()).predicted)
 
 
 def run_json(capsys, *flags):

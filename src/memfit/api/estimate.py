@@ -92,11 +92,13 @@ def cards_for(
 
 def forecasts(sweep: Sweep, cards: list[Device]) -> Iterator[Forecast]:
     for card, request in product(cards, sweep.sized_by_data()):
-        yield forecast(request, request.recipe, card, sweep.any_padding)
+        yield forecast(request, card, sweep.any_padding)
 
 
-def forecast(request: Request, recipe: Recipe, device: Device, any_padding: bool = False) -> Forecast:
-    result = call_simulator(forecaster(recipe), request.source, request.job, recipe, device, any_padding)
+def forecast(request: Request, device: Device, any_padding: bool = False) -> Forecast:
+    result = call_simulator(
+        forecaster(request.recipe), request.source, request.job, request.recipe, device, any_padding
+    )
     if request.plan and request.plan.peculiarity:
         text = (
             f"{request.plan.peculiarity}, which the plan's job does not describe. Apply the plan in your script, and "

@@ -11,7 +11,6 @@ from memfit.api.estimate import forecast
 from memfit.api.request import Model, Request, Sweep
 from memfit.core.catalogue import find_device
 from memfit.core.errors import InputError, SimulationError
-from memfit.core.job import Recipe
 from memfit.core.measurement import Hardware, Measurement
 from memfit.core.options import naming_flag
 from memfit.core.plan import Plan
@@ -77,7 +76,7 @@ def measurements(
     if snapshot is not None and hardware.kind not in ("cuda", "xpu"):
         raise InputError(f"--snapshot: PyTorch takes snapshots on cuda and xpu, not on {hardware.kind}. Leave it out.")
     for request, snapshot_file in zip(sweep.sized_by_data(), snapshots, strict=True):
-        trial = plan_trial(request, request.recipe, hardware, memory_bytes, margin, sweep.any_padding)
+        trial = plan_trial(request, hardware, memory_bytes, margin, sweep.any_padding)
         result = run_trial(request.source, trial, snapshot_file)
         yield explained(result if run_file is None else _saved(result, request, run_file))
 
@@ -124,20 +123,19 @@ def read_device(device: object, verb: str = "measure") -> str | None:
 
 def plan_trial(
     request: Request,
-    recipe: Recipe,
     hardware: Hardware,
     memory_bytes: int | None = None,
     margin: str | int | None = None,
     any_padding: bool = False,
 ) -> Measurement:
     """A pending measurement with its forecast, or with the reason why it has none."""
-    predicted, warnings = None, []
+    recipe, predicted, warnings = request.recipe, None, []
     if hardware.modelled_as is None:
         warnings.append(why_unpredicted(hardware))
     else:
         device = find_device(hardware.modelled_as, memory_bytes and f"{memory_bytes}B", margin=margin)
         try:
-            predicted = forecast(request, recipe, device, any_padding)
+            predicted = forecast(request, device, any_padding)
         except SimulationError as error:
             if recipe.mesh.pipeline > 1:  # Only a simulation can cut it.
                 raise

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from memfit.api import observing
+from memfit.api.estimate import forecaster
 from memfit.api.measure import fitted_to, read_device, real_device_for, why_unpredicted
 from memfit.api.plan import Question
 from memfit.api.request import DATA_OPTIONS, JOB_OPTIONS, RECIPE_OPTIONS, Model, Request, check_names, given
@@ -30,7 +31,6 @@ from memfit.core.xla import XLA, require_xla
 from memfit.diagnosis.own_failures import explaining_failures
 from memfit.measurement.trials import find_hardware
 from memfit.models.sources import ModelSource
-from memfit.parallel.strategy import strategy_of
 from memfit.process.lazy import lazy_imports
 from memfit.process.ranks import RankInfo, run_on_ranks
 from memfit.process.worker import NO_GPU, call_simulator, close_simulator
@@ -38,7 +38,7 @@ from memfit.reports.estimate import headline
 from memfit.reports.flags import recipe_flags
 
 with lazy_imports():
-    from memfit.estimation.estimator import forecast_job, warm_up
+    from memfit.estimation.estimator import warm_up
     from memfit.training.checkpoints.folder import checkpoints_to_resume
     from memfit.training.evaluate import score_models
     from memfit.training.merge import merge_adapters
@@ -122,7 +122,7 @@ def train(
 
 @contextlib.contextmanager
 def _offering_to_resume(output: Path, is_replacing: bool) -> Iterator[None]:
-    replaced = set(output.rglob("checkpoint-*")) if is_replacing else set()
+    replaced = {*output.glob("checkpoint-*"), *output.glob("*/checkpoint-*")} if is_replacing else set()
     try:
         yield
     except WorkerError as error:
@@ -248,7 +248,7 @@ def _check_fit(
     observer.progress("Checking that it fits", 0, None)
     try:
         card = budget.on(hardware.modelled_as, recipe)
-        forecast = call_simulator(strategy_of(recipe).forecast or forecast_job, source, job, recipe, card, True)
+        forecast = call_simulator(forecaster(recipe), source, job, recipe, card, True)
     except SimulationError as error:
         observer.note(f"The job cannot be simulated, so the run starts without a forecast. {error}")
         return None
