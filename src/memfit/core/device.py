@@ -195,9 +195,9 @@ class Device:
             return replace(self, memory_bytes=self.memory_bytes // recipe.devices, sources=sources)
         if recipe.devices == 1 or self.backend == "cpu":
             return replace(self, collective_bytes=0)
-        data, shard, pipeline = recipe.mesh
+        mesh = recipe.mesh
         # One for each axis. A long pipeline has one more, for the ranks that share a tied weight.
-        groups = communicators or (data > 1) + (shard > 1) + (pipeline > 1) + (pipeline > 2)
+        groups = communicators or sum(size > 1 for size in mesh) + (mesh.pipeline > 2)
         may_use_nvlink = self.nvlink_bytes_per_second is not None and self.links.link != "pcie"
         return replace(self, collective_bytes=collective_bytes(may_use_nvlink, groups))
 

@@ -35,7 +35,7 @@ Attention = Literal["eager", "sdpa", "flash", "efficient", "flash-attn", "window
 Kernels = Literal["liger", "cce"]
 Loss = Literal["plain", "chunked"]
 CheckpointMode = Literal["full", "selective"]
-Offload = Literal["activations", "optimizer"]
+Offload = Literal["activations", "optimizer", "parameters"]
 Partitioner = Literal["contiguous", "mixed", "memory"]
 
 TASKS: Registry[Any] = Registry("tasks", "TASK")
@@ -43,7 +43,8 @@ STRATEGIES: Registry[Any] = Registry("parallel.strategies", "STRATEGY", pipeline
 """The subclasses of `parallel.strategy.Strategy`. Each is made from a Recipe."""
 STRATEGY_OF_OPTION = {"shard_group": "fsdp", "keep_gathered": "fsdp", "sync_each_batch": "fsdp", "bucket_view": "ddp"}
 STRATEGY_OF_OPTION |= dict.fromkeys(("schedule", "staleness", "partitioner", "replicas"), "pipeline")
-LAYOUT_OPTIONS = ("devices", "parallel", *STRATEGY_OF_OPTION)
+MESH_OPTIONS = "tensor_parallel", "context_parallel", "expert_parallel"
+LAYOUT_OPTIONS = ("devices", "parallel", *STRATEGY_OF_OPTION, *MESH_OPTIONS)
 SWEPT_OPTIONS = "attention", "seq", "batch"
 """Those that `estimate` and `measure` take lists of. The last varies fastest."""
 DEFAULT_LENGTHS = {"seq": 512, "target_seq": 128}
@@ -167,7 +168,7 @@ class Recipe:
     tiling: bool = flag(False, SWITCH, "Run feed-forward blocks and norms on a tile of tokens at a time.")
     tile_tokens: int | None = flag(None, COUNT, "Tokens in each tile. When absent, an eighth of the batch's, or 512.")
     offload: tuple[Offload, ...] = flag(
-        (), some_of(Offload), "Keep checkpointed activations, optimizer state or both in the host's RAM."
+        (), some_of(Offload), "Keep checkpointed activations, optimizer state or sharded weights in the host's RAM."
     )
     step_in_backward: bool = flag(False, SWITCH, "Update weights as their gradients appear. Needs --max-grad-norm 0.")
     lean_dropout: bool = flag(False, SWITCH, "On the CPU, make dropout faster and its masks smaller, as a GPU's are.")
@@ -181,7 +182,8 @@ class Recipe:
     parallel: str | None = flag(
         None,
         one_of(STRATEGIES),
-        "ddp, the default, copies the model, fsdp shards it, and pipeline splits it in stages.",
+        "ddp, the default, copies the model, fsdp shards it, and pipeline splits it in stages. zero1, zero2 and zero3 "
+        "are DeepSpeed's stages.",
     )
     shard_group: int | None = flag(None, COUNT, "fsdp: shard within groups of this many devices, and copy across them.")
     keep_gathered: bool = flag(False, SWITCH, "fsdp: keep each block whole from forward to backward.")
@@ -203,6 +205,9 @@ class Recipe:
         None, one_of(Kernels), "Fused Triton kernels: Liger's for the layers and the loss, or Cut Cross-Entropy's loss."
     )
     compile: bool = flag(False, SWITCH, "Run the model through torch.compile.")
+    tensor_parallel: int | None = flag(None, COUNT, "Split each matmul among this many of the devices.")
+    context_parallel: int | None = flag(None, COUNT, "Split each sequence among this many of the devices.")
+    expert_parallel: int | None = flag(None, COUNT, "Divide each layer's experts among this many of the devices.")
 
     @property
     def defers_logits(self) -> bool:
@@ -230,8 +235,9 @@ class Recipe:
 
     @property
     def shards(self) -> int:
-        """The pieces that each weight is split into."""
-        return self.mesh.shard
+        """The pieces that are gathered to make a weight, or this rank's slice of one under tensor parallelism."""
+        mesh, is_sharded = self.mesh, self.parallel and STRATEGIES[self.parallel].shards_weights
+        return mesh.shard * (mesh.context if is_sharded else 1)
 
     def __post_init__(self) -> None:
         read_options(self)
@@ -272,8 +278,16 @@ class Recipe:
                 object.__setattr__(self, "parallel", parallel)
             elif getattr(self, name) and self.parallel != parallel:
                 raise InputError(f"{flag_name(name)} is for --parallel {parallel}, not {self.parallel}. Leave it out.")
-        if self.devices > 1 and self.parallel is None:
+        for name in MESH_OPTIONS:
+            if getattr(self, name) == 1:
+                object.__setattr__(self, name, None)
+        if self.parallel is None and (self.devices > 1 or any(getattr(self, name) for name in MESH_OPTIONS)):
             object.__setattr__(self, "parallel", "ddp")
+        if "parameters" in self.offload and not (self.parallel and STRATEGIES[self.parallel].shards_weights):
+            raise InputError("--offload parameters is for sharded weights. Add --parallel zero3 or --parallel fsdp.")
+        for name in MESH_OPTIONS:
+            if getattr(self, name) and not STRATEGIES[str(self.parallel)].takes_mesh:
+                raise InputError(f"{flag_name(name)} goes with --parallel ddp or fsdp, not {self.parallel}.")
         _ = self.mesh  # The strategy refuses flags that make none.
 
 

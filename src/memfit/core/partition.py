@@ -18,7 +18,10 @@ _DIRECTIONS: tuple[Direction, ...] = "forward", "backward"
 
 
 class Mesh(NamedTuple):
-    """The number of devices along each axis. Their product is `Recipe.devices`, and later axes join nearer ranks."""
+    """The number of devices along each axis. Later axes join nearer ranks.
+
+    The product of all but `expert` is `Recipe.devices`.
+    """
 
     data: int = 1
     """Each has a copy of the weights, and micro-batches of its own."""
@@ -26,6 +29,12 @@ class Mesh(NamedTuple):
     """Each has a slice of every weight, and micro-batches of its own."""
     pipeline: int = 1
     """Each has some of the blocks, and every micro-batch passes through them all."""
+    context: int = 1
+    """Each has a part of every sequence. Where weights are sharded, they are sharded along this axis too."""
+    tensor: int = 1
+    """Each has a slice of every matmul."""
+    expert: int = 1
+    """Each has some of the experts. These are neighbours along the `data` and `shard` axes."""
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,10 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+from memfit.core.errors import InputError
 from memfit.core.forecast import Forecast
-from memfit.core.job import STRATEGIES, Job, Recipe
+from memfit.core.job import MESH_OPTIONS, STRATEGIES, Job, Recipe
+from memfit.core.options import flag_name
 from memfit.core.partition import Mesh
 
 if TYPE_CHECKING:
@@ -64,6 +66,8 @@ class Strategy:
     """No device holds the whole model, so `wrap` gets it on the host, and every block must run in every step."""
     shards_weights: ClassVar[bool] = False
     """Each device holds a slice of each weight, and the strategy does any offloading of the optimizer itself."""
+    takes_mesh: ClassVar[bool] = False
+    """It goes with tensor, context and expert parallelism."""
     forecast: ClassVar[Callable[..., Forecast] | None] = None
     """In place of the estimator's `forecast_job`, where one rank does not stand for all."""
     search: ClassVar[Callable[..., Forecast | None] | None] = None
@@ -71,7 +75,16 @@ class Strategy:
 
     def mesh(self) -> Mesh:
         """It raises InputError if the recipe's flags make none."""
-        return Mesh(data=self.recipe.devices)
+        recipe = self.recipe
+        tensor, context, expert = (getattr(recipe, name) or 1 for name in MESH_OPTIONS)
+        flags = {name: f"{flag_name(name)} {getattr(recipe, name)}" for name in MESH_OPTIONS if getattr(recipe, name)}
+        inner = " times ".join(text for name, text in flags.items() if name != "expert_parallel")
+        if recipe.devices % (tensor * context):
+            raise InputError(f"{inner} does not divide --devices {recipe.devices}, which counts all the devices.")
+        if (data := recipe.devices // (tensor * context)) % expert:
+            among = f"the {data} data-parallel ranks that {inner} leaves of " * bool(inner)
+            raise InputError(f"{flags['expert_parallel']} does not divide {among}--devices {recipe.devices}.")
+        return Mesh(data=data, context=context, tensor=tensor, expert=expert)
 
     def reconcile(self, job: Job) -> Job:
         """Refuse a job that the strategy cannot run, and drop from it what it does not do."""

@@ -52,6 +52,10 @@ class Simulation:
     """What each of Triton's autotuners has learnt."""
     tuned_kernels: set[str] = field(default_factory=set)
     """The source of each that Inductor has generated and autotuned."""
+    rank: int = 0
+    """The one that this process plays."""
+    differing_ranks: dict[int, str] = field(default_factory=dict)
+    """Ranks that may need more than the first, each with why. They are simulated too, so name only a few."""
 
     def assume(self, assumption: str) -> None:
         self.assumptions[assumption] = None

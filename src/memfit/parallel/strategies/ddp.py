@@ -9,6 +9,8 @@ from memfit.parallel.strategy import Strategy, Wrapper, root_around
 
 
 class DDP(Strategy):
+    takes_mesh = True
+
     @property
     def suits_trainer(self) -> bool:
         return not self.recipe.bucket_view

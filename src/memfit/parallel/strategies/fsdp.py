@@ -20,13 +20,14 @@ with lazy_imports():
 
 
 class FSDP(Strategy):
-    splits_model = shards_weights = True
+    splits_model = shards_weights = takes_mesh = True
 
     def mesh(self) -> Mesh:
-        devices, shards = self.recipe.devices, self.recipe.shard_group or self.recipe.devices
-        if devices % shards:
-            raise InputError(f"--shard-group {shards} does not divide --devices {devices}.")
-        return Mesh(data=devices // shards, shard=shards)
+        mesh, devices = super().mesh(), self.recipe.devices
+        if mesh.data % (shards := self.recipe.shard_group or mesh.data):
+            among = f"the {mesh.data} data-parallel ranks of " * (mesh.data < devices)
+            raise InputError(f"--shard-group {shards} does not divide {among}--devices {devices}.")
+        return mesh._replace(data=mesh.data // shards, shard=shards)
 
     def reconcile(self, job: Job) -> Job:
         if job.quantize:
