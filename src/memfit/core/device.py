@@ -53,7 +53,7 @@ class Links:
     link: str | None = flag(
         None, Reader(_read_link, "pcie|nvlink|RATE"), "Between one machine's GPUs. The GPU's fastest when absent."
     )
-    network: str = flag("100Gbit/s", Reader(_read_rate, "RATE"), "Between machines.")
+    network: str = flag("100Gbit/s", Reader(_read_rate, "RATE"), "Between machines: the rate that each one's GPUs share.")
     node_devices: int = flag(8, COUNT, "Devices in each machine.")
     memories: tuple[int, ...] = flag((), _SIZES, "pipeline: the memory of each of its GPUs, where they differ.")
 
@@ -65,6 +65,18 @@ def collective_bytes(over_nvlink: bool, groups: int) -> int:
     """An estimate of what NCCL holds outside PyTorch's allocator, with a communicator for each of some `groups`."""
     channels = _NVLINK_CHANNELS if over_nvlink else _PCIE_CHANNELS
     return _KERNELS_BYTES + groups * channels * _CONNECTIONS * _CONNECTION_BYTES
+
+
+def _communicators(recipe: Recipe) -> int:
+    """The process groups in which one rank uses NCCL."""
+    mesh = recipe.mesh
+    sharded = recipe.shards
+    copied = mesh.data * mesh.shard * mesh.context // sharded  # The parts of a sequence sum their gradients too.
+    axes = sum(size > 1 for size in (sharded, copied, mesh.pipeline, mesh.context, mesh.tensor, mesh.expert))
+    has_tied_ends = mesh.pipeline > 2
+    has_copied_experts = 1 < mesh.expert < recipe.copies
+    # The loss and the gradients' norm are summed over all the ranks, which none of those groups then spans.
+    return axes + has_tied_ends + has_copied_experts + (1 < mesh.tensor < recipe.devices)
 
 
 Family = Literal[
@@ -87,8 +99,10 @@ Family = Literal[
     "all-gather",
     "reduce-scatter",
     "all-reduce",
+    "all-to-all",
+    "send",  # Or a broadcast, or a receive that no send pairs with.
 ]
-COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce")
+COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "send")
 
 
 class Kernel(NamedTuple):
@@ -97,13 +111,17 @@ class Kernel(NamedTuple):
     family: Family
     dtype: str
     size_bytes: int
-    """All that it reads and writes."""
+    """All that it reads and writes. For a collective, the whole tensor; for all-to-all, all that this rank sends."""
     work: int
     """FLOPs for matmuls and attention. For a collective, its ranks. For the rest, its largest tensor's elements."""
     is_intercepted: bool = False
     """It passed through a dispatch mode in Python, as under selective checkpointing."""
     is_graphed: bool = False
     """It is replayed in a CUDA graph, so the host does not launch it."""
+    stride: int = 1
+    """For a collective, how far apart the neighbouring ranks of its group are."""
+    is_awaited: bool = False
+    """The next op needs this collective's result, so no compute hides it."""
 
 
 @dataclass(frozen=True)
@@ -195,9 +213,7 @@ class Device:
             return replace(self, memory_bytes=self.memory_bytes // recipe.devices, sources=sources)
         if recipe.devices == 1 or self.backend == "cpu":
             return replace(self, collective_bytes=0)
-        mesh = recipe.mesh
-        # One for each axis. A long pipeline has one more, for the ranks that share a tied weight.
-        groups = communicators or sum(size > 1 for size in mesh) + (mesh.pipeline > 2)
+        groups = communicators or _communicators(recipe)
         may_use_nvlink = self.nvlink_bytes_per_second is not None and self.links.link != "pcie"
         return replace(self, collective_bytes=collective_bytes(may_use_nvlink, groups))
 

@@ -41,15 +41,18 @@ def step_seconds(trace: Trace, device: Device, recipe: Recipe, left_out: int, re
 
 
 def seconds_in_layout(section: Section, trace: Trace, device: Device, recipe: Recipe) -> float:
-    """A card communicates while it computes. A CPU does both with the same cores."""
+    """A card communicates while it computes, unless the next op waits. A CPU does both with the same cores."""
     assert device.speed is not None
     working = section_seconds(section, trace, device.speed)
-    communicating = sum(
-        _collective_seconds(each, device, recipe) for each in section.kernels if each.family in COLLECTIVES
-    )
+    hidden = waiting = 0.0
+    for kernel in (each for each in section.kernels if each.family in COLLECTIVES):
+        if kernel.is_awaited or device.backend == "cpu":
+            waiting += collective_seconds(kernel, device, recipe.devices)
+        else:
+            hidden += collective_seconds(kernel, device, recipe.devices)
     host_bytes = sum(each.size_bytes for each in section.kernels if each.family == "on-host")
-    waiting = host_bytes * device.local_ranks(recipe) / CPU_SPEED.memory_bytes_per_second
-    return waiting + (working + communicating if device.backend == "cpu" else max(working, communicating))
+    waiting += host_bytes * device.local_ranks(recipe) / CPU_SPEED.memory_bytes_per_second
+    return waiting + max(working, hidden)
 
 
 def saver_overhead(recipe: Recipe) -> float:
@@ -114,15 +117,23 @@ def _mapping_seconds(events: Iterable[int], trace: Trace, speed: Speed) -> float
     return sum(size for size in sizes if size >= MAPPED_BYTES) / speed.fresh_bytes_per_second
 
 
-def _collective_seconds(kernel: Kernel, device: Device, recipe: Recipe) -> float:
+def collective_seconds(kernel: Kernel, device: Device, world_size: int) -> float:
+    """Every rank is in a group like this one, and those on one machine share its network."""
     ranks, node_devices = kernel.work, device.links.node_devices
-    rate = _link_rate(device)
-    # Shards lie on neighbouring ranks. Copies lie across all of them, and each shard's ring shares the network.
-    span, rings = (recipe.devices, min(recipe.shards, node_devices)) if kernel.family == "all-reduce" else (ranks, 1)
-    if span > node_devices:
-        rate = min(rate, LINK_SHARE * bytes_per_second(device.links.network) / rings)
+    if ranks < 2:
+        return 0.0
+    link, network = _link_rate(device), LINK_SHARE * bytes_per_second(device.links.network)
+    crosses = world_size > node_devices and node_devices % (ranks * kernel.stride) > 0
+    neighbours = min(max(node_devices / kernel.stride, 1), ranks - crosses)  # Its ranks on one machine.
+    piece_bytes = kernel.size_bytes / ranks
+    if kernel.family == "all-to-all":  # Each GPU sends its own pieces across, where a ring crosses once.
+        near, far = (neighbours - 1) * piece_bytes / link, (ranks - neighbours) * piece_bytes * node_devices / network
+        return _HOP_SECONDS + max(near, far)
+    rate = min(link, network / min(kernel.stride, node_devices)) if crosses else link
+    if kernel.family == "send":
+        return _HOP_SECONDS + kernel.size_bytes / rate
     laps = 2 if kernel.family == "all-reduce" else 1
-    return laps * (ranks - 1) * (_HOP_SECONDS + kernel.size_bytes / ranks / rate)
+    return laps * (ranks - 1) * (_HOP_SECONDS + piece_bytes / rate)
 
 
 def _link_rate(device: Device) -> float:
