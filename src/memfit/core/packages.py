@@ -26,6 +26,7 @@ class Package:
     has_stand_in: bool = False
     """It can be simulated where it is not installed."""
     pip_options: str = ""
+    runs_on_cpu: bool = False
 
     @property
     def install_command(self) -> str:
@@ -42,7 +43,7 @@ class Package:
 
     def obstacle(self, job: Job, device: Device) -> str | None:
         """Why the job cannot use it on the device."""
-        if device.backend not in ("cuda", "rocm"):
+        if device.backend not in ("cuda", "rocm") and not (self.runs_on_cpu and device.backend == "cpu"):
             return f"its kernels run on NVIDIA's and AMD's GPUs, not on {device.name}"
         if device.backend == "cuda" and device.capability < self.capability:
             needed, found = ("{}.{}".format(*each) for each in (self.capability, device.capability))
@@ -67,6 +68,10 @@ FLASH_ATTN = Package(
     pip_options="--no-build-isolation",
 )
 TRITON = Package("--compile", "triton", "triton", (7, 0), "leave it out", has_stand_in=True)
+DEEPSPEED = {
+    name: Package(f"--parallel {name}", "deepspeed", "deepspeed", (0, 0), "give --parallel fsdp", runs_on_cpu=True)
+    for name in ("zero1", "zero2", "zero3")
+}
 
 
 def packages_of(recipe: Recipe, backend: str = "cuda") -> list[Package]:
@@ -76,6 +81,7 @@ def packages_of(recipe: Recipe, backend: str = "cuda") -> list[Package]:
         CCE: recipe.kernels == "cce",
         FLASH_ATTN: recipe.attention == "flash-attn",
         TRITON: recipe.compile and backend in ("cuda", "rocm"),
+        **{package: recipe.parallel == name for name, package in DEEPSPEED.items()},
     }
     return [package for package, is_used in used.items() if is_used]
 
