@@ -9,6 +9,7 @@ import torch
 from memfit.core.device import Device
 from memfit.core.errors import SimulationError
 from memfit.core.forecast import Finding
+from memfit.core.messages import Messages
 from memfit.simulator import internals
 from memfit.simulator.host import HostMemory
 from memfit.simulator.recorder import Recorder
@@ -56,6 +57,10 @@ class Simulation:
     """The one that this process plays."""
     differing_ranks: dict[int, str] = field(default_factory=dict)
     """Ranks that may need more than the first, each with why. They are simulated too, so name only a few."""
+    messages: Messages = field(default_factory=Messages)
+    """What this rank has sent, and what the ranks that ran before it did."""
+    layout: dict[str, Any] = field(default_factory=dict)
+    """Fields of the Recipe that a script's libraries have shown, such as `parallel` and `tensor_parallel`."""
 
     def assume(self, assumption: str) -> None:
         self.assumptions[assumption] = None
