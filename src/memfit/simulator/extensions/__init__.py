@@ -4,10 +4,11 @@ A module here stands in for one package, and lists the names that it serves in `
 import gets it, and `tables.py` how it describes its kernels.
 """
 
-from memfit.simulator.extensions import custom_ops, huggingface, packages
+from memfit.simulator.extensions import custom_ops, deepspeed_ops, huggingface, packages
 
 
 def install() -> None:
     packages.install()
     huggingface.install()
     custom_ops.install()
+    deepspeed_ops.install()

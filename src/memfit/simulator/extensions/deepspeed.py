@@ -1,4 +1,4 @@
-"""DeepSpeed's fused Adam, without its engine. From deepspeed/ops/adam/fused_adam.py and csrc/adam/, 0.19.5."""
+"""DeepSpeed's fused Adam, where DeepSpeed is not installed. From deepspeed/ops/adam/fused_adam.py, 0.19.5."""
 
 from typing import Any
 
@@ -9,11 +9,8 @@ from memfit.simulator.extensions.packages import DEEPSPEED
 from memfit.simulator.extensions.tables import entry_point
 
 __all__ = ["FusedAdam"]
-REFUSAL = (
-    "memfit cannot simulate DeepSpeed, which has kernels and memory buffers of its own. Run without it. Only its "
-    "FusedAdam works, in a loop of your own."
-)
-_adam = entry_point(DEEPSPEED)(adam_table)
+REFUSAL = "The script needs deepspeed, which memfit runs with no GPU. Run `pip install deepspeed`."
+fused_adam = entry_point(DEEPSPEED)(adam_table)
 
 
 class FusedAdam(MultiTensorAdam):
@@ -36,4 +33,4 @@ class FusedAdam(MultiTensorAdam):
         self.exp_avg_dtype = exp_avg_dtype
 
     def step(self, closure: Any = None) -> Any:
-        return self._step(closure, _adam, lambda weight: torch.zeros_like(weight, dtype=self.exp_avg_dtype))
+        return self._step(closure, fused_adam, lambda weight: torch.zeros_like(weight, dtype=self.exp_avg_dtype))

@@ -33,7 +33,7 @@ class Package(NamedTuple):
     parts: str = ""
     """Submodules that code reaches as attributes. Each has all of the stand-in's names."""
     own_python: tuple[str, ...] = ()
-    """Submodules with no compiled code, which run as they are if the package is installed."""
+    """Submodules with no compiled code, which run as they are if the package is installed. "" is all of it."""
     keyword: str = ""
     """Where little of a package is served, only a file that has this word gets the stand-in."""
     ships_with: str = ""
@@ -52,7 +52,7 @@ XFORMERS = Package("xformers", "0.0.35", "xformers", "attn_bias fmha ops")
 CAUSAL_CONV1D = Package("causal-conv1d", "1.6.1", "causal_conv1d", "causal_conv1d_interface cpp_functions")
 SELECTIVE_SCAN = Package("mamba-ssm", "2.3.2", "selective_scan", ships_with="mamba_ssm")
 APEX = Package("apex", "25.09", "apex", "fused_adam normalization optimizers", keyword="Fused")
-DEEPSPEED = Package("deepspeed", "0.19.5", "deepspeed", "adam fused_adam ops", keyword="FusedAdam")
+DEEPSPEED = Package("deepspeed", "0.20.4", "deepspeed", "adam fused_adam ops", own_python=("",), keyword="FusedAdam")
 _BY_IMPORT = {
     "apex": APEX,
     "causal_conv1d": CAUSAL_CONV1D,

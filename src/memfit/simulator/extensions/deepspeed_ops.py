@@ -1,0 +1,144 @@
+"""DeepSpeed's own Python under the CUDA shim, with stand-ins for the C++ that it would compile.
+
+Paths are in its repository, at 0.20.4. Where it is not installed, `deepspeed.py` serves its FusedAdam.
+"""
+
+import os
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from memfit.core.errors import SimulationError
+from memfit.core.patches import add, answering, replace
+from memfit.simulator import state
+from memfit.simulator.extensions.deepspeed import fused_adam
+from memfit.simulator.extensions.packages import DEEPSPEED
+from memfit.simulator.extensions.tables import FP32_BYTES, Table, Work, entry_point
+from memfit.simulator.imports import patch, when_imported, while_importing
+
+_LAMB_PARTIAL_SUMS = 512  # csrc/lamb/fused_lamb_cuda.cpp, `w_l2_i` and `u_l2_i`
+_OVERFLOW_CHECKERS = (
+    "utils:CheckOverflow",
+    "zero.stage_1_and_2:DeepSpeedZeroOptimizer",
+    "zero.stage3:DeepSpeedZeroOptimizer_Stage3",
+)
+_NVME = "DeepSpeed's NVMe offload and asynchronous writes. Offload to `cpu`, and save with its default writer"
+_UNSIZED_OPS = {
+    "async_io": _NVME,
+    "gds": _NVME,
+    "pin_memory": _NVME + ", with DS_PIN_MEMORY_BACKEND unset",
+    "dc": "DeepCompile. Take `compile` out of the DeepSpeed config",
+}
+
+
+def install() -> None:
+    while_importing("deepspeed", _choosing_cuda)
+
+    @when_imported("deepspeed.ops.op_builder.builder")
+    def compile_nothing(builder: Any) -> None:
+        replace(builder.OpBuilder, load=_load, jit_load=_load, has_function=answering(False))
+        replace(builder, probe_is_compatible=lambda op, verbose=False: op.name in _OPS)
+        # Before 0.20, its Triton kernels for inference keep a table in the user's home from the moment of import.
+        add(sys.modules["deepspeed"], HAS_TRITON=False)
+
+    @when_imported("deepspeed.accelerator.cuda_accelerator")
+    def ask_no_driver(module: Any) -> None:
+        replace(module.CUDA_Accelerator, _init_pynvml=answering(None))
+        replace(module.CUDA_Accelerator, available_memory=lambda *_, **__: torch.cuda.mem_get_info()[0])
+
+    @patch("cpuinfo:get_cpu_info")
+    def describe_cpu(original: Any) -> Any:
+        """It starts a process and sleeps for a second, and DeepSpeed wants only to warn of some CPUs."""
+        return {} if sys._getframe(2).f_globals["__name__"].startswith("deepspeed.") else original()
+
+    @patch("deepspeed.comm.comm:mpi_discovery")
+    def start_alone(*_: Any, **__: Any) -> None:
+        state.current().assume("No launcher starts DeepSpeed, so it is taken to find one process, through mpi4py.")
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
+
+    _never_overflow()
+
+    @patch("accelerate.utils.other:is_deepspeed_available")
+    def may_be_engine(original: Any) -> bool:
+        """Unwrapping any model would import DeepSpeed, which takes seconds. Before that, nothing is an engine."""
+        return "deepspeed.runtime.engine" in sys.modules and original()
+
+
+def _never_overflow() -> None:
+    """A step that overflows skips the update, and with it the optimizer's state."""
+
+    @patch(*(f"deepspeed.runtime.{owner}.has_overflow" for owner in _OVERFLOW_CHECKERS))
+    def check_gradients(original: Any, *args: Any, **kwargs: Any) -> bool:
+        original(*args, **kwargs)
+        state.current().assume("No gradient overflows, so DeepSpeed skips no optimizer step.")
+        return False
+
+    @when_imported("deepspeed.runtime.utils")
+    def check_norms(module: Any) -> None:
+        """0.19 has no such function. If it moves, `take_step` says so."""
+        add(module, is_invalid_grad_norm=lambda _: bool(state.current().recorder.synchronize()))
+
+    @patch("deepspeed.runtime.engine:DeepSpeedEngine._take_model_step")
+    def take_step(original: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
+        skipped = engine.skipped_steps
+        original(engine, *args, **kwargs)
+        if engine.skipped_steps > skipped:
+            raise SimulationError("DeepSpeed took a value that memfit guessed for an overflow, and skipped its update.")
+
+
+@contextmanager
+def _choosing_cuda() -> Iterator[None]:
+    """It would take a Mac's GPU."""
+    os.environ["DS_ACCELERATOR"] = "cuda"
+    yield
+
+
+def _load(builder: Any, verbose: bool = False) -> Any:
+    if builder.name not in _OPS:
+        what = _UNSIZED_OPS.get(builder.name, f"the kernels of DeepSpeed's {builder.name} op. Run without them")
+        raise SimulationError(f"memfit cannot size {what}.")
+    return types.SimpleNamespace(**_OPS[builder.name])
+
+
+@entry_point(DEEPSPEED)
+def _lion(*tensors: torch.Tensor) -> Table:
+    """csrc/lion/multi_tensor_lion.cu updates in place. Takes each weight, its gradient and its moment."""
+    yield []
+    yield Work("adam", sum(weight.numel() for weight in tensors[::3]))
+
+
+@entry_point(DEEPSPEED)
+def _lamb(weight: torch.Tensor, *_: torch.Tensor) -> Table:
+    """csrc/lamb/fused_lamb_cuda.cpp returns the trust ratio."""
+    yield [weight.new_empty(1, dtype=torch.float32)]
+    yield from (_LAMB_PARTIAL_SUMS * FP32_BYTES,) * 2
+    yield Work("adam", weight.numel())
+
+
+def _by_weight(lists: list[list[torch.Tensor]]) -> list[torch.Tensor]:
+    gradients, weights, *moments = lists
+    return [tensor.detach() for row in zip(weights, gradients, *moments, strict=True) for tensor in row]
+
+
+def _on_host(name: str, *more: str) -> dict[str, Any]:
+    """csrc/*/cpu_*.cpp update in place, and allocate nothing for contiguous tensors."""
+    return dict.fromkeys((f"create_{name}", f"destroy_{name}", f"{name}_update", *more), answering(0))
+
+
+_OPS: dict[str, dict[str, Any]] = {
+    "fused_adam": {"multi_tensor_adam": lambda _chunk, _flag, lists, *_: fused_adam(*_by_weight(lists))},
+    "fused_lion": {"multi_tensor_lion": lambda _chunk, _flag, lists, *_: _lion(*_by_weight(lists))},
+    "fused_lamb": {
+        "lamb": lambda weight, _copy, first, second, gradient, *_: _lamb(weight, gradient, first, second)[0]
+    },
+    "cpu_adam": _on_host("adam", "adam_update_scaled", "adam_update_scaled_copy", "adam_rollback")
+    # As built for AVX-512.
+    | {"adam_copy_supported": answering(True), "adam_grad_scale_supported": answering(True)}
+    | {"adam_block_numel": answering(128)},
+    "cpu_lion": _on_host("lion"),
+    "cpu_adagrad": _on_host("adagrad"),
+}
