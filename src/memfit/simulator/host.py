@@ -5,6 +5,7 @@ import itertools
 import mmap
 import sys
 import weakref
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -27,7 +28,10 @@ class HostMemory:
 
     def __init__(self) -> None:
         self.peak_bytes = 0
+        """With PyTorch's cache of pinned blocks, which gives none back to the system."""
         self.current_bytes = 0
+        self.is_offloading = False
+        """See `memfit.simulator.host_ops`."""
         self.offloaded_peak_bytes = 0
         """Of pinned memory that holds the card's values, which a data loader's batches do not."""
         self._offloaded_bytes = 0
@@ -35,6 +39,14 @@ class HostMemory:
         self._counted: dict[int, int] = {}
         self._unmaterialised: set[int] = set()
         self._pinned: set[int] = set()
+        self._cached_blocks: Counter[int] = Counter()
+        self._cached_bytes = 0
+        self._newest: tuple[int | None, int] = None, 0
+        """The last storage to be counted, and the peak before it."""
+
+    @property
+    def held_bytes(self) -> int:
+        return self.current_bytes + self._cached_bytes
 
     def is_unmaterialised(self, tensor: torch.Tensor) -> bool:
         return bool(self._unmaterialised) and _key(tensor) in self._unmaterialised
@@ -54,9 +66,15 @@ class HostMemory:
         return tensor
 
     def mark_pinned(self, tensor: torch.Tensor) -> torch.Tensor:
-        """aten/src/ATen/core/CachingHostAllocator.h rounds each request up to a power of two."""
+        """aten/src/ATen/core/CachingHostAllocator.h rounds up to a power of two, and reuses blocks of that size."""
         size_bytes = tensor.untyped_storage().nbytes()
-        self._count(tensor, size_bytes and 1 << (size_bytes - 1).bit_length(), self._pinned)
+        block_bytes = size_bytes and 1 << (size_bytes - 1).bit_length()
+        if self._cached_blocks[block_bytes] and not self.is_pinned(tensor):
+            self._cached_blocks[block_bytes] -= 1
+            self._cached_bytes -= block_bytes
+            if self._newest[0] == _key(tensor):  # It was only made so as to be pinned.
+                self.peak_bytes = self._newest[1]
+        self._count(tensor, block_bytes, self._pinned)
         return tensor
 
     def stop_counting(self, tensor: torch.Tensor) -> int:
@@ -69,24 +87,32 @@ class HostMemory:
 
     def take_peak_bytes(self) -> int:
         """The peak since the last call."""
-        peak_bytes, self.peak_bytes = self.peak_bytes, self.current_bytes
+        peak_bytes, self.peak_bytes, self._newest = self.peak_bytes, self.held_bytes, (None, 0)
         return peak_bytes
+
+    def note_offloaded(self) -> None:
+        """All that is here now stays for as long as training goes on."""
+        self.offloaded_peak_bytes = max(self.offloaded_peak_bytes, self.held_bytes)
 
     def _count(self, tensor: torch.Tensor, size_bytes: int, kind: set[int]) -> None:
         kind.add(key := internals.storage_key(tensor))
         if key not in self._counted:
             weakref.finalize(tensor.untyped_storage(), self._forget, key).atexit = False
+            self._newest = key, self.peak_bytes
         before_bytes = self._counted.get(key, 0)
         self._counted[key] = max(before_bytes, size_bytes)
         self.current_bytes += self._counted[key] - before_bytes
-        self.peak_bytes = max(self.peak_bytes, self.current_bytes)
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes)
         if key in self._pinned and key in self._unmaterialised and key not in self._offloaded:
             self._offloaded[key] = self._counted[key]
             self._offloaded_bytes += self._counted[key]
             self.offloaded_peak_bytes = max(self.offloaded_peak_bytes, self._offloaded_bytes)
 
     def _forget(self, key: int) -> None:
-        self.current_bytes -= self._counted.pop(key)
+        self.current_bytes -= (size_bytes := self._counted.pop(key))
+        if key in self._pinned:
+            self._cached_blocks[size_bytes] += 1
+            self._cached_bytes += size_bytes
         self._offloaded_bytes -= self._offloaded.pop(key, 0)
         self._unmaterialised.discard(key)
         self._pinned.discard(key)

@@ -100,6 +100,14 @@ def has_kernel(name: str, key: str) -> bool:
     return _C._dispatch_has_kernel(f"aten::{name}") and _C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)
 
 
+def cpu_ops() -> Iterator[Op]:
+    """Those of aten that reach the CPU whole: autograd has broken the others into these."""
+    keys = "CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    for name in sorted({name for key in keys for name in _C._dispatch_get_registrations_for_dispatch_key(key)}):
+        if name.startswith("aten::") and not has_kernel(name := name[len("aten::") :], "CompositeImplicitAutograd"):
+            yield find_op(name)
+
+
 def tensor_without_data(
     address: int, size_bytes: int, device: torch.device, dtype: torch.dtype, shape: Any, stride: Any
 ) -> tuple[torch.Tensor, torch.UntypedStorage]:
@@ -159,13 +167,6 @@ def memory_changes(profiler: Any) -> list[tuple[int, int]]:
 
 def temporary_kernels() -> AbstractContextManager[torch.library.Library]:
     return torch.library._scoped_library("aten", "IMPL")
-
-
-def finished_work(result: list[torch.Tensor]) -> Any:
-    """What a collective returns, once it has ended."""
-    future: torch.futures.Future[Any] = torch.futures.Future()
-    future.set_result(result)
-    return _C._distributed_c10d._create_work_from_future(future)
 
 
 @contextmanager
