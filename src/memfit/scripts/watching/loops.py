@@ -30,7 +30,9 @@ from memfit.scripts.watching.sizes import Sizes
 from memfit.scripts.watching.source import Key
 from memfit.simulator.recorder import is_users_own
 
-_FRAMEWORKS = re.compile(r"accelerate|bitsandbytes|diffusers|\w*lightning\w*|memfit|peft|torch|transformers|trl")
+_FRAMEWORKS = re.compile(
+    r"accelerate|bitsandbytes|deepspeed|diffusers|\w*lightning\w*|memfit|peft|torch|transformers|trl"
+)
 """Their loops are steered in their own terms, if they have any."""
 _EPOCHS, _EPOCHS_FOR_A_LEAK = 2, 5
 _MAX_SETTINGS = 16  # A list this short around a training loop holds settings, and each is tried.
