@@ -17,7 +17,7 @@ import torch.distributed as dist
 from memfit.core.device import Device, collective_bytes
 from memfit.core.errors import SimulationError
 from memfit.core.patches import answering, around, refusing, replace
-from memfit.simulator import collectives
+from memfit.simulator import collectives, fsdp
 from memfit.simulator.imports import when_imported
 from memfit.simulator.internals import never_pinning
 from memfit.simulator.state import Simulation
@@ -90,7 +90,7 @@ class World:
         if not self._groups:
             collectives.register()
             self._patches.enter_context(never_pinning())
-            when_imported("torch.distributed.fsdp")(lambda _: self._patches.enter_context(collectives.simulated()))
+            when_imported("torch.distributed.fsdp")(lambda _: self._patches.enter_context(fsdp.simulated()))
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         simulated = {"backend": dist.Backend(collectives.BACKEND), "backend_options": None, "device_id": None}
         group, store = original(**given | simulated)

@@ -1,40 +1,79 @@
-"""A process group with no other processes. They are taken to hold what this one does, and nothing is sent."""
+"""A process group with no other processes. It allocates and holds what ProcessGroupNCCL.cpp does, in torch 2.13.
 
-import datetime
+On the CPU it follows ProcessGroupGloo.cpp. What the tensors hold afterwards is decided in `memfit.simulator.peers`.
+"""
+
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any, NoReturn
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from memfit.core.device import Family, Kernel
-from memfit.core.errors import SimulationError
-from memfit.core.patches import replacing
-from memfit.core.units import ceil_div
-from memfit.simulator import internals, state, storage
-from memfit.simulator.device import forget_values, label
+from memfit.simulator import fsdp, internals, peers, state, storage, streams
 
 BACKEND = "memfit"
-_KNOWN_BYTES = 2**16  # Counts, flags and shapes keep their values. Weights and gradients have none to keep.
-_ProcessGroup: Any = dist.ProcessGroup  # Its stubs describe the calls from Python, which are not these.
+Tensors = list[torch.Tensor]
+# Their stubs describe the calls from Python, which are not these.
+_ProcessGroup: Any = dist.ProcessGroup
+_Work: Any = dist.Work
+
+
+class Work(_Work):  # type: ignore[misc]
+    """It keeps its results alive for as long as it lives, and what it has stashed until it is waited for."""
+
+    def __init__(self, results: Sequence[torch.Tensor] = (), source: int = -1) -> None:
+        super().__init__()
+        self._results, self._source = list(results), source
+        self.stash: Tensors = []
+        self.on_wait: list[Callable[[], object]] = []
+
+    def wait(self, timeout: Any = None) -> bool:
+        while self.on_wait:
+            self.on_wait.pop()()
+        self.stash.clear()
+        return True
+
+    synchronize = block_current_stream = is_completed = is_success = wait
+
+    def result(self) -> Tensors:
+        return self._results
+
+    def get_future(self) -> Any:
+        future: torch.futures.Future[Tensors] = torch.futures.Future()
+        future.set_result(self._results)
+        return future
+
+    def source_rank(self) -> int:
+        return self._source
+
+    _source_rank = source_rank
 
 
 class SimulatedGroup(_ProcessGroup):  # type: ignore[misc]
     """Python and C++ call these methods, by the names in torch/csrc/distributed/c10d/PyProcessGroup.hpp."""
 
-    def __init__(self, _: Any, rank: int, size: int, __: datetime.timedelta) -> None:
-        super().__init__(rank, size)
-        self._name = self._description = ""
+    def __init__(self, given: Any, _: Any) -> None:
+        super().__init__(given.group_rank, given.group_size)
+        self.peers = peers.Peers(given.global_ranks_in_group or range(given.group_size), given.group_rank)
         self.sends_from_card = False
         """It stands for NCCL in a script. Pickled objects then pass through the card, though here they stay off it."""
         self.has_used_card = False
+        self._name = self._description = ""
+        self._stashes: list[tuple[weakref.ref[Work], Tensors]] = []
+        self._coalesced: list[Work] | None = None
 
     @property
     def _device_types(self) -> list[torch.device]:
         """Loading a whole state dict asks."""
         return [torch.device("cpu"), torch.device(internals.backend_name().lower())]
+
+    @functools.cached_property
+    def _stream(self) -> streams.Stream:
+        return streams.Stream()
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -51,196 +90,210 @@ class SimulatedGroup(_ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def barrier(self, opts: Any = None) -> Any:
+    def barrier(self, opts: Any = None) -> Work:
         self.has_used_card |= self.sends_from_card
-        state.current().recorder.synchronize()
-        return internals.finished_work([])
+        streams.synchronize()
+        self._release_abandoned()
+        return Work()
 
     def monitored_barrier(self, *_: Any, **__: Any) -> None:
         """Nobody is late."""
 
-    def broadcast(self, tensors: list[torch.Tensor], options: Any = None) -> Any:
-        self._require_root(options, "a broadcast")
+    def broadcast(self, tensors: Tensors, options: Any = None) -> Work:
         self._carry(*tensors)
-        return internals.finished_work(tensors)
+        self.peers.scatter("broadcast", tensors[0], tensors, _root(options))
+        return self._start("send", tensors, [], tensors, options)
 
-    def scatter(self, outputs: list[torch.Tensor], inputs: list[list[torch.Tensor]], options: Any = None) -> Any:
-        self._require_root(options, "a scatter")
-        self._carry(*outputs, *inputs[0])
-        outputs[0].detach().copy_(inputs[0][self.rank()])
-        return internals.finished_work(outputs)
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], options: Any = None) -> Work:
+        pieces = inputs[0] if inputs else []
+        self._carry(*outputs, *pieces)
+        self.peers.scatter("scatter", outputs[0], pieces, _root(options))
+        return self._start("send", pieces or outputs, pieces, outputs, options)
 
-    def gather(self, outputs: list[list[torch.Tensor]], inputs: list[torch.Tensor], options: Any = None) -> Any:
-        self._require_root(options, "a gather")
-        self._carry(*inputs, *outputs[0])
-        for output in outputs[0]:
-            output.detach().copy_(inputs[0])
-        return internals.finished_work(outputs[0])
+    def gather(self, outputs: list[Tensors], inputs: Tensors, options: Any = None) -> Work:
+        pieces = outputs[0] if outputs else []
+        self._carry(*inputs, *pieces)
+        self.peers.note_role(_root(options), "it gathers the other ranks' tensors")
+        peers.fill(pieces, inputs[0])
+        return self._start("send", pieces or inputs, inputs, pieces, options)
 
-    def allreduce(self, tensors: list[torch.Tensor], options: Any = None) -> Any:
+    def allreduce(self, tensors: Tensors, options: Any = None) -> Work:
         for tensor in tensors:
-            self._note("all-reduce", tensor)
-            if not _keeps_values(tensor):
-                forget_values(tensor)
-            elif options is None or options.reduceOp == dist.ReduceOp.SUM:
-                _add_up(tensor, self.size())
-        return internals.finished_work(tensors)
+            self.peers.reduce(tensor, options)
+        return self._start("all-reduce", tensors, [], tensors, options)
 
-    allreduce_coalesced = reduce = allreduce
+    allreduce_coalesced = allreduce
 
-    def allgather(self, outputs: list[list[torch.Tensor]], inputs: list[torch.Tensor], options: Any = None) -> Any:
-        for pieces, piece in zip(outputs, inputs, strict=True):
-            whole = piece.new_empty(self.size(), *piece.shape)  # Both libraries gather into one flat buffer.
-            self._note("all-gather", whole)
-            self._carry(piece, whole, whole)
-            for output in pieces:
-                output.detach().copy_(piece)
-        return internals.finished_work([output for pieces in outputs for output in pieces])
+    def reduce(self, tensors: Tensors, options: Any = None) -> Work:
+        if _root(options) == self.rank():
+            self.peers.reduce(tensors[0], options)
+        return self._start("send", tensors, [], tensors, options)
 
-    def all_gather_single(self, whole: torch.Tensor, piece: torch.Tensor, options: Any = None) -> Any:
-        self._note("all-gather", whole)
-        if _keeps_values(piece):
-            whole.detach().view(self.size(), -1).copy_(piece.reshape(1, -1))
-        else:
-            forget_values(whole)
-        return internals.finished_work([whole])
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, options: Any = None) -> Work:
+        pieces, piece = outputs[0], inputs[0]
+        held = self._flat(pieces)
+        self._carry(piece, *pieces, *pieces)
+        peers.fill(pieces, piece)
+        return self._start("all-gather", pieces, [piece, *held], pieces, options)
 
-    def reduce_scatter(self, outputs: list[torch.Tensor], inputs: list[list[torch.Tensor]], options: Any = None) -> Any:
-        for piece, pieces in zip(outputs, inputs, strict=True):
-            self.reduce_scatter_single(piece, torch.stack(pieces), options)
-        return internals.finished_work(outputs)
+    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, options: Any = None) -> Work:
+        for index, piece in enumerate(inputs):
+            peers.fill([of_rank[index] for of_rank in outputs], piece)
+        pieces = [piece for of_rank in outputs for piece in of_rank]
+        return self._start("all-gather", pieces, inputs, pieces, options)
 
-    def reduce_scatter_single(self, piece: torch.Tensor, whole: torch.Tensor, options: Any = None) -> Any:
-        self._note("reduce-scatter", whole)
-        if not _keeps_values(whole):
-            forget_values(piece)
-        else:
-            piece.detach().copy_(whole.view(self.size(), -1)[self.rank()].view_as(piece))
-            if options is not None and options.reduceOp == dist.ReduceOp.SUM:
-                _add_up(piece, self.size())
-        return internals.finished_work([piece])
+    def all_gather_single(self, whole: torch.Tensor, piece: torch.Tensor, options: Any = None) -> Work:
+        return self.all_gather_single_coalesced([whole], [piece], options)
 
-    def all_gather_single_coalesced(self, wholes: Sequence[Any], pieces: Sequence[Any], options: Any = None) -> Any:
+    def all_gather_single_coalesced(self, wholes: Tensors, pieces: Tensors, options: Any = None) -> Work:
+        _copies_on_cpu(wholes)
         for whole, piece in zip(wholes, pieces, strict=True):
-            self.all_gather_single(whole, piece)
-        return internals.finished_work(list(wholes))
+            self._require_share(piece, whole, "output")
+            peers.repeat(whole, piece)
+        return self._start("all-gather", wholes, pieces, wholes, options)
 
-    def reduce_scatter_single_coalesced(self, pieces: Sequence[Any], wholes: Sequence[Any], options: Any = None) -> Any:
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], options: Any = None) -> Work:
+        held = self._flat(inputs[0])
+        peers.fill(outputs, inputs[0][self.rank()])
+        self.peers.reduce(outputs[0], options)
+        return self._start("reduce-scatter", inputs[0], [*inputs[0], *held], outputs, options)
+
+    def reduce_scatter_single(self, piece: torch.Tensor, whole: torch.Tensor, options: Any = None) -> Work:
+        return self.reduce_scatter_single_coalesced([piece], [whole], options)
+
+    def reduce_scatter_single_coalesced(self, pieces: Tensors, wholes: Tensors, options: Any = None) -> Work:
         for piece, whole in zip(pieces, wholes, strict=True):
-            self.reduce_scatter_single(piece, whole, options)
-        return internals.finished_work(list(pieces))
+            self._require_share(piece, whole, "input")
+            self.peers.exchange(piece, whole, [], [])
+            self.peers.reduce(piece, options)
+        return self._start("reduce-scatter", wholes, [*wholes, *_copies_on_cpu(wholes)], pieces, options)
+
+    def all_to_all_single(
+        self, output: torch.Tensor, sent: torch.Tensor, output_rows: Any, sent_rows: Any, options: Any = None
+    ) -> Work:
+        for tensor, rows in ((output, output_rows), (sent, sent_rows)):
+            self._require_splits(tensor, rows)
+        self.peers.exchange(output, sent, output_rows, sent_rows)
+        return self._start("all-to-all", [sent], [sent], [output], options)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, options: Any = None) -> Work:
+        peers.fill(outputs, inputs[self.rank()])
+        self.peers.note_busiest([piece.numel() for piece in inputs])
+        return self._start("all-to-all", inputs, inputs, outputs, options)
 
     # Their names before torch 2.13.
     _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
     _reduce_scatter_base, reduce_scatter_tensor_coalesced = reduce_scatter_single, reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
 
-    def send(self, *_: Any, **__: Any) -> NoReturn:
-        raise _unfollowed("send and recv")
+    def send(self, tensors: Tensors, target: int, tag: int = 0) -> Work:
+        self._share_with_own_stream(tensors[0])
+        self.peers.send(tensors[0], target)
+        return self._start("send", tensors, [], tensors, None)
 
-    def alltoall(self, *_: Any, **__: Any) -> NoReturn:
-        raise _unfollowed("all_to_all")
+    def recv(self, tensors: Tensors, source: int, tag: int = 0) -> Work:
+        """The values arrive with the wait, by when a rank in a ring has sent its own."""
+        self._share_with_own_stream(tensors[0])
+        work = self._enqueue(Work(tensors, source))
+        work.on_wait.append(functools.partial(self.peers.receive, tensors[0], source))
+        return work
 
-    recv = recv_anysource = _start_coalescing = send
-    alltoall_base = all_to_all_single = alltoall
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        return self.recv(tensors, (self.rank() - 1) % self.size())
 
-    def _require_root(self, options: Any, what: str) -> None:
-        if options is not None and options.rootRank != self.rank():
-            raise _unfollowed(f"{what} whose root is another rank")
+    def carry_bytes(self, size_bytes: int) -> None:
+        """Of a pickle, which NCCL sends from the card."""
+        if self.sends_from_card:
+            self.has_used_card = True
+            storage.empty((size_bytes,), torch.uint8)
+
+    def _start_coalescing(self, device: Any) -> None:
+        self._coalesced = []
+
+    def _end_coalescing(self, device: Any) -> Work:
+        work, parts, self._coalesced = Work(), self._coalesced or [], None
+        work.on_wait += [part.wait for part in reversed(parts)]
+        return work
+
+    def _start(self, family: Family, timed: Tensors, held: Tensors, results: Tensors, options: Any) -> Work:
+        self.has_used_card |= self.sends_from_card or any(map(storage.is_simulated, timed[:1]))
+        work = self._enqueue(Work(results))
+        work.stash += [*held, *results]
+        self._stashes.append((weakref.ref(work), work.stash))
+        if (kernels := state.current().recorder.kernels) is not None:
+            size_bytes = sum(tensor.nbytes for tensor in timed)
+            kernels.append(Kernel(family, "", size_bytes, self.size(), stride=self.peers.stride))
+            work.on_wait.append(functools.partial(_note_wait, kernels, len(kernels)))
+        return work
+
+    def _enqueue(self, work: Work) -> Work:
+        self._release_abandoned()
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
+
+    def _release_abandoned(self) -> None:
+        """The stash of work that nobody can wait for any more goes with the group's next call."""
+        self._stashes = [(work, stash) for work, stash in self._stashes if stash and work() is not None]
+
+    def _flat(self, pieces: Tensors) -> Tensors:
+        """A list of equal tensors passes through one flat buffer."""
+        if not storage.is_simulated(pieces[0]) or any(piece.shape != pieces[0].shape for piece in pieces):
+            return []
+        return [pieces[0].new_empty(self.size(), *pieces[0].shape)]
 
     def _carry(self, *tensors: torch.Tensor) -> None:
-        self.has_used_card |= self.sends_from_card
-        if self.sends_from_card and not storage.is_simulated(tensors[0]):
-            _ = [storage.empty((tensor.nbytes,), torch.uint8) for tensor in tensors]
+        if not storage.is_simulated(tensors[0]):
+            self.carry_bytes(sum(tensor.nbytes for tensor in tensors))
 
-    def _note(self, family: Family, whole: torch.Tensor) -> None:
-        self.has_used_card |= self.sends_from_card or storage.is_simulated(whole)
-        simulation = state.current()
-        if simulation.recorder.kernels is not None:
-            simulation.recorder.kernels.append(Kernel(family, "", whole.nbytes, self.size()))
+    def _share_with_own_stream(self, tensor: torch.Tensor) -> None:
+        self._carry(tensor)
+        self.has_used_card |= storage.is_simulated(tensor)
+        if storage.is_simulated(tensor) and state.current().device.backend != "cpu":
+            streams.record_stream(tensor, self._stream)
 
+    def _require_share(self, piece: torch.Tensor, whole: torch.Tensor, name: str) -> None:
+        if whole.numel() != piece.numel() * self.size():
+            raise ValueError(f"The {name} has {whole.numel()} elements, and not {self.size()} times {piece.numel()}.")
 
-def _unfollowed(what: str) -> SimulationError:
-    return SimulationError(
-        f"memfit cannot simulate {what}, at {state.current().where()}: it runs only the first rank, and the others "
-        "would differ from it. It follows DDP and FSDP2."
-    )
-
-
-def _keeps_values(tensor: torch.Tensor) -> bool:
-    is_data = tensor.dtype in (torch.int64, torch.bool) or not storage.is_simulated(tensor)
-    return (is_data or tensor.nbytes <= _KNOWN_BYTES) and storage.is_known(tensor)
+    def _require_splits(self, tensor: torch.Tensor, rows: Sequence[int]) -> None:
+        if (len(rows), sum(rows)) != (self.size(), len(tensor)) if rows else tensor.numel() % self.size():
+            split = f"as {list(rows)}" if rows else "evenly"
+            raise ValueError(f"all_to_all_single cannot split {len(tensor)} rows {split} over {self.size()} ranks.")
 
 
-def _add_up(tensor: torch.Tensor, ranks: int) -> None:
-    if tensor.dtype != torch.bool:
-        tensor.detach().mul_(ranks)
+def _root(options: Any) -> int:
+    """A group's own methods also take the bare number."""
+    return getattr(options, "rootRank", options or 0)
+
+
+def _copies_on_cpu(wholes: Tensors) -> Tensors:
+    """gloo gathers and reduces in a copy of the whole tensor."""
+    on_cpu = state.current().device.backend == "cpu"
+    return [torch.empty_like(whole) for whole in wholes if on_cpu and storage.is_simulated(whole)]
+
+
+def _note_wait(kernels: list[Kernel], count: int) -> None:
+    """With no work queued in between, nothing hides the collective's time."""
+    if len(kernels) == count and state.current().recorder.stream == 0:
+        kernels[-1] = kernels[-1]._replace(is_awaited=True)
 
 
 @functools.cache
 def register() -> None:
-    dist.Backend.register_backend(BACKEND, SimulatedGroup, devices=["cpu", internals.backend_name().lower()])
+    devices = ["cpu", internals.backend_name().lower()]
+    dist.Backend.register_backend(BACKEND, SimulatedGroup, extended_api=True, devices=devices)
+    peers.install()
 
 
 @contextmanager
-def among_ranks(world_size: int) -> Iterator[None]:
-    """Be the first of so many. Where rows do not divide evenly, its shards are the largest."""
+def among_ranks(world_size: int, rank: int = 0) -> Iterator[None]:
+    """Be one of so many. Where rows do not divide evenly, the first rank's shards are the largest."""
     register()
-    dist.init_process_group(BACKEND, store=dist.HashStore(), rank=0, world_size=world_size)
+    state.current().rank = rank
+    dist.init_process_group(BACKEND, store=dist.HashStore(), rank=rank, world_size=world_size)
     try:
-        with simulated(), internals.never_pinning():
+        with fsdp.simulated(), internals.never_pinning():
             yield
     finally:
         dist.destroy_process_group()
-
-
-@contextmanager
-def simulated() -> Iterator[None]:
-    """What FSDP2 asks of a device beyond ordinary ops: storages that shrink to nothing and grow again."""
-    from torch.distributed.fsdp import CPUOffloadPolicy  # Not at the top: it takes a second, and few jobs need it.
-
-    list_ops: dict[str, Any] = {name: _on_own_rows(getattr(torch, name)) for name in _list_ops()}
-    refusing_offload = replacing(CPUOffloadPolicy, __init__=_offload_in_a_script)
-    with (
-        internals.replacing_fsdp_helpers(_gather_into, storage.release_data, _Chunks),
-        refusing_offload if state.current().runs_script else nullcontext(),
-        replacing(torch, **list_ops),
-    ):
-        yield
-
-
-def _list_ops() -> list[str]:
-    """A script may ask its gradients' norm for the other ranks' parts, so there it stays a DTensor."""
-    in_place = [name for name in vars(torch) if name.startswith(("_foreach_", "_fused_")) and name.endswith("_")]
-    return in_place if state.current().runs_script else [*in_place, "_foreach_norm"]
-
-
-def _on_own_rows(op: Callable[..., Any]) -> Callable[..., Any]:
-    """DTensor would run the same op, after a search for its layout that takes a third of a large simulation."""
-
-    def own(value: Any) -> Any:
-        return list(map(internals.local, value)) if isinstance(value, (list, tuple)) else internals.local(value)
-
-    return lambda *args, **kwargs: op(*map(own, args), **{name: own(value) for name, value in kwargs.items()})
-
-
-def _offload_in_a_script(*_: object, **__: object) -> None:
-    raise SimulationError(
-        "The script offloads FSDP's shards, so its optimizer would really run, on this machine's CPU. "
-        "Describe the job by flags instead, with --parallel fsdp --offload optimizer."
-    )
-
-
-def _gather_into(tensor: torch.Tensor) -> None:
-    storage.record(tensor)
-    label(tensor, "weights")
-
-
-class _Chunks:
-    """FSDP cuts each weight for every rank and reads two of the pieces. This cuts only those."""
-
-    def __init__(self, tensor: torch.Tensor, num_chunks: int, dim: int) -> None:
-        self._tensor, self._dim, self._rows = tensor, dim, ceil_div(tensor.shape[dim], num_chunks)
-
-    def __getitem__(self, rank: int) -> torch.Tensor:
-        start = min(rank * self._rows, self._tensor.shape[self._dim])
-        return self._tensor.narrow(self._dim, start, min(self._rows, self._tensor.shape[self._dim] - start))
