@@ -33,6 +33,7 @@ from memfit.diagnosis.own_failures import explaining_failures
 from memfit.estimation.workers import simulate_in_worker
 from memfit.measurement.trials import find_hardware
 from memfit.models.sources import ModelSource
+from memfit.parallel.strategy import strategy_of
 from memfit.planning.libraries import PACKAGES
 from memfit.process.lazy import lazy_imports
 from memfit.process.ranks import RankInfo, run_on_ranks
@@ -101,6 +102,7 @@ def train(
     if rank_info := RankInfo.from_launcher():
         options, quiet = options | {"devices": rank_info.devices(options.get("devices"))}, quiet or rank_info.rank > 0
     request = Request.read(model, {"data": data} | {k: v for k, v in options.items() if k not in _SCHEDULE_OPTIONS})
+    _refuse_untrained(request.recipe)
     name, memory = real_device_for(request, read_device(device, "train"), memory)
     request = fitted_to(name, request)
     with naming_flag("memory"):  # Only to refuse a mistyped size before any work.
@@ -121,6 +123,15 @@ def train(
             with _offering_to_resume(_folder(output), schedule.overwrite and not request.job.resume):
                 return run_on_ranks(recipe.devices, environment, run, listener=observer)[0]
         return run(rank_info if recipe.parallel else None, observer)
+
+
+def _refuse_untrained(recipe: Recipe) -> None:
+    if recipe.expert_parallel or not strategy_of(recipe).trains:
+        flag = "--expert-parallel" if recipe.expert_parallel else f"--parallel {recipe.parallel}"
+        raise InputError(
+            f"memfit predicts {flag}, and train does not run it. Give --parallel fsdp in its place, which shards "
+            "every weight, or train in a stack that has it."
+        )
 
 
 @contextlib.contextmanager

@@ -68,6 +68,8 @@ class Strategy:
     """Each device holds a slice of each weight, and the strategy does any offloading of the optimizer itself."""
     takes_mesh: ClassVar[bool] = False
     """It goes with tensor, context and expert parallelism."""
+    trains: ClassVar[bool] = True
+    """`memfit train` runs it. The others are only predicted and measured."""
     forecast: ClassVar[Callable[..., Forecast] | None] = None
     """In place of the estimator's `forecast_job`, where one rank does not stand for all."""
     search: ClassVar[Callable[..., Forecast | None] | None] = None

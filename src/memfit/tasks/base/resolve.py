@@ -15,6 +15,7 @@ from memfit.core.options import flag_name
 from memfit.models.build import instantiate, uses_sdpa
 from memfit.models.config import make_config
 from memfit.models.lora import lora_config, lora_targets
+from memfit.models.mesh import check_mesh
 from memfit.models.positions import count_global_tokens, extend_positions, has_global_attention
 from memfit.models.sources import ModelSource, default_beams
 from memfit.tasks.base.task import Task, choose_task, inferable_tasks
@@ -46,6 +47,8 @@ def resolve(source: ModelSource, asked: Job, recipe: Recipe | None = None, backe
     """`backend` is the device's. Leave it and the recipe out where only the job and its model matter."""
     job, recipe = reconcile(asked, recipe or Recipe(batch=1))
     config = make_config(source, job)
+    if recipe.parallel:  # A length that comes from the data need not divide: the step pads it.
+        check_mesh(config.to_dict(), recipe)
     task = choose_task(config, job.task)
     task.prepare_config(config)
     build_model = functools.partial(instantiate, task.auto_class, config, source, job, recipe.attention)
