@@ -28,6 +28,7 @@ _ON_REQUEST = {
     ("kernels", "runs"),
     ("kernels", "unsloth"),
     ("parallel", "hosts"),
+    ("parallel", "published"),
     ("pipeline", "staleness"),
     ("reports", "images"),
     ("savers", "precision"),

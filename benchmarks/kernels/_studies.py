@@ -13,11 +13,11 @@ from benchmarks.running import signed
 HEADER = "job | at | published MiB | predicted MiB | error"
 
 
-def install(study: Study) -> Path | None:
-    """The folder of the study's releases, which is kept for the next run."""
-    if not study.releases:
+def install(releases: dict[str, str]) -> Path | None:
+    """The folder of those releases, which is kept for the next run."""
+    if not releases:
         return None
-    wanted = [f"{name}=={release}" for name, release in study.releases.items()]
+    wanted = [f"{name}=={release}" for name, release in releases.items()]
     folder = ROOT / "out" / "releases" / wanted[0].replace("==", "-")
     if not folder.exists():
         subprocess.run(

@@ -17,7 +17,7 @@ def run(options: Options) -> Lines:
     exact: list[float] = []
     for name in options.cases or options.some(OPS):
         study = OPS[name]
-        releases, points = install(study), [point for row in study.rows for point in row.points]
+        releases, points = install(study.releases), [point for row in study.rows for point in row.points]
         card = find_device(study.card, _AMPLE_MEMORY)
         printed = iter(printed_bytes(card, [OP_JOB, json.dumps(points), releases], releases))
         errors = exact if study.is_exact else []

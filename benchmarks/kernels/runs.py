@@ -30,7 +30,7 @@ def run(options: Options) -> Lines:
 
 
 def _predict(name: str, study: Study, row: Row) -> Iterator[int]:
-    job, releases = _JOBS / f"{name}.py", install(study)
+    job, releases = _JOBS / f"{name}.py", install(study.releases)
     if name == "fms":
         variables = os.environ | {"PYTHONPATH": f"{releases}{os.pathsep}{os.environ['PYTHONPATH']}"}
         command = [sys.executable, "-W", "ignore", job, json.dumps(row.points), study.card]

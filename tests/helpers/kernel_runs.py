@@ -25,7 +25,7 @@ EXACT_TOLERANCE = 0.005
 
 _FIGURES = json.loads((Path(__file__).parents[1] / "accuracy" / "kernel_measurements.json").read_text(encoding="utf-8"))
 assert _FIGURES["format"] == 1
-_UNITS = {"bytes": 1, "MiB": MIB, "GiB": GIB, "GB": 10**9}
+UNITS = {"bytes": 1, "MiB": MIB, "GiB": GIB, "GB": 10**9}
 
 
 class Row(NamedTuple):
@@ -57,7 +57,7 @@ class Study:
 
 def _study(unit: str, rows: list[dict[str, Any]], options: dict[str, Any] | None = None, **fields: Any) -> Study:
     read = [
-        Row((options or {}) | row["options"], row["swept"], {x: y * _UNITS[unit] for x, y in row["points"]})
+        Row((options or {}) | row["options"], row["swept"], {x: y * UNITS[unit] for x, y in row["points"]})
         for row in rows
     ]
     return Study(rows=read, **fields)
