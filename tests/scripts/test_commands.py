@@ -121,7 +121,7 @@ def test_an_interpreter_that_cannot_start_is_named(tmp_path):
         ("{}['key']", ["KeyError: 'key'", "{}['key']", "unlikely to be the cause"]),
         ("sys.exit('no data')", ["no data", "exited with status 1"]),
         ("os._exit(86)", ["exited with status 86", "before memfit could report"]),
-        ("try:\n    torch.ones(2, device='cuda:1')\nexcept Exception:\n    pass", ["simulates one", "caught"]),
+        ("try:\n    torch.ones(2, device='cuda:1')\nexcept Exception:\n    pass", ["--devices 2", "caught"]),
     ],
 )
 def test_a_failed_script_gives_no_forecast(tmp_path, ending, messages):

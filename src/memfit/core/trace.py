@@ -1,7 +1,7 @@
 """A Trace: every allocation and release of a run, in order, each with where it came from."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
@@ -49,6 +49,7 @@ class Allocation(NamedTuple):
     """It was made during a graph's capture, when a full GPU cannot empty its cache and retry."""
     restores: int | None = None
     """An earlier allocation of its pool, whose block it takes again: a graph's output, before the next is captured."""
+    gpu: int = 0
 
 
 class Section(NamedTuple):
@@ -78,6 +79,16 @@ class Trace:
     """One whole step again, with its kernels: the last or, for a script, a typical one. Empty if none was timed."""
     pools_released_before: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     """For an allocation, the private pools whose last user has just died."""
+
+    @property
+    def gpus(self) -> list[int]:
+        return sorted({allocation.gpu for allocation in self.allocations})
+
+    def on(self, gpu: int) -> "Trace":
+        """What one GPU's allocator sees of it. The allocations keep their numbers."""
+        is_here = [allocation.gpu == gpu for allocation in self.allocations]
+        steps = tuple(tuple(event for event in events if is_here[max(event, ~event)]) for events in self.steps)
+        return replace(self, steps=steps)
 
     def kept_and_rise_bytes(self, events: Iterable[int]) -> tuple[int, int]:
         """What some events leave allocated, and the most that they add on the way."""

@@ -29,6 +29,8 @@ from memfit.core.forecast import (
     Verdict,
 )
 from memfit.core.job import Job, Recipe
+from memfit.core.messages import Sent
+from memfit.core.routing import Routed
 from memfit.core.trace import Allocation, Kind, Phase, Trace
 from memfit.core.units import GIB, MIB, ceil_div
 from memfit.estimation.timing import step_seconds
@@ -67,6 +69,10 @@ class SimulatedRun:
     """The same batch with no padding may need more."""
     phase_starts: dict[int, list[int]] = dataclasses.field(default_factory=dict)
     """For each step, how many of its events came before each forward, backward and update."""
+    differing_ranks: dict[int, str] = dataclasses.field(default_factory=dict)
+    sent: Sent = dataclasses.field(default_factory=dict)
+    """What those ranks hear."""
+    routed: Routed | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import torch
 
 from memfit.core.errors import SimulationError
 from memfit.core.forecast import Finding
-from memfit.simulator import internals, state, storage
+from memfit.simulator import gpus, internals, state, storage
 from memfit.simulator.internals import Op, tree_map_only
 from memfit.simulator.layout import Layout
 from memfit.simulator.values import Computation, Target, Unknown, Written, copy_of, tensors_in
@@ -40,6 +40,9 @@ def run_op(op: Op, *args: Any, **kwargs: Any) -> Any:
     call = Call(op, args, kwargs)
     rules = call.simulation.rules
     rule = rules.get(call.signature.name) or (rules.get(ANY_ELEMENTWISE) if call.signature.elementwise else None)
+    recorder, previous_gpu = call.simulation.recorder, None
+    if len(recorder.gpus) > 1:
+        previous_gpu = gpus.select(gpus.of_op(call.signature.name, [*args, *kwargs.values()]))
     try:
         results = rule(call, *args, **kwargs) if rule else None
         results = call.results() if results is None else results
@@ -47,6 +50,8 @@ def run_op(op: Op, *args: Any, **kwargs: Any) -> Any:
         return results
     finally:
         call.release_scratch()
+        if previous_gpu is not None:
+            recorder.thread.gpu = previous_gpu
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,10 +137,13 @@ class Call:
         return self._results
 
     def note_work(self, results: Any) -> None:
-        if (kernels := self.simulation.recorder.kernels) is None:
+        recorder = self.simulation.recorder
+        if (kernels := recorder.kernels) is None:
             return
         written = [self._argument(place) for place in self.signature.written] if results is None else results
         if kernel := kernel_of(self.signature.name, self._named_arguments, self._read(), written):
+            if recorder.thread.gpu in recorder.beside:
+                kernel = kernel._replace(size_bytes=0, work=0)
             kernels.append(kernel._replace(is_intercepted=True) if is_intercepted() else kernel)
 
     def cannot_size(self, reason: str) -> SimulationError:

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
+from memfit.allocator.statistics import CountingAllocator
 from memfit.core.device import Device
-from memfit.core.errors import SimulationError
 from memfit.core.forecast import Finding
 from memfit.core.patches import add, answering, around, is_at_least, replace
-from memfit.simulator import cuda_graphs, cuda_tensors, extensions, internals, storage, streams
+from memfit.simulator import cuda_graphs, cuda_tensors, extensions, gpus, internals, storage, streams
 from memfit.simulator.call import ANY_ELEMENTWISE, Call
 from memfit.simulator.card import LiveCard
 from memfit.simulator.compiler import compiling
@@ -46,9 +46,9 @@ _kept = ExitStack()
 
 @contextmanager
 def simulate_cuda(device: Device, cards: int = 1) -> Iterator[Simulation]:
-    """Once in a process, before it imports anything that asks for a GPU. Of its `cards`, it may use only the first."""
+    """Once in a process, before it imports anything that asks for a GPU. It is shown that many `cards`."""
     with simulate(device, "cuda") as simulation:
-        simulation.recorder.card = LiveCard(device)
+        simulation.recorder.card, simulation.gpus = LiveCard(device), cards
         simulation.runs_script = simulation.recorder.sites.finds_script_lines = True
         simulation.rules = _checking_devices(simulation.rules)
         _replace_cuda(device, cards)
@@ -91,23 +91,28 @@ class Generator(torch.Generator, metaclass=_GeneratorType):
     """Numbers for the card are drawn on the host."""
 
     __module__ = "torch"
+    _gpu = 0
 
     def __new__(cls, device: Any = "cpu") -> Any:
-        return _HostGenerator.__new__(_HostGenerator if torch.device(device).type == "cpu" else cls, "cpu")
+        if torch.device(device).type == "cpu":
+            return _HostGenerator.__new__(_HostGenerator, "cpu")
+        generator = _HostGenerator.__new__(cls, "cpu")
+        generator._gpu = gpus.current() if (index := torch.device(device).index) is None else index
+        return generator
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return torch.device("cuda", 0)
+        return torch.device("cuda", self._gpu)
 
 
 def _replace_cuda(device: Device, cards: int) -> None:
-    answers = _device_answers(device, cards) | _memory_answers() | streams.FUNCTIONS
+    answers = _device_answers(device) | _memory_answers() | streams.FUNCTIONS
     answers["StreamContext"] = streams.StreamContext
     replace(torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams, **answers)
     replace(torch.accelerator, torch.accelerator.memory, **_accelerator_answers(answers))
     # Autocast asks this of a backend written in Python. The real module has no such name.
     add(torch.cuda, get_amp_supported_dtype=answering([torch.float16, torch.bfloat16]))
-    internals.mark_cuda_initialized(lambda text: current().assume(text))
+    internals.mark_cuda_initialized(gpus.current, gpus.select)
     replace(torch, Generator=Generator, Stream=streams.Stream, Event=streams.Event)
     replace(torch.cuda, default_generators=(Generator("cuda"),) * cards)
     marks = dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), answering(0))
@@ -128,15 +133,9 @@ def _replace_cuda(device: Device, cards: int) -> None:
         around(other, "is_available")(answering(False))  # torch 2.14 looks for `__wrapped__` on it.
 
 
-def _device_answers(device: Device, cards: int) -> dict[str, Any]:
-    def device_count() -> int:
-        """A script may hide cards from itself."""
-        shown = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return min(cards, shown.count(",") + 1) if shown else cards
-
-    def set_device(chosen: Any) -> None:
-        if index := chosen if isinstance(chosen, int) else torch.device(chosen).index:
-            raise SimulationError(f"{current().where()} selects cuda:{index}, and memfit simulates one GPU.")
+def _device_answers(device: Device) -> dict[str, Any]:
+    def set_device(device: Any) -> None:
+        gpus.select(device)
 
     def read_sensor(*_: Any, **__: Any) -> int:
         current().assume("The GPU's load, clock, temperature and power read as zero.")
@@ -144,11 +143,12 @@ def _device_answers(device: Device, cards: int) -> dict[str, Any]:
 
     return {
         "is_available": answering(True),
-        "device_count": device_count,
+        "device_count": lambda: current().device_count(),
         # A seed and an offset, as DTensor expects. Numbers for the card are drawn from the host's generator.
         "get_rng_state": lambda device=None: torch.zeros(16, dtype=torch.uint8, device="cpu"),
         "set_rng_state": answering(None),
-        "current_device": answering(0),
+        "current_device": lambda: gpus.current(),
+        "can_device_access_peer": lambda device, peer_device: bool(current().device.nvlink_bytes_per_second),
         "set_device": set_device,
         "get_device_properties": lambda device=None: _properties(current().device),
         "get_arch_list": answering(["sm_{}{}".format(*device.capability)]),
@@ -188,10 +188,16 @@ def _card() -> LiveCard:
 
 
 def _memory_answers() -> dict[str, Any]:
+    def allocator(device: Any) -> CountingAllocator:
+        return _card().allocator_of(gpus.index_of(device))
+
+    def free_bytes(device: Any) -> int:
+        return _card().free_bytes(gpus.index_of(device))
+
     def set_fraction(fraction: float, device: Any = None) -> None:
         if not 0 <= fraction <= 1:
             raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
-        _card().set_memory_fraction(fraction)
+        _card().set_memory_fraction(gpus.index_of(device), fraction)
 
     def no_snapshot(*_: Any, **__: Any) -> list[Any]:
         current().assume("The script asks for a snapshot of the allocator, and gets an empty one.")
@@ -199,14 +205,14 @@ def _memory_answers() -> dict[str, Any]:
 
     internals.replace_allocator_calls(lambda text: _card().configure(text), no_snapshot)
     return {
-        "memory_stats_as_nested_dict": lambda device=None: _card().allocator.statistics(),
-        "reset_peak_memory_stats": lambda device=None: _card().allocator.reset_peaks(),
-        "reset_accumulated_memory_stats": lambda device=None: _card().allocator.reset_totals(),
-        "mem_get_info": lambda device=None: (_card().free_bytes, current().device.memory_bytes),
-        "device_memory_used": lambda device=None: current().device.memory_bytes - _card().free_bytes,
+        "memory_stats_as_nested_dict": lambda device=None: allocator(device).statistics(),
+        "reset_peak_memory_stats": lambda device=None: allocator(device).reset_peaks(),
+        "reset_accumulated_memory_stats": lambda device=None: allocator(device).reset_totals(),
+        "mem_get_info": lambda device=None: (free_bytes(device), current().device.memory_bytes),
+        "device_memory_used": lambda device=None: current().device.memory_bytes - free_bytes(device),
         "empty_cache": lambda: current().recorder.empty_cache(),
         "set_per_process_memory_fraction": set_fraction,
-        "get_per_process_memory_fraction": lambda device=None: _card().allocator.settings.per_process_memory_fraction,
+        "get_per_process_memory_fraction": lambda device=None: allocator(device).settings.per_process_memory_fraction,
         "get_allocator_backend": answering("native"),
         "host_memory_stats_as_nested_dict": answering({}),
     }
@@ -230,9 +236,7 @@ def _checking_devices(rules: Mapping[str, Rule]) -> dict[str, Rule]:
 
 def _check(rule: Rule | None, call: Call, *args: Any, **kwargs: Any) -> Any:
     if call.signature.name != "copy_" and any(t.is_cpu and t.dim() and t.numel() for t in tensors_in(args)):
-        raise RuntimeError(
-            "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu!"
-        )
+        raise gpus.mixed_devices(f"cuda:{gpus.current()}", "cpu")
     return rule and rule(call, *args, **kwargs)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from memfit.core.patches import around, replace
-from memfit.simulator import internals, state, storage
+from memfit.simulator import host_ops, internals, state, storage
 from memfit.simulator.device import forget_values
 from memfit.simulator.guesses import host_copy, read
 from memfit.simulator.host import MIN_UNMATERIALISED_BYTES, HostMemory
@@ -51,7 +51,7 @@ def install() -> None:
 
     @around(torch.Tensor, "__reduce_ex__")
     def reduce(original: Any, tensor: torch.Tensor, protocol: int) -> Any:
-        return (_cuda, (tensor.detach().cpu(),)) if _on_card(tensor) else original(tensor, protocol)
+        return (_cuda, (tensor.detach().cpu(), tensor.get_device())) if _on_card(tensor) else original(tensor, protocol)
 
 
 def _host() -> HostMemory:
@@ -168,7 +168,9 @@ def _skip_writes() -> None:
     @around(torch.nn.init, *_INITIALISERS)
     def write(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         is_initialiser = original.__name__ in _INITIALISERS
-        if _host().is_unmaterialised(tensor) and (is_initialiser or not _needs_gradient(tensor, *args)):
+        is_timed = _host().is_offloading and not is_initialiser  # An offloaded optimizer's work.
+        is_skipped = _host().is_unmaterialised(tensor) and not is_timed
+        if is_skipped and (is_initialiser or not _needs_gradient(tensor, *args)):
             return tensor
         if is_initialiser and _on_card(tensor):  # Some loop until their random numbers pass a test.
             forget_values(tensor)
@@ -196,6 +198,8 @@ def _keep_unmaterialised() -> None:
 
     @around(torch.Tensor, "to")
     def to(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if _host().is_offloading and host_ops.is_offloaders_call():  # Its kernels can pin.
+            return original(tensor, *args, **kwargs)
         kwargs.pop("non_blocking", None)  # It would ask for pinned memory.
         if not (_on_card(tensor) or is_plain_unmaterialised(tensor)):
             return original(tensor, *args, **kwargs)

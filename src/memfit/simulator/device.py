@@ -13,11 +13,12 @@ import torch
 from memfit.core.device import Device, Kernel
 from memfit.core.patches import answering, replacing
 from memfit.core.trace import Kind
-from memfit.simulator import autocast, internals, state, storage, streams
+from memfit.simulator import autocast, gpus, host_ops, internals, state, storage, streams
 from memfit.simulator.call import ANY_ELEMENTWISE, run_op
 from memfit.simulator.guesses import host_copy, read
 from memfit.simulator.host import MIN_UNMATERIALISED_BYTES
 from memfit.simulator.internals import Op
+from memfit.simulator.layout import is_dense
 from memfit.simulator.rules import cpu, cuda
 from memfit.simulator.state import Simulation
 
@@ -171,16 +172,32 @@ def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
         kernels.append(Kernel("to-device" if storage.is_simulated(target) else "to-host", "", target.nbytes, 0))
     if not storage.is_simulated(target):
         if not non_blocking:
-            streams.synchronize()
+            streams.synchronize(source.device)
         return _copy_to_host(source, target)
+    if len(state.current().recorder.gpus) > 1 and not source.is_cpu and source.device != target.device:
+        _send(source, target)
     run_op(torch.ops.aten.copy_.default, target, source)
     if source.is_conj() or source.is_neg():  # Known values do not carry those flags.
         storage.storage_of(target).content = None
     return target
 
 
+def _send(source: torch.Tensor, target: torch.Tensor) -> None:
+    """From one GPU to another. Without peer access, which most PCIe cards lack, only plain bytes can be copied, so each
+    side may stage them: `copy_kernel_cuda` in aten/src/ATen/native/cuda/Copy.cu, 2.13.
+    """
+    is_same_type = source.dtype == target.dtype
+    if not (is_same_type and source.stride() == target.stride() and is_dense(source.shape, source.stride())):
+        is_ready = (target, is_same_type and target.is_contiguous()), (source, source.is_contiguous())
+        _ = [storage.empty(target.shape, source.dtype, device=each.device) for each, ready in is_ready if not ready]
+    gpus.note_sent(source.nbytes)
+
+
 def _copy_to_host(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     simulation = state.current()
+    is_floats = source.is_floating_point() and source.numel() > 1
+    if is_floats and host_ops.is_offloaders_call() and not storage.is_known(source):
+        return simulation.host.mark_unmaterialised(target)
     if simulation.offloads_shards and source.is_floating_point() and source.dim():
         if not simulation.host.is_unmaterialised(target):  # It is new, and its own pages would count under `ulimit -v`.
             pages = simulation.host.unmaterialised_like(target).untyped_storage()

@@ -1,6 +1,7 @@
 """Every private PyTorch name that the simulator uses. `tests/simulator` exercises each."""
 
 import ctypes
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -24,6 +25,10 @@ _DeviceGuard: Any = _C._acc.DeviceGuard if _CAN_SIMULATE else object
 _CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
 _AUTOCAST_KEYS = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
 _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
+_DEVICE_ID_OFFSET = 12  # In dlpack.h's DLTensor it follows the data's address and the device's type.
+_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 storage_key: Callable[[torch.Tensor], int] = _C._storage_id
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
@@ -109,7 +114,7 @@ def cpu_ops() -> Iterator[Op]:
 
 
 def tensor_without_data(
-    address: int, size_bytes: int, device: torch.device, dtype: torch.dtype, shape: Any, stride: Any
+    address: int, size_bytes: int, device: torch.device, dtype: torch.dtype, shape: Any, stride: Any, index: int = 0
 ) -> tuple[torch.Tensor, torch.UntypedStorage]:
     """A tensor that points nowhere, and an object that lives exactly as long as its storage.
 
@@ -118,7 +123,10 @@ def tensor_without_data(
     """
     keeper = _C._construct_storage_from_data_pointer(address, device, size_bytes)
     tensor = set_storage(_C._acc.create_empty_tensor((0,), dtype), keeper, 0, shape, stride)
-    return _C._from_dlpack(_C._to_dlpack(tensor)), keeper
+    capsule = _C._to_dlpack(tensor)
+    if index:  # PyTorch makes a Python backend's tensors only on its first device.
+        ctypes.c_int32.from_address(_capsule_address(capsule, b"dltensor") + _DEVICE_ID_OFFSET).value = index
+    return _C._from_dlpack(capsule), keeper
 
 
 def host_storage_at(address: int, size_bytes: int) -> torch.UntypedStorage:
@@ -204,13 +212,21 @@ def never_pinning() -> Iterator[None]:
         yield
 
 
-def mark_cuda_initialized(assume: Callable[[str], None]) -> None:
-    def exchange_device(index: int) -> int:
-        if index > 0:
-            assume(f"What the script does under torch.cuda.device({index}) is counted on the first GPU.")
-        return 0
+def wrap_composites(names: Sequence[str], wrapper: Callable[..., Any]) -> torch.library.Library:
+    """Like `around`, for ops that C++ builds from others. It lasts as long as the library."""
+    library = torch.library.Library("aten", "IMPL")
+    for name in names:
+        original = functools.partial(torch.library.get_kernel(find_op(name), "CPU").call_boxed, _CPU_KEYS)
+        with warnings.catch_warnings(action="ignore"):  # That a kernel is overridden.
+            library.impl(name, functools.partial(wrapper, original), "CompositeImplicitAutograd")
+    return library
 
+
+def mark_cuda_initialized(current_device: Callable[[], int], exchange_device: Callable[[int], int]) -> None:
     replace(torch.cuda, _initialized=True, _exchange_device=exchange_device, _maybe_exchange_device=exchange_device)
+    for name in ("_accelerator_exchangeDevice", "_accelerator_maybeExchangeDevice"):
+        replace(_C, **{name: functools.partial(exchange_device)})  # Dynamo refuses one function under two names.
+    replace(_C, _accelerator_getDeviceIndex=current_device)
     # On one card, `DataParallel` only moves its input there. Any other card is refused. A CPU build has no such name.
     add(_C, _scatter=lambda tensor, devices, *_: [tensor.to(f"cuda:{index}") for index in devices])
 

@@ -1,5 +1,6 @@
 """Write down each allocation and release as a Trace, with the step, phase, module and source line that made it."""
 
+import bisect
 import contextlib
 import functools
 import itertools
@@ -60,6 +61,12 @@ class Capture(Diversion):
     """Each follows that many kernels."""
 
 
+class _Thread(threading.local):
+    gpu = 0
+    """Its current device."""
+    name = "main"
+
+
 class _Mark(NamedTuple):
     micro_batch: int
     phase: Phase
@@ -72,7 +79,13 @@ class Recorder:
     def __init__(self) -> None:
         self.sites = SiteTracker()
         self.allocations: list[Allocation] = []
-        self.stream = 0
+        self.thread = _Thread()
+        self.gpus = {0}
+        """The first, and each that has been selected or given a tensor."""
+        self.streams: dict[int, int] = {}
+        """The current one of each GPU, if it has ever been set."""
+        self.beside: set[int] = set()
+        """GPUs that compute while another does, so that only launching their kernels takes time."""
         self.card: LiveCard | None = None
         """With one, requests are served as they come, and can fail."""
         self.oom_errors: list[FailedRequest] = []
@@ -83,14 +96,18 @@ class Recorder:
         """In the CUDA graphs that are alive."""
         self.kernels: list[Kernel] | None = None
         """Those of the capture or section under way. None until one is marked, so that untimed work costs nothing."""
-        self._workspaces: dict[tuple[str, int], list[int]] = {}
+        self._workspaces: dict[tuple[str, int, int], list[int]] = {}
         self._pools_released_before: dict[int, tuple[int, ...]] = {}
         self.is_timing = True
         self._marks: list[_Mark] = []
         self._steps: list[list[int]] = [[]]
         self._held: dict[int, None] = {}
-        self._cache_emptied_before: set[int] = set()
-        self._synchronized_before: set[int] = set()
+        self._cache_emptied_before: set[tuple[int, int]] = set()  # A GPU, and the number of the next allocation.
+        self._synchronized_before: set[tuple[int, int]] = set()
+
+    @property
+    def stream(self) -> int:
+        return self.streams.get(self.thread.gpu, 0)
 
     @property
     def position(self) -> int:
@@ -102,8 +119,9 @@ class Recorder:
         """Any stream but the default one is taken to have joined the capture."""
         return self.capture is not None and self.stream != 0
 
-    def allocate(self, size_bytes: int, shape: tuple[int, ...] = (), dtype: str = "") -> int:
-        request = Allocation(size_bytes, "temporaries", self.sites.current(), shape, dtype, self.stream)
+    def allocate(self, size_bytes: int, shape: tuple[int, ...] = (), dtype: str = "", gpu: int | None = None) -> int:
+        gpu, site = self.thread.gpu if gpu is None else gpu, self.sites.current()
+        request = Allocation(size_bytes, "temporaries", site, shape, dtype, self.streams.get(gpu, 0), gpu=gpu)
         for each in reversed(self.diversions):
             if self.is_capturing if each is self.capture else each.thread == current_thread():
                 return self._add(request._replace(pool=each.pool, is_captured=each.keeps_cache or self.is_capturing))
@@ -129,7 +147,7 @@ class Recorder:
         except torch.OutOfMemoryError:
             self.oom_errors.append(FailedRequest(request, self.position))
             if not request.is_captured:
-                self._cache_emptied_before.add(index)  # The allocator did that before it gave up.
+                self._cache_emptied_before.add((request.gpu, index))  # The allocator did that before it gave up.
             raise
 
     def release(self, index: int) -> None:
@@ -144,8 +162,8 @@ class Recorder:
         return list(itertools.takewhile(lambda index: index >= first, held))
 
     def take_workspace(self, sizes_bytes: Iterable[int]) -> None:
-        """cuBLAS keeps one for each thread and stream: aten/src/ATen/cuda/CublasHandlePool.cpp, 2.13."""
-        if (key := (current_thread(), self.stream)) not in self._workspaces:
+        """cuBLAS keeps one for each thread, stream and GPU: aten/src/ATen/cuda/CublasHandlePool.cpp, 2.13."""
+        if (key := (current_thread(self.thread.name), self.stream, self.thread.gpu)) not in self._workspaces:
             self._workspaces[key] = [self.allocate(size_bytes) for size_bytes in sizes_bytes]
             for index in self._workspaces[key]:
                 self.label(index, "temporaries", "(cuBLAS workspace)")
@@ -169,20 +187,23 @@ class Recorder:
     def empty_cache(self) -> None:
         if self.is_capturing:
             return
-        self._cache_emptied_before.add(len(self.allocations))
-        if self.card:
-            self.card.allocator.empty_cache()
+        for gpu in list(self.gpus):
+            self._cache_emptied_before.add((gpu, len(self.allocations)))
+            if self.card:
+                self.card.allocator_of(gpu).empty_cache()
 
     def refuse_in_capture(self) -> None:
         """For whatever makes the host wait for the GPU."""
         if self.is_capturing:
             raise torch.AcceleratorError("CUDA error: operation not permitted when stream is capturing")
 
-    def synchronize(self) -> None:
+    def synchronize(self, *gpus: int) -> None:
+        """Wait for these, or for the current one."""
         self.refuse_in_capture()
-        self._synchronized_before.add(len(self.allocations))
-        if self.card:
-            self.card.allocator.synchronize()
+        for gpu in gpus or (self.thread.gpu,):
+            self._synchronized_before.add((gpu, len(self.allocations)))
+            if self.card:
+                self.card.allocator_of(gpu).synchronize()
 
     def record_stream(self, index: int, stream: int) -> None:
         allocation = self.allocations[index]
@@ -200,7 +221,7 @@ class Recorder:
         self._steps.append([])
         self._marks, self.kernels = [], self.capture.kernels if self.capture else None
         if not self.is_capturing:
-            self.synchronize()
+            self.synchronize(*self.gpus)
 
     def mark(self, place: str = "") -> None:
         """Begin a section, in the present phase."""
@@ -225,15 +246,23 @@ class Recorder:
         )
 
     def trace(self) -> Trace:
-        emptied, synchronized = frozenset(self._cache_emptied_before), frozenset(self._synchronized_before)
+        emptied, synchronized = map(self._next_allocations, (self._cache_emptied_before, self._synchronized_before))
         steps, released = tuple(map(tuple, self._steps)), dict(self._pools_released_before)
         allocations, sections = tuple(self.allocations), self.sections()
         return Trace(allocations, steps, emptied, synchronized, sections=sections, pools_released_before=released)
 
+    def _next_allocations(self, moments: set[tuple[int, int]]) -> frozenset[int]:
+        """For each, the first that its GPU serves from then on."""
+        if len(self.gpus) == 1:
+            return frozenset(index for _, index in list(moments))
+        served = {gpu: [at for at, each in enumerate(self.allocations) if each.gpu == gpu] for gpu in list(self.gpus)}
+        places = ((served.get(gpu, []), index) for gpu, index in list(moments))
+        return frozenset(own[at] for own, index in places if (at := bisect.bisect_left(own, index)) < len(own))
 
-def current_thread() -> str:
+
+def current_thread(name: str = "main") -> str:
     """On a GPU, backward has a thread of its own."""
-    return "main" if internals.running_node_number() is None else "autograd"
+    return name if internals.running_node_number() is None else "autograd"
 
 
 class SiteTracker:

@@ -1,5 +1,6 @@
 """The simulation that is running, and its table of rules. Kernels are process-wide, so this is how they find it."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from memfit.core.messages import Messages
 from memfit.simulator import internals
 from memfit.simulator.host import HostMemory
 from memfit.simulator.recorder import Recorder
+from memfit.simulator.routing import Routing
 
 DEVICE_TYPE = "sim"
 
@@ -61,6 +63,14 @@ class Simulation:
     """What this rank has sent, and what the ranks that ran before it did."""
     layout: dict[str, Any] = field(default_factory=dict)
     """Fields of the Recipe that a script's libraries have shown, such as `parallel` and `tensor_parallel`."""
+    gpus: int = 1
+    """How many the process is shown."""
+    routing: Routing = field(default_factory=Routing)
+
+    def device_count(self) -> int:
+        """A script may hide some from itself."""
+        shown = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return min(self.gpus, shown.count(",") + 1) if shown else self.gpus
 
     def assume(self, assumption: str) -> None:
         self.assumptions[assumption] = None

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from memfit.core.errors import SimulationError
-from memfit.simulator import internals, state
+from memfit.simulator import gpus, internals, state
 from memfit.simulator.layout import Layout, contiguous_stride, dtype_name, span
 from memfit.simulator.recorder import Recorder
 from memfit.simulator.values import MAX_COMPUTED_BYTES, Content, Operand, copy_of
@@ -89,7 +88,8 @@ def record(tensor: torch.Tensor) -> None:
     """Count a storage as allocated, unless it is already."""
     storage = storage_of(tensor)
     if storage.index is None and storage.size_bytes:
-        storage.index = storage.recorder.allocate(storage.size_bytes, tuple(tensor.shape), dtype_name(tensor.dtype))
+        shape, dtype = tuple(tensor.shape), dtype_name(tensor.dtype)
+        storage.index = storage.recorder.allocate(storage.size_bytes, shape, dtype, tensor.get_device())
 
 
 def release_data(tensor: torch.Tensor) -> None:
@@ -111,21 +111,21 @@ def empty_strided(
 ) -> Any:
     """`address` is that of an earlier tensor, for a CUDA graph's output."""
     simulation = state.current()
-    if device is not None and device.index:
-        raise SimulationError(f"{simulation.where()} uses {device}, and memfit simulates one GPU.")
+    if gpu := simulation.recorder.thread.gpu if device is None or device.index is None else device.index:
+        gpus.require(gpu)
     dtype = dtype or torch.get_default_dtype()
     if shape and min(shape) < 0:
         raise RuntimeError(f"Trying to create a tensor with a negative dimension: {list(shape)}")
     size_bytes = span(shape, stride) * dtype.itemsize
     device, address = simulation.torch_device, address or next(_addresses)
-    tensor, keeper = internals.tensor_without_data(address, size_bytes, device, dtype, shape, stride)
+    tensor, keeper = internals.tensor_without_data(address, size_bytes, device, dtype, shape, stride, gpu)
     storage = Storage(keeper, _released)
     storage.key, storage.size_bytes, storage.recorder = internals.storage_key(tensor), size_bytes, simulation.recorder
     storage.index, storage.content, storage.upper_bound, storage.is_unwritten = None, None, None, True
     storage.error = None
     _storages[storage.key] = storage
     if size_bytes and simulation.recording:
-        storage.index = simulation.recorder.allocate(size_bytes, tuple(shape), dtype_name(dtype))
+        storage.index = simulation.recorder.allocate(size_bytes, tuple(shape), dtype_name(dtype), gpu)
     return tensor
 
 
@@ -144,7 +144,7 @@ def restride(tensor: torch.Tensor, shape: Sequence[int], stride: Sequence[int]) 
     offset = int(tensor.storage_offset())
     if (offset + span(shape, stride)) * tensor.element_size() <= storage_of(tensor).size_bytes:
         return internals.set_storage(tensor, tensor.untyped_storage(), offset, shape, stride)
-    larger = empty_strided(shape, stride, tensor.dtype)
+    larger = empty_strided(shape, stride, tensor.dtype, tensor.device)
     return internals.set_storage(tensor, larger.untyped_storage(), 0, shape, stride)
 
 

@@ -9,22 +9,23 @@ from typing import Any, Self
 
 import torch
 
-from memfit.simulator import state, storage
+from memfit.simulator import gpus, state, storage
 
 # PyTorch hands out 32 streams of each priority in turn: c10/cuda/CUDAStream.cpp, 2.13
 _SIDE_STREAM_IDS = itertools.cycle(range(1, 33)), itertools.cycle(range(33, 65))
 
 
 def synchronize(device: Any = None) -> None:
-    state.current().recorder.synchronize()
+    state.current().recorder.synchronize(gpus.index_of(device))
 
 
 class Event:
     def __init__(self, *_: Any, **__: Any) -> None:
         self._seconds = 0.0
+        self._gpu: int | None = None
 
     def record(self, stream: Any = None) -> None:
-        self._seconds = time.perf_counter()
+        self._seconds, self._gpu = time.perf_counter(), (stream or current_stream()).device_index
 
     def wait(self, stream: Any = None) -> None:
         """One stream's waiting for another frees nothing."""
@@ -33,7 +34,7 @@ class Event:
         return True
 
     def synchronize(self) -> None:
-        synchronize()
+        synchronize(self._gpu)
 
     def elapsed_time(self, end_event: "Event") -> float:
         state.current().assume("Times that the script measures are the simulator's, and say nothing of the GPU.")
@@ -41,30 +42,31 @@ class Event:
 
 
 class Stream:
-    device_index = 0
-
     def __init__(self, device: Any = None, priority: int = 0, *, stream_id: int | None = None, **_: Any) -> None:
-        self.priority = priority
+        self.priority, self.device_index = priority, gpus.index_of(device)
         self.stream_id = self.cuda_stream = next(_SIDE_STREAM_IDS[priority < 0]) if stream_id is None else stream_id
-        self._outer: list[Stream] = []
+        self._contexts: list[StreamContext] = []
 
     @property
     def device(self) -> torch.device:
-        return state.current().torch_device
+        return torch.device(state.current().torch_device.type, self.device_index)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stream) and other.stream_id == self.stream_id
+        return isinstance(other, Stream) and (other.stream_id, other.device_index) == (
+            self.stream_id,
+            self.device_index,
+        )
 
     def __hash__(self) -> int:
         return self.stream_id
 
     def __enter__(self) -> Self:
-        self._outer.append(current_stream())
-        set_stream(self)
+        self._contexts.append(StreamContext(self))
+        self._contexts[-1].__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        set_stream(self._outer.pop())
+        self._contexts.pop().__exit__()
 
     def wait_event(self, event: Any) -> None:
         """One stream's waiting for another frees nothing."""
@@ -83,20 +85,22 @@ class Stream:
         return state.current().recorder.capture is not None and self.stream_id != 0
 
     def synchronize(self) -> None:
-        synchronize()
+        synchronize(self.device_index)
 
 
 def current_stream(device: Any = None) -> Stream:
-    return Stream(stream_id=state.current().recorder.stream)
+    return Stream(gpu := gpus.index_of(device), stream_id=state.current().recorder.streams.get(gpu, 0))
 
 
 def default_stream(device: Any = None) -> Stream:
-    return Stream(stream_id=0)
+    return Stream(device, stream_id=0)
 
 
 def set_stream(stream: Stream | None) -> None:
+    """Its GPU becomes the current one."""
     if stream is not None:
-        state.current().recorder.stream = stream.stream_id
+        gpus.select(stream.device_index)
+        state.current().recorder.streams[stream.device_index] = stream.stream_id
 
 
 class StreamContext:
@@ -106,11 +110,12 @@ class StreamContext:
         self.stream = stream
 
     def __enter__(self) -> None:
-        self._outer = current_stream()
+        self._outer = current_stream(self.stream and self.stream.device_index), current_stream()
         set_stream(self.stream)
 
     def __exit__(self, *_: object) -> None:
-        set_stream(self._outer)
+        for each in self._outer:
+            set_stream(each)
 
 
 def stream(stream: Stream | None) -> StreamContext:

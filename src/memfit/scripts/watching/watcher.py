@@ -34,7 +34,7 @@ from memfit.simulator.compiler.compiling import clock
 from memfit.simulator.device import unrecorded
 from memfit.simulator.internals import local
 from memfit.simulator.recorder import FailedRequest
-from memfit.simulator.state import Simulation
+from memfit.simulator.state import Simulation, current
 
 _MAX_OOM_ERRORS_IN_A_ROW = 32
 _IDLE_SECONDS = 10
@@ -314,8 +314,10 @@ class Watcher:
 
 
 def _runs_on_card(weight: Any) -> bool:
-    """FSDP may keep a shard on the host between its uses."""
-    return weight.is_cuda or (local(weight) is not weight and weight.device_mesh.device_type == "cuda")
+    """FSDP and ZeRO may keep a weight on the host between its uses."""
+    if weight.is_cuda or current().host.is_offloading:
+        return True
+    return local(weight) is not weight and weight.device_mesh.device_type == "cuda"
 
 
 def _first_tensor(args: Iterable[Any], kwargs: Mapping[Any, Any]) -> torch.Tensor | None:
