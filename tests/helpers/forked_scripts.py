@@ -54,6 +54,7 @@ def _run_in_fork(order, scratch, folder):
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.chdir(folder)
+        os.environ.update(order.command.variables | launch._VARIABLES)
         runner.exit_with, runner.tell_caller = exit_with, lambda *_: None
         runner.run(order, scratch, {})
     except BaseException:

@@ -44,7 +44,7 @@ def estimate_script(
     it ran and what else was seen. Its output goes where this process's does, or to the file `stdout`.
     After `timeout` seconds it is stopped wherever it is, and the verdict is `unknown`. On Ctrl-C, the
     KeyboardInterrupt has such a `forecast`.
-    Under `torchrun` or `accelerate launch`, it runs once, as rank 0. `devices` is how many GPUs there are.
+    Under a launcher it runs as rank 0, and again as each rank that may need more. `devices` is how many GPUs there are.
 
         >>> memfit.estimate_script("python train.py --epochs 3", "a100-40gb").fits
         True

@@ -6,6 +6,7 @@ from typing import Literal
 from memfit.core.device import Device
 from memfit.core.job import Job, Recipe
 from memfit.core.result import Result
+from memfit.core.routing import Imbalance, Routed
 from memfit.core.trace import Kind, Phase, Site
 
 Effect = Literal["none", "wider-margin", "no-verdict"]
@@ -49,6 +50,7 @@ class Leak:
     """The step or batch by which the GPU is full, if all the leaks go on."""
     planned: int | None
     """How many the script means to run, where that is known."""
+    gpu: int = 0
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,7 @@ class OutOfMemory:
 
 @dataclass(frozen=True)
 class RankLoad:
-    """One GPU of a pipeline."""
+    """One of the GPUs of a job on which they differ."""
 
     rank: int
     verdict: Verdict
@@ -152,6 +154,8 @@ class RankLoad:
     peak_allocated_bytes: int
     peak_device_bytes: int
     busy_seconds: float
+    role: str = ""
+    """Why it was simulated beside the first."""
 
 
 @dataclass(frozen=True)
@@ -188,7 +192,7 @@ class Forecast(Result):
     bytes_by_line: dict[str, int] = field(default_factory=dict)
     """For a script, by the user's own lines."""
     script: ScriptRun | None = None
-    """With one, `job` and `recipe` hold only what was seen: the command, lengths, batches and allocator settings."""
+    """With one, `job` and `recipe` hold only what was seen: the command, lengths, batches, layout and allocator."""
     step_seconds: float | None = None
     """One optimizer step, with all its micro-batches. `device.speed.basis` says what it is predicted from.
 
@@ -198,9 +202,13 @@ class Forecast(Result):
     worst_rank: int = 0
     """The rank that the figures are for. No other has less room."""
     ranks: tuple[RankLoad, ...] = ()
-    """Of a pipeline, where they differ."""
+    """Each that was simulated, if several were. With a `world_size` of 1, they are the GPUs of one process."""
     live_tensors: tuple[LiveTensors, ...] = field(default=(), repr=False)
     """All that `largest_tensors` is the head of. JSON leaves it out."""
+    imbalance: Imbalance | None = None
+    """Under expert parallelism, where the figures are for evenly loaded experts. None if even those run out."""
+    routed: Routed | None = field(default=None, repr=False)
+    """What `imbalance` is computed from. JSON leaves it out."""
 
     @property
     def batch(self) -> int:

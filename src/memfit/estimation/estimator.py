@@ -1,10 +1,11 @@
 """Forecast a job given by flags: run memfit's own training step on the simulated GPU, under the tracker."""
 
 import dataclasses
+import functools
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers.initialization import no_init_weights
@@ -14,11 +15,14 @@ from memfit.core.device import Device
 from memfit.core.errors import InputError, SimulationError, summarise
 from memfit.core.forecast import Forecast
 from memfit.core.job import Job, Recipe
+from memfit.core.messages import Sent
 from memfit.core.patches import is_at_least, replacing
 from memfit.core.trace import Phase
 from memfit.estimation import deep_compile, findings, host
 from memfit.estimation.forecast import SimulatedRun, make_forecast
 from memfit.estimation.repeats import Irregular
+from memfit.estimation.roles import worst_of
+from memfit.estimation.routing import with_imbalance
 from memfit.estimation.tracker import Tracker
 from memfit.models.sources import ModelSource
 from memfit.parallel.ranks import ALONE, Ranks
@@ -30,9 +34,24 @@ from memfit.simulator.cuda_shim import has_shim, simulate_job_on_shim
 from memfit.simulator.device import label, move_to_device, simulate, unrecorded
 from memfit.simulator.state import Simulation
 from memfit.tasks.base.resolve import resolve
+from memfit.training import zero
 from memfit.training.workload import Workload
 
 _MAX_STEPS = 5
+_ALL_CPU_RANKS = 4  # So few can also be run for real on one machine, and compared one by one.
+
+
+class Role(NamedTuple):
+    """The part that a simulation plays among the job's ranks."""
+
+    rank: int = 0
+    heard: Sent | None = None
+    """What the first rank sent."""
+    skew: float = 0.0
+    """Of the routing to experts: at 1, every token chooses those of the first rank."""
+
+
+_FIRST = Role()
 
 
 def warm_up() -> None:
@@ -42,13 +61,29 @@ def warm_up() -> None:
 def forecast_job(source: ModelSource, job: Job, recipe: Recipe, device: Device, any_padding: bool = False) -> Forecast:
     """Real data makes batches with padding and without. With `any_padding`, the worse of the two is the forecast."""
     run = simulate_job(source, job, recipe, device)
-    forecast = make_forecast(run)
+    forecast = forecast_ranks(source, job, recipe, device, run)
     if not (run.mask_may_help and (forecast.is_worth_trying or any_padding)):
         return forecast
-    unpadded = make_forecast(simulate_job(source, dataclasses.replace(job, padding="none"), recipe, device))
+    job = dataclasses.replace(job, padding="none")
+    unpadded = forecast_ranks(source, job, recipe, device, simulate_job(source, job, recipe, device))
     if any_padding:
         return findings.worse_padding(forecast, unpadded)
     return dataclasses.replace(forecast, warnings=(*forecast.warnings, *findings.unpadded_warnings(forecast, unpadded)))
+
+
+def forecast_ranks(source: ModelSource, job: Job, recipe: Recipe, device: Device, first: SimulatedRun) -> Forecast:
+    """That of the worst, among the first rank and those that its run has named."""
+    roles = first.differing_ranks
+    if roles and device.backend == "cpu" and recipe.devices <= _ALL_CPU_RANKS:
+        roles = dict.fromkeys(range(1, recipe.devices), "ranks differ") | roles
+    simulate = functools.partial(simulate_job, source, job, recipe, device)
+    forecasts, failures = {0: make_forecast(first)}, {}
+    for rank in sorted(roles.keys() - {0}):
+        try:
+            forecasts[rank] = make_forecast(simulate(role=Role(rank, first.sent)))
+        except (InputError, SimulationError) as error:
+            failures[rank] = str(error)
+    return with_imbalance(worst_of(forecasts, roles, failures), lambda: make_forecast(simulate(role=Role(skew=1.0))))
 
 
 def simulate_job(
@@ -59,13 +94,15 @@ def simulate_job(
     ranks: Ranks = ALONE,
     micro_batches: int | None = None,
     compiles_whole: bool = False,
+    role: Role = _FIRST,
 ) -> SimulatedRun:
     """Take steps until memory has settled, and evaluate. `micro_batches` limits how many of them each step runs."""
+    loading = functools.partial(simulating, source, job, recipe, device.in_layout(recipe), ranks=ranks, role=role)
     for depths in deep_compile.DEPTHS if recipe.compile and not compiles_whole else ():
-        with suppress(Irregular), simulating(source, job, recipe, device.in_layout(recipe), ranks=ranks) as run:
+        with suppress(Irregular), loading() as run:
             deep_compile.extend(run.workload.base_model, run.workload.recipe, depths)
             return _settle(run, recipe, device, micro_batches)
-    with simulating(source, job, recipe, device.in_layout(recipe), ranks=ranks) as run:
+    with loading() as run:
         return _settle(run, recipe, device, micro_batches)
 
 
@@ -97,6 +134,8 @@ def _settle(run: "SimulatedJob", recipe: Recipe, device: Device, micro_batches: 
         micro_batches_left_out=workload.recipe.grad_accum - 1 - trace.sections[-1].micro_batch,
         mask_may_help=findings.mask_may_help(workload, kernels) and not deep_compile.always_makes_mask(),
         phase_starts=run.phase_starts,
+        differing_ranks=run.simulation.differing_ranks,
+        sent=run.simulation.messages.own,
     )
 
 
@@ -146,14 +185,17 @@ def simulating(
     device: Device,
     edit: Callable[[Any], None] | None = None,
     ranks: Ranks = ALONE,
+    role: Role = _FIRST,
 ) -> Iterator[SimulatedJob]:
     """`edit` may change the model before its savers and adapters go on."""
     resolved = resolve(source, job, recipe, device.backend)
     simulator = simulate_job_on_shim if has_shim() else simulate
     compiler = compiling_for_cpu if recipe.compile and device.backend == "cpu" else nullcontext
-    with simulator(device) as simulation, _as_first_rank(recipe), _hiding_this_machine(device), compiler():
+    with simulator(device) as simulation, _as_rank(recipe, role.rank), _hiding_this_machine(device), compiler():
+        simulation.messages.earlier, simulation.routing.skew = role.heard or {}, role.skew
         tracker = Tracker(simulation, has_equal_steps=True)
         with tracker.tracking(), ExitStack() as cleanup:
+            cleanup.enter_context(zero.isolated(recipe, simulation.torch_device))
             with unrecorded(), no_init_weights():
                 workload = Workload.build(resolved, device, edit=edit)
             cleanup.callback(liger.remove, workload.base_model)  # Or the next job would run on what it patched.
@@ -178,14 +220,14 @@ def _blaming_guesses(simulation: Simulation) -> Iterator[None]:
 
 
 @contextmanager
-def _as_first_rank(recipe: Recipe) -> Iterator[None]:
+def _as_rank(recipe: Recipe, rank: int) -> Iterator[None]:
     if recipe.parallel is None:
         yield
         return
     threads = torch.get_num_threads()
     torch.set_num_threads(threads_per_rank(recipe.devices))  # A CPU's kernels keep scratch space for each.
     try:
-        with among_ranks(recipe.devices):
+        with among_ranks(recipe.devices, rank):
             yield
     finally:
         torch.set_num_threads(threads)

@@ -10,7 +10,21 @@ from memfit.core.trace import Site, describe_line
 from memfit.core.units import GIB, MIB, format_bytes, format_seconds
 from memfit.reports.flags import flags_of, job_flags, spell_options
 from memfit.reports.pipeline import pipeline_view
-from memfit.reports.view import Branch, Code, Headline, Limit, Notes, OnPage, Section, Share, Table, Timeline, Tree
+from memfit.reports.routing import describe_imbalance
+from memfit.reports.view import (
+    Branch,
+    Code,
+    Headline,
+    Limit,
+    Notes,
+    OnPage,
+    Section,
+    Share,
+    Status,
+    Table,
+    Timeline,
+    Tree,
+)
 
 _SHARES_SHOWN, _TENSORS_SHOWN, _BRANCHES_SHOWN = 8, 6, 24
 _PHASES = {
@@ -26,6 +40,7 @@ def estimate_view(forecast: Forecast) -> Iterator[Section]:
     yield with_step_time(headline(forecast), forecast)
     yield warnings([forecast])
     yield from pipeline_view(forecast)
+    yield from ranks_view(forecast)
     yield peaks(forecast)
     yield from breakdown(forecast)
     yield from job_notes([forecast])
@@ -43,7 +58,7 @@ def headline(forecast: Forecast, at_least: bool = False) -> Headline:
     if limit_bytes < device.memory_bytes:
         needs += ", the limit that the memory fraction sets"
     opening = forecast.verdict.replace("-", " ").capitalize()
-    who = f"rank {forecast.worst_rank}, the worst," if forecast.world_size > 1 else "it"
+    who = f"{_worst_name(forecast)}, the worst," if _gpus(forecast) > 1 else "it"
     if forecast.verdict == "unknown":
         opening, who = "Unknown whether it fits", "the part that was simulated"
     text = f"{opening} on {devices_of(forecast)}: {who} needs {needs}."
@@ -79,6 +94,8 @@ def _reasons(forecast: Forecast) -> Iterator[str]:
     if conf := forecast.better_alloc_conf:
         gain = "gives it enough room" if forecast.is_worth_trying else "is predicted to avoid the OOM"
         yield f"PYTORCH_ALLOC_CONF={conf} alone {gain}. Pass it as --alloc-conf to see the figures."
+    if forecast.imbalance:
+        yield describe_imbalance(forecast.imbalance)
 
 
 def with_step_time(verdict: Headline, forecast: Forecast) -> Headline:
@@ -98,6 +115,19 @@ def warnings(forecasts: Sequence[Forecast], *first: str) -> Notes:
         or (finding.effect == "no-verdict" and (forecast.verdict != "unknown" or len(forecasts) > 1))
     )
     return Notes("Warnings", (*first, *(text for each in forecasts for text in each.warnings), *found), urgent=True)
+
+
+def ranks_view(forecast: Forecast) -> Iterator[Table]:
+    """A pipeline has a table of its own."""
+    if not forecast.ranks or forecast.recipe.partition:
+        return
+    rows = []
+    for load in forecast.ranks:
+        sizes = format_bytes(load.peak_allocated_bytes), size_of(load.peak_device_bytes, load.memory_bytes)
+        rows.append((str(load.rank), Status(load.verdict), *sizes, load.role))
+    title, name = ("Each rank that ran", "rank>") if forecast.world_size > 1 else ("Each GPU", "GPU>")
+    why = "run because" * (forecast.world_size > 1)
+    yield Table(f"{title}, predicted", (name, "verdict", "allocated>", "whole device>", why), rows)
 
 
 def peaks(forecast: Forecast) -> Table:
@@ -244,7 +274,7 @@ def size_of(used_bytes: int, total_bytes: int | None) -> str:
 
 
 def devices_of(forecast: Forecast) -> str:
-    return f"{forecast.world_size} x " * (forecast.world_size > 1) + forecast.device.name
+    return f"{_gpus(forecast)} x " * (_gpus(forecast) > 1) + forecast.device.name
 
 
 def describe_model(model: ModelSummary) -> str:
@@ -268,4 +298,13 @@ def _describe_tensors(group: LiveTensors) -> str:
 
 
 def _on_rank(forecast: Forecast) -> str:
-    return f", on rank {forecast.worst_rank}" * (forecast.world_size > 1)
+    return f", on {_worst_name(forecast)}" * (_gpus(forecast) > 1)
+
+
+def _worst_name(forecast: Forecast) -> str:
+    return f"{'rank' if forecast.world_size > 1 else 'GPU'} {forecast.worst_rank}"
+
+
+def _gpus(forecast: Forecast) -> int:
+    """One process may use several."""
+    return max(forecast.world_size, len(forecast.ranks))

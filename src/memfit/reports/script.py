@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 
 from memfit.core.forecast import Forecast, Leak, ScriptRun
+from memfit.core.job import LAYOUT_OPTIONS, Recipe
 from memfit.core.units import format_bytes
 from memfit.reports import estimate
+from memfit.reports.flags import spell_options
 from memfit.reports.view import Headline, Notes, Section, Table, count
 
 _BATCH_SIZES_SHOWN = _SKIPPED_SHOWN = 12
@@ -26,6 +28,7 @@ def script_view(forecast: Forecast, script: ScriptRun) -> Iterator[Section]:
         yield from (Notes("Script", [script.command]), _not_written(script))
         return
     yield Notes("Warnings", script_warnings(forecast), urgent=True)
+    yield from estimate.ranks_view(forecast)
     yield estimate.peaks(forecast)
     if 1 < len(script.peak_by_batch) <= _BATCH_SIZES_SHOWN:
         peaks = sorted(script.peak_by_batch.items())
@@ -36,9 +39,18 @@ def script_view(forecast: Forecast, script: ScriptRun) -> Iterator[Section]:
     work = f"{count(script.optimizer_steps, 'optimizer step')}, {count(script.backward_passes, 'backward pass')}"
     work += ", an evaluation" * script.evaluated
     conf = forecast.recipe.alloc_conf and f"PYTORCH_ALLOC_CONF={forecast.recipe.alloc_conf}"
-    yield Notes("Script", (script.command, model, work, conf, estimate.describe_kernels([forecast])))
+    yield Notes(
+        "Script", (script.command, model, _layout(forecast.recipe), work, conf, estimate.describe_kernels([forecast]))
+    )
     yield _not_written(script)
     yield from estimate.assumption_notes([forecast])
+
+
+def _layout(recipe: Recipe) -> str | None:
+    """Several processes count as ddp unless a library has said more, so that alone is not worth a line."""
+    options = {name: value for name in (*LAYOUT_OPTIONS, "offload") if (value := getattr(recipe, name))}
+    is_plain = options.keys() <= {"devices", "parallel"} and recipe.parallel in (None, "ddp")
+    return None if is_plain else f"Its layout, as memfit's flags: {spell_options(options)}"
 
 
 def script_headline(forecast: Forecast, names_stop: bool = True) -> Headline:
@@ -59,14 +71,18 @@ def script_headline(forecast: Forecast, names_stop: bool = True) -> Headline:
 
 def script_warnings(forecast: Forecast) -> tuple[str, ...]:
     assert forecast.script is not None
-    return estimate.warnings([forecast], *map(_describe_leak, forecast.script.leaks)).items
+    return estimate.warnings([forecast], *(_describe_leak(leak, forecast) for leak in forecast.script.leaks)).items
 
 
-def _describe_leak(leak: Leak) -> str:
+def _gpu_of(leak: Leak, forecast: Forecast) -> str:
+    return f"GPU {leak.gpu}" if forecast.ranks and forecast.world_size == 1 else "the GPU"
+
+
+def _describe_leak(leak: Leak, forecast: Forecast) -> str:
     plan = f", and the script plans {leak.planned:,}" if leak.planned else ""
     return (
         f"Leak: each {leak.unit} keeps {format_bytes(leak.bytes_each)} more, allocated at {leak.line}. "
-        f"At that rate the GPU is full by {leak.unit} {leak.fills_at:,}{plan}."
+        f"At that rate {_gpu_of(leak, forecast)} is full by {leak.unit} {leak.fills_at:,}{plan}."
     )
 
 
@@ -80,7 +96,8 @@ def _is_the_cause(leak: Leak, forecast: Forecast) -> bool:
 
 def _filled_by(leak: Leak, forecast: Forecast, script: ScriptRun) -> str:
     fills_at = (script.runs_out_at_step or 0) if forecast.out_of_memory and leak.unit == "step" else leak.fills_at
-    text = f"Does not fit on {estimate.devices_of(forecast)}: a leak fills the GPU by {leak.unit} {fills_at:,}."
+    filled = f"a leak fills {_gpu_of(leak, forecast)} by {leak.unit} {fills_at:,}"
+    text = f"Does not fit on {estimate.devices_of(forecast)}: {filled}."
     if leak.planned and leak.planned > leak.fills_at:
         each_bytes = sum(each.bytes_each for each in script.leaks if each.unit == leak.unit)
         needs_bytes = forecast.device.memory_bytes + each_bytes * (leak.planned - leak.fills_at)

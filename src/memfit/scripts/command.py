@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from memfit.core.device import Device
 from memfit.core.errors import InputError
+from memfit.core.messages import Sent
 from memfit.core.plan import Plan
 from memfit.core.secrets import HIDDEN, Secrets
 from memfit.process.supervised import Stop
@@ -120,6 +121,11 @@ class Order:
     """An earlier process was told to stop. This one answers in its place, before the script's first line."""
     known_peak_bytes: int = 0
     """The allocated peak that the earlier process had reported."""
+    rank: int = 0
+    heard: Sent = field(default_factory=dict)
+    """What the ranks that ran before it sent."""
+    skew: float = 0.0
+    """Of the routing to experts: at 1, every token chooses those of the first rank."""
 
     def visible_cards(self, machines: int = 1) -> int | None:
         """On one machine. None if nothing says."""

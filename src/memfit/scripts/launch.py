@@ -7,21 +7,27 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from memfit.core.allocator_settings import SETTINGS_VARIABLES
-from memfit.core.errors import InputError, MemfitError, WorkerError
+from memfit.core.errors import InputError, MemfitError, SimulationError, WorkerError
 from memfit.core.forecast import Forecast
+from memfit.core.messages import Sent
+from memfit.core.patches import refusing
 from memfit.core.storing import cache_folder
+from memfit.estimation.roles import worst_of
+from memfit.estimation.routing import with_imbalance
 from memfit.process.supervised import STOPS, Stop, Stream, SupervisedWorker, WorkerStuck
 from memfit.process.worker import NO_GPU, UnsuitableInterpreter, importing
 from memfit.scripts.command import Order
 
 _OLDEST_TORCH = "2.11"
+_HIDDEN = subprocess.DEVNULL
+_NO_TIME = "The time ran out. A longer --timeout would settle it."
 _STUCK = (
     "The script was stuck in compiled code that held Python's interpreter lock, and had to be killed. All that is "
     "known is its allocated peak up to its last optimizer step, which the report shows as one tensor."
@@ -43,38 +49,107 @@ class Interrupted(KeyboardInterrupt):
         self.forecast = forecast
 
 
+@dataclasses.dataclass(frozen=True)
+class RankResult:
+    answer: Any
+    others: dict[int, tuple[str, Order]] = dataclasses.field(default_factory=dict)
+    """The ranks that may need more, each with why and with what would run it."""
+    sent: Sent = dataclasses.field(default_factory=dict)
+
+
 def run_script(order: Order, stdout: Stream = None, stderr: Stream = None) -> Any:
     """Its Forecast, or the job that was sought. Its output goes where this process's does, unless files are given."""
     deadline = time.monotonic() + order.timeout_seconds
-    answer = _run(order, deadline, stdout, stderr)
+    answer = _run_ranks(order, deadline, stdout, stderr)
+    if not isinstance(answer, Forecast):
+        return answer
+    try:
+        skewed = dataclasses.replace(order, skew=1.0, grows=True)
+        return with_imbalance(answer, lambda: _run_ranks(skewed, deadline, alone=not answer.worst_rank))
+    except KeyboardInterrupt:
+        raise Interrupted(with_imbalance(answer, refusing("It was interrupted."))) from None
+
+
+def _run_ranks(
+    order: Order, deadline: float, stdout: Stream = _HIDDEN, stderr: Stream = _HIDDEN, alone: bool = False
+) -> Any:
+    """The first, and then those that it names. Only the first is heard."""
+    with _scratch() as scratch:
+        first = _run_whole(order, scratch, deadline, stdout, stderr)
+        if alone or not first.others:
+            return first.answer
+        roles, heard = {rank: role for rank, (role, _) in first.others.items()}, first.sent
+        forecasts, failures = {0: first.answer}, dict.fromkeys(roles, "It was interrupted.")
+        for rank, (_, other) in sorted(first.others.items()):
+            try:
+                result = _run_other(dataclasses.replace(other, heard=heard), scratch, deadline)
+            except MemfitError as error:
+                failures[rank] = str(error)
+            except KeyboardInterrupt:
+                raise Interrupted(worst_of(forecasts, roles, failures)) from None
+            else:
+                forecasts[rank], heard = result.answer, result.sent
+                del failures[rank]
+    forecast = worst_of(forecasts, roles, failures)
+    assert forecast.script is not None
+    script = dataclasses.replace(forecast.script, withheld=first.answer.script.withheld)
+    return dataclasses.replace(forecast, script=script)
+
+
+def _run_other(order: Order, first_scratch: str, deadline: float) -> RankResult:
+    """It sees the first rank's files only if it fails without them, or it might resume from a checkpoint among them."""
+    if time.monotonic() >= deadline:
+        raise SimulationError(_NO_TIME)
+    try:
+        with _scratch() as scratch:
+            result = _run_whole(order, scratch, deadline)
+    except MemfitError:
+        result = _run_whole(order, first_scratch, deadline)
+    if result.answer.script.ending == "timeout" and not result.answer.out_of_memory:
+        raise SimulationError(_NO_TIME)
+    return result
+
+
+def _run_whole(
+    order: Order, scratch: str, deadline: float, stdout: Stream = _HIDDEN, stderr: Stream = _HIDDEN
+) -> RankResult:
+    result = _run(order, scratch, deadline, stdout, stderr)
+    answer = result.answer
     if isinstance(answer, Forecast) and answer.script and (errors := answer.script.rerun_after_errors) is not None:
         again = dataclasses.replace(order, grows=True, errors_first=errors)
         try:
-            whole = _run(again, deadline, subprocess.DEVNULL, subprocess.DEVNULL)
+            with _scratch() as another:
+                whole = _run(again, another, deadline, _HIDDEN, _HIDDEN)
         except MemfitError:  # The first run has the verdict; this one only completes its figures.
-            return answer
+            return result
         except KeyboardInterrupt:
             raise Interrupted(answer) from None
-        return whole if whole.out_of_memory and whole.script.ending not in STOPS else answer
-    return answer
+        return whole if whole.answer.out_of_memory and whole.answer.script.ending not in STOPS else result
+    return result
 
 
-def _run(order: Order, deadline: float, stdout: Stream, stderr: Stream) -> Any:
+@contextmanager
+def _scratch() -> Iterator[str]:
     scratch = tempfile.mkdtemp(prefix="memfit-")
     try:
-        answer, stop = _ask(order, scratch, deadline, stdout, stderr)
-        while isinstance(answer, Order):  # A launcher, say, has said what it would start.
-            answer, stop = _ask(dataclasses.replace(answer, stop=stop), scratch, deadline, stdout, stderr)
+        yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)  # TemporaryDirectory may chmod the real files that its links name.
-    answer = order.command.secrets.hide_in(answer)
+
+
+def _run(order: Order, scratch: str, deadline: float, stdout: Stream, stderr: Stream) -> RankResult:
+    answer, stop = _ask(order, scratch, deadline, stdout, stderr)
+    while isinstance(answer, Order):  # A launcher, say, has said what it would start.
+        answer, stop = _ask(dataclasses.replace(answer, stop=stop), scratch, deadline, stdout, stderr)
+    result = answer if isinstance(answer, RankResult) else RankResult(answer)
+    answer = order.command.secrets.hide_in(result.answer)
     if isinstance(answer, Forecast) and answer.script and answer.script.ending == "interrupted":
         raise Interrupted(answer)
     if stop == "interrupted":  # The script may have ended early on the signal, so a "fits" would prove nothing.
         raise Interrupted(answer) if isinstance(answer, Forecast) and not answer.is_worth_trying else KeyboardInterrupt
     if isinstance(answer, MemfitError):
         raise answer
-    return answer
+    return dataclasses.replace(result, answer=answer)
 
 
 def _ask(order: Order, scratch: str, deadline: float, stdout: Stream, stderr: Stream) -> tuple[Any, Stop | None]:

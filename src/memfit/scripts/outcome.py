@@ -72,9 +72,9 @@ def _simulated_run(
         batch=max(shape[:1], default=1) or 1,
         grad_accum=tracker.micro_batches or 1,
         alloc_conf=str(watcher.card.allocator.settings),
-        devices=world.processes,
         parallel="fsdp" if tracker.labels.is_sharded else None,
     )
+    recipe = world.laid_out(recipe)
     if ending == "out-of-memory":
         tracker.untimed_because = "the script ran out of memory"
     elif not watcher.optimizer_steps:

@@ -5,9 +5,10 @@ import datetime
 import importlib
 import inspect
 import os
+import re
 import types
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
@@ -15,8 +16,10 @@ import torch
 import torch.distributed as dist
 
 from memfit.core.device import Device, collective_bytes
-from memfit.core.errors import SimulationError
+from memfit.core.errors import InputError, SimulationError
+from memfit.core.job import Recipe
 from memfit.core.patches import answering, around, refusing, replace
+from memfit.scripts.command import Order
 from memfit.simulator import collectives, fsdp
 from memfit.simulator.imports import when_imported
 from memfit.simulator.internals import never_pinning
@@ -28,6 +31,13 @@ _NO_LAUNCHER = (
     "as in: -- torchrun --nproc-per-node 4 train.py"
 )
 _NO_STORE = "memfit opens no TCPStore, since no other rank would answer. Let init_process_group read the environment."
+_NOT_HEEDED = "The script starts as rank {} where memfit runs rank {}. Let it read RANK, as a launcher sets it."
+# What torchrun, DeepSpeed, Lightning, Slurm and MPI call a process's rank, its place on its machine, and that machine.
+_RANK_VARIABLES = (
+    ("RANK", "ROLE_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"),
+    ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("GROUP_RANK", "NODE_RANK", "CROSS_RANK", "SLURM_NODEID"),
+)
 
 
 class World:
@@ -38,6 +48,8 @@ class World:
         self._simulation = simulation
         self._groups: list[collectives.SimulatedGroup] = []
         self._patches = ExitStack()  # Never closed.
+        self._given_variables = set(os.environ)
+        self._has_spawned = False
         if processes > 1:
             self._make_room_for_nccl()
 
@@ -53,14 +65,19 @@ class World:
 
     @property
     def local_ranks(self) -> int:
-        return min(self.processes, int(os.environ.get("LOCAL_WORLD_SIZE") or torch.cuda.device_count()))
+        return min(
+            self.processes,
+            int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or torch.cuda.device_count()),
+        )
 
     def install(self) -> None:
         if not dist.is_available():
             return
         c10d = dist.distributed_c10d
-        replace(c10d, rendezvous=_rendezvous)
+        replace(c10d, rendezvous=self._rendezvous)
         replace(c10d, default_pg_nccl_timeout=datetime.timedelta(minutes=10))  # It is None in a build without NCCL.
+        replace(c10d, _set_pg_timeout=answering(None))
+        replace(c10d, dist, split_group=_split_group)
         around(c10d, "_new_process_group_helper")(self._make_group)
         replace(dist, is_nccl_available=answering(True))
         replace(dist, TCPStore=type("TCPStore", (), {"__init__": refusing(_NO_STORE)}))
@@ -75,15 +92,54 @@ class World:
                 "memfit cannot tell whether they share a GPU. To size one of them, run it with `python` alone."
             )
 
+    def others(self, order: Order) -> dict[int, tuple[str, Order]]:
+        """The ranks that the first has named, each with why, and with the order that would start it."""
+        roles = {} if order.rank else self._simulation.differing_ranks
+        return {rank: (role, self._order_of(rank, order)) for rank, role in roles.items() if rank}
+
+    def laid_out(self, recipe: Recipe) -> Recipe:
+        """With as much of the layout that libraries have shown as memfit's flags can describe."""
+        layout = self._simulation.layout
+        for known in (layout, {"parallel": layout.get("parallel")}):
+            with suppress(InputError):
+                return dataclasses.replace(recipe, devices=self.processes, **known)
+        return dataclasses.replace(recipe, devices=self.processes)
+
     def assumptions(self) -> Iterator[str]:
-        if self.processes > 1:
+        if self.processes > 1 and not self._simulation.rank:
+            ran = "One rank for each role" if self._simulation.differing_ranks else f"Only rank 0 of {self.processes}"
             yield (
-                f"Only rank 0 of {self.processes} ran. Each of the others is taken to need no more, to put nothing on "
-                "this GPU, and to send the values that rank 0 does."
+                f"{ran} ran. Each of the others is taken to need no more, to put nothing on "
+                "another's GPU, and to send the values that the running rank holds."
             )
+        if self.processes > 1:
             yield f"Host RAM is for a machine with {self.local_ranks} ranks. Only the first saves a whole model."
         elif (cards := torch.cuda.device_count()) > 1:
             yield f"The script sees {cards} GPUs, and uses only the first."
+
+    def _order_of(self, rank: int, order: Order) -> Order:
+        machine, local = divmod(rank, self.local_ranks)
+        values = {
+            name: value for names, value in zip(_RANK_VARIABLES, (rank, local, machine), strict=True) for name in names
+        }
+        given = {name: value for name, value in values.items() if name in self._given_variables}
+        if not (given or self._has_spawned):  # The script starts the others itself, as Lightning does.
+            given = {"LOCAL_RANK": local, "NODE_RANK": machine, "WORLD_SIZE": self.processes}
+        variables = order.command.variables | {name: str(value) for name, value in given.items()}
+        arguments = tuple(re.sub(r"^(--local[-_]rank=)0$", rf"\g<1>{local}", word) for word in order.command.arguments)
+        order = dataclasses.replace(
+            order, rank=rank, grows=bool(order.skew), errors_first=0, stop=None, known_peak_bytes=0
+        )
+        return order.with_command(variables=variables, arguments=arguments)
+
+    def _rendezvous(self, url: str, rank: int = -1, size: int = -1, **_: Any) -> Iterator[tuple[Any, int, int]]:
+        """`init_process_group` waits for no other rank."""
+        query = dict(parse_qsl(urlparse(url).query))
+        rank = rank if rank >= 0 else int(query.get("rank", os.environ.get("RANK", -1)))
+        size = size if size >= 0 else int(query.get("world_size", os.environ.get("WORLD_SIZE", -1)))
+        if rank < 0 or size < 1:
+            raise SimulationError(_NO_LAUNCHER)
+        yield dist.HashStore(), rank, size
 
     def _make_group(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """It is simulated, and still reports the backend that was asked for."""
@@ -97,8 +153,8 @@ class World:
         if store is None:  # This rank is not a member.
             return group, store
         dist.distributed_c10d._world.pg_map[group] = given["backend"], store
-        if not dist.is_initialized() and group.rank():
-            raise _other_rank(group.rank())
+        if not dist.is_initialized() and group.rank() != self._simulation.rank:
+            raise SimulationError(_NOT_HEEDED.format(group.rank(), self._simulation.rank))
         self._groups.append(group)
         group.sends_from_card = "gloo" not in str(given["backend"])
         if group.size() > self.size:
@@ -118,7 +174,7 @@ class World:
         simulation.device = simulation.recorder.card.device = self._with_nccl(1)
 
     def _spawn(self, _: Any, fn: Any, args: Any = (), nprocs: int = 1, *__: Any, **___: Any) -> Any:
-        """The first process runs in this one."""
+        """One of the processes runs in this one."""
         if nprocs > torch.cuda.device_count():
             raise SimulationError(
                 f"The script spawns {nprocs} processes, and memfit needs a GPU for each. Add --devices {nprocs}."
@@ -127,22 +183,13 @@ class World:
             raise SimulationError(
                 "The script uses the GPU and then spawns processes, which would share it. Start it with torchrun."
             )
-        self._started = max(self._started, nprocs)
-        fn(0, *args)
+        self._started, self._has_spawned = max(self._started, nprocs), True
+        fn(self._simulation.rank % nprocs, *args)
         return types.SimpleNamespace(join=answering(True), pids=answering([]), processes=[])
 
 
-def _rendezvous(url: str, rank: int = -1, size: int = -1, **_: Any) -> Iterator[tuple[Any, int, int]]:
-    """`init_process_group` waits for no other rank."""
-    query = dict(parse_qsl(urlparse(url).query))
-    rank = rank if rank >= 0 else int(query.get("rank", os.environ.get("RANK", -1)))
-    size = size if size >= 0 else int(query.get("world_size", os.environ.get("WORLD_SIZE", -1)))
-    if rank < 0 or size < 1:
-        raise SimulationError(_NO_LAUNCHER)
-    if rank:
-        raise _other_rank(rank)
-    yield dist.HashStore(), 0, size
-
-
-def _other_rank(rank: int) -> SimulationError:
-    return SimulationError(f"The script starts as rank {rank}, and memfit runs only the first. Give it rank 0.")
+def _split_group(parent_pg: Any = None, split_ranks: Any = (), *_: Any, **__: Any) -> Any:
+    """PyTorch's own needs NCCL's communicator. The ranks are numbered within the parent."""
+    members = dist.get_process_group_ranks(parent_pg or dist.group.WORLD)
+    own = next((ranks for ranks in split_ranks if dist.get_rank(parent_pg) in ranks), None)
+    return None if own is None else dist.new_group([members[rank] for rank in own])

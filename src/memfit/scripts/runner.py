@@ -28,6 +28,7 @@ from memfit.scripts.command import ACCELERATE, Command, Order
 from memfit.scripts.guards import compiled
 from memfit.scripts.guards.files import FileGuard, describe_guards
 from memfit.scripts.guards.saving import Saves
+from memfit.scripts.launch import RankResult
 from memfit.scripts.launchers import Handover, first_rank
 from memfit.scripts.outcome import script_forecast
 from memfit.scripts.ranks import World
@@ -43,7 +44,7 @@ with lazy_imports():  # These import transformers.
 
 
 def run(order: Order, scratch: Path, caches: dict[str, str]) -> NoReturn:
-    """It answers with a Forecast, a FoundJob, an error, or the Order for another process."""
+    """It answers with a RankResult, a FoundJob, an error, or the Order for another process."""
     be_killed_first()
     stopper = Stopper(order.stop)
     if order.command.has_launcher:
@@ -61,6 +62,7 @@ class _Run:
         self._order, self._guard, self._stopper = order, guard, stopper
         self._landlock_version = int(os.environ.pop(LANDLOCK_VARIABLE))
         self._world = World(simulation, order.processes)
+        simulation.rank, simulation.messages.earlier, simulation.routing.skew = order.rank, order.heard, order.skew
         self._watcher = Watcher(simulation, order.steps, order.grows, self._conclude)
         self._watcher.card.errors_first = order.errors_first
         self._saves = Saves(guard, simulation)
@@ -129,7 +131,7 @@ class _Run:
         except Exception as failure:
             exit_with(failure if isinstance(failure, MemfitError) else explained(failure))
 
-    def _result(self, stop: Ending | None, error: BaseException | None) -> Forecast | Order:
+    def _result(self, stop: Ending | None, error: BaseException | None) -> RankResult | Order:
         if asked := self._stopper.reason:  # Whatever the script has done since may be its answer to the signal.
             stop, error = asked, None
         if error is None and stop in (None, "settled"):
@@ -143,10 +145,10 @@ class _Run:
             failures.print_traceback(error, self._order.command.secrets)
         _flush_files()
         self._guard.list_written()
-        forecast = self._forecast(stop, error)
+        forecast, simulation = self._forecast(stop, error), self._watcher.simulation
         if stop is None:
             atexit._run_exitfuncs()  # Last, because PyTorch's own unregisters the simulator's kernels.
-        return forecast
+        return RankResult(forecast, self._world.others(self._order), simulation.messages.for_next_rank())
 
     def _forecast(self, stop: Ending | None, error: BaseException | None) -> Forecast:
         watcher, skipped = self._watcher, tuple(self._guard.skipped)

@@ -174,11 +174,13 @@ class SimulatedGroup(_ProcessGroup):  # type: ignore[misc]
         for tensor, rows in ((output, output_rows), (sent, sent_rows)):
             self._require_splits(tensor, rows)
         self.peers.exchange(output, sent, output_rows, sent_rows)
+        state.current().routing.note_exchange(output.numel(), sent.numel())
         return self._start("all-to-all", [sent], [sent], [output], options)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, options: Any = None) -> Work:
         peers.fill(outputs, inputs[self.rank()])
-        self.peers.note_busiest([piece.numel() for piece in inputs])
+        self.peers.note_busiest(sizes := [piece.numel() for piece in inputs])
+        state.current().routing.note_exchange(sum(piece.numel() for piece in outputs), sum(sizes))
         return self._start("all-to-all", inputs, inputs, outputs, options)
 
     # Their names before torch 2.13.

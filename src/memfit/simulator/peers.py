@@ -88,8 +88,8 @@ class Peers:
             self.note_role(rank, "it sends to all the others")
 
     def note_neighbour(self, rank: int) -> None:
-        self.note_role(self.size - 1, "it is the last of the ranks that send and receive")
-        self.note_role(rank, "it sends to or receives from rank 0")
+        self.note_role(self.size - 1, "it ends a chain of sends")
+        self.note_role(rank, "it is a peer of rank 0")
 
     def note_busiest(self, sizes: Sequence[int]) -> None:
         """A tensor that goes whole to one rank is a permutation."""
