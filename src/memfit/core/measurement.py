@@ -84,6 +84,8 @@ class Measurement(Result):
     worst_rank: int = 0
     """The rank that the figures are for: the one that failed, or that needed the most."""
     xla: XlaMetrics | None = None
+    peak_allocated_bytes_by_rank: tuple[int, ...] = ()
+    """Where several ranks ran, and all finished."""
 
     @property
     def world_size(self) -> int:
@@ -111,6 +113,17 @@ class Measurement(Result):
         if self.predicted is None or self.failure or not self.peak_allocated_bytes:
             return None
         return self.predicted.peak_allocated_bytes / self.peak_allocated_bytes - 1
+
+    @property
+    def errors_by_rank(self) -> tuple[float, ...]:
+        """As `error`. A rank that was not simulated apart is held to the worst one's prediction."""
+        if self.predicted is None:
+            return ()
+        own = {load.rank: load.peak_allocated_bytes for load in self.predicted.ranks}
+        measured = enumerate(self.peak_allocated_bytes_by_rank)
+        return tuple(
+            own.get(rank, self.predicted.peak_allocated_bytes) / peak_bytes - 1 for rank, peak_bytes in measured
+        )
 
     @property
     def verdict(self) -> Verdict:

@@ -15,6 +15,7 @@ from memfit.core.job import BITSANDBYTES_OPTIMIZERS, Recipe
 from memfit.core.patches import replacing
 from memfit.estimation.tracker import Tracker
 from memfit.parallel.strategy import strategy_of
+from memfit.parallel.zero import stage_of
 from memfit.savers import devices
 from memfit.simulator.device import record_tensor, unrecorded
 from memfit.simulator.internals import local
@@ -34,7 +35,9 @@ def note_trainers_needs(
     weights = _sizes([*model.parameters(), *model.buffers()])
     state = _sizes(value for values in optimizer.state.values() for value in values.values())
     shard_bytes = min(sum(_sizes(weight for weight in model.parameters() if weight.requires_grad)), SHARD_BYTES)
-    if workload.wrapper.is_sharded:  # Embeddings load whole, and each rank copies out its state to save it.
+    if stage_of(workload.recipe):
+        _note_zeros_needs(tracker, workload, state)
+    elif workload.wrapper.is_sharded:  # Embeddings load whole, and each rank copies out its state to save it.
         largest_bytes = max(weight.nbytes for weight in model.parameters())
         note("load", sum(weights) + 2 * largest_bytes)
         note("save", largest_bytes, on_every_rank=False)
@@ -44,7 +47,7 @@ def note_trainers_needs(
         note("load", max(weights) if job.quantize else sum(weights))
         # safetensors brings a whole shard to the host; `torch.save` brings the optimizer's state tensor by tensor.
         note("save", max([shard_bytes, *state]), on_every_rank=False)
-    if job.resume:
+    if job.resume and not stage_of(workload.recipe):
         is_copied = job.optimizer in BITSANDBYTES_OPTIMIZERS and "optimizer" not in workload.recipe.offload
         note("resume", max(shard_bytes, (1 + is_copied) * sum(state)))
     # NumPy has no bf16, so that is copied once more, as fp32.
@@ -56,6 +59,30 @@ def note_trainers_needs(
         note("offload", paged.margin_bytes)
 
 
+def _note_zeros_needs(tracker: Tracker, workload: Workload, state: list[int]) -> None:
+    """The first rank saves the model, and each its own share of the optimizer, one flat buffer at a time."""
+    job, note, ranks = workload.job, tracker.note_host, workload.card.local_ranks(workload.recipe)
+    weights = {
+        weight: weight.ds_numel * weight.element_size() if hasattr(weight, "ds_numel") else weight.nbytes
+        for weight in workload.model.parameters()
+    }
+    model_bytes, largest_bytes = sum(weights.values()), max(weights.values())
+    if workload.wrapper.is_sharded or job.quantize:  # Each weight goes from the mapped file to the GPU.
+        note("load", largest_bytes)
+    else:  # DeepSpeed casts the whole model on the host.
+        widening = 2 if job.precision.startswith("amp") else 1
+        note("load", widening * model_bytes + largest_bytes)
+    if not workload.recipe.offload:
+        note("load", tracker.simulation.host.peak_bytes)  # What the GPU had no room to flatten.
+    trained_bytes = sum(size_bytes for weight, size_bytes in weights.items() if weight.requires_grad)
+    saved_bytes = trained_bytes if workload.wrapper.is_sharded else min(trained_bytes, SHARD_BYTES)
+    buffer_bytes = 0 if "optimizer" in workload.recipe.offload else max(state, default=0)
+    note("save", max(saved_bytes, ranks * buffer_bytes), on_every_rank=False)
+    if job.resume:
+        masters_bytes = 4 * tracker.labels.summary().trainable_parameters // workload.recipe.devices
+        note("resume", sum(state) + masters_bytes + model_bytes // workload.recipe.shards)
+
+
 def _sizes(values: Iterable[object]) -> list[int]:
     """A pipeline's placeholder for another rank's weight has next to no storage."""
     tensors = (local(value) for value in values if isinstance(value, torch.Tensor))
@@ -63,7 +90,8 @@ def _sizes(values: Iterable[object]) -> list[int]:
 
 
 def offloads_shards(recipe: Recipe, device: Device) -> bool:
-    return strategy_of(recipe).shards_weights and "optimizer" in recipe.offload and device.backend != "cpu"
+    is_fsdp = strategy_of(recipe).shards_weights and not stage_of(recipe)
+    return is_fsdp and "optimizer" in recipe.offload and device.backend != "cpu"
 
 
 @contextmanager
@@ -104,6 +132,8 @@ def _updating_on_host(simulation: Simulation, step: TrainingStep) -> Iterator[No
 
 def load_optimizer_state(simulation: Simulation, step: TrainingStep) -> None:
     """Through the optimizer's own `load_state_dict`, since that decides what reaches the card."""
+    if stage_of(step.recipe):
+        return
     host, plain_copy = simulation.host, torch.Tensor.copy_
 
     def read(tensor: torch.Tensor) -> torch.Tensor:

@@ -13,15 +13,19 @@ from memfit.core.forecast import ModelSummary
 from memfit.core.patches import replacing, wrapping
 from memfit.core.trace import Allocation, Trace
 from memfit.core.units import round_up
+from memfit.estimation import zero_labels
 from memfit.parallel.internals import whole_gradients
+from memfit.parallel.shards import cuts_of
 from memfit.simulator.device import forget_values, label
+from memfit.simulator.fsdp import whole_shapes
 from memfit.simulator.internals import local
 from memfit.simulator.recorder import Recorder
 
 BUCKETS = "(DDP's buckets)"
 
 # They would name the model, and prefix its parts.
-_WRAPPERS = "_FabricModule", "OptimizedModule", "DataParallel", "DistributedDataParallel"
+_WRAPPERS = {"_FabricModule", "OptimizedModule", "DeepSpeedEngine"}
+_WRAPPERS |= {"DataParallel", "DistributedDataParallel", "FullyShardedDataParallel"}
 
 
 class Labels:
@@ -42,6 +46,7 @@ class Labels:
     @contextmanager
     def following(self) -> Iterator[None]:
         """Credit allocations to the modules that make them."""
+        zero_labels.install()
         with ExitStack() as hooks:
             hooks.enter_context(wrapping(Module, "__call__", self._call))  # torch.compile would trace global hooks.
             if torch.distributed.is_available():
@@ -60,18 +65,22 @@ class Labels:
         while type(model).__name__ in _WRAPPERS:
             model = next(model.children())
         for path, module in reversed(list(model.named_modules())):  # So a tied weight gets its first name.
-            # The wrappers of peft and of gradient checkpointing say nothing.
-            name = path.removeprefix("base_model.model").replace("._checkpoint_wrapped_module", "").lstrip(".")
+            # The wrappers of peft, FSDP1 and gradient checkpointing say nothing.
+            name = f".{path}".replace("._checkpoint_wrapped_module", "").replace("._fsdp_wrapped_module", "")
+            name = name.removeprefix(".base_model.model").lstrip(".")
             name = self.names[module] = name or ("" if list(model.children()) else type(model).__name__)
             for weight in module.parameters(recurse=False):
                 self._owners[id(weight)] = name
-                self._weight_shapes.add(tuple(weight.shape))
-                self.is_sharded |= local(weight) is not weight
+                self._weight_shapes.update(map(tuple, _shapes(weight, module)))
+                self.is_sharded |= local(weight) is not weight or getattr(weight, "is_fsdp_shard", False)
                 forget_values(local(weight))
             for tensor in _stored_tensors(module):
                 label(tensor, "weights", name)
         size = _vocabulary_size(model)
         self._vocabulary_sizes |= {size, round_up(size, 4), round_up(size, 8)}  # Inductor may pad the head's matmul.
+        self._vocabulary_sizes |= {
+            len(weight) for weight, cut in cuts_of(model).items() if cut == (0, (size, weight.shape[-1]))
+        }
         self._summaries.append(_summary(model))
 
     def parameters(self) -> Iterator[torch.nn.Parameter]:
@@ -100,6 +109,8 @@ class Labels:
     def label_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Its weights too, since some may belong to no module."""
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            if hasattr(weight, zero_labels.IS_MASTER):
+                continue
             owner = self._owners.get(id(weight))
             label(weight, "weights", owner)
             self._label_gradient(weight, weight.grad)
@@ -170,10 +181,12 @@ def _stored_tensors(module: Module) -> Iterator[torch.Tensor]:
     yield from module.buffers(recurse=False)
     for weight in module.parameters(recurse=False):
         yield weight
+        if (share := getattr(weight, "ds_tensor", None)) is not None:
+            yield share
         for holder in (weight, getattr(module, "state", None)):  # The first forward pass moves int8's row scales.
             if isinstance(row_scales := getattr(holder, "SCB", None), torch.Tensor):
                 yield row_scales
-        scales = getattr(weight, "quant_state", None)
+        scales = getattr(weight, "quant_state", None) or getattr(module, "quant_state", None)
         while scales is not None:  # Double quantization gives the scales their own.
             yield from (scales.absmax, scales.code)
             scales = getattr(scales, "state2", None)
@@ -187,11 +200,18 @@ def _vocabulary_size(model: Module) -> int:
     return max((each.num_embeddings for each in model.modules() if isinstance(each, torch.nn.Embedding)), default=0)
 
 
+def _shapes(weight: torch.Tensor, module: Module) -> list[torch.Size]:
+    """ZeRO-3 leaves a weight empty, and keeps its shape beside it."""
+    return [weight.ds_shape] if hasattr(weight, "ds_shape") else whole_shapes(weight, module)
+
+
 def _summary(model: Module) -> ModelSummary:
-    # bitsandbytes packs two weights in a byte, and keeps the true shape beside them.
     counts = {
-        each: getattr(getattr(each, "quant_state", None), "shape", each.shape).numel() for each in model.parameters()
+        weight: sum(shape.numel() for shape in _shapes(weight, module))
+        for module in model.modules()
+        for weight in module.parameters(recurse=False)
     }
+    counts |= {weight: cut.whole_shape.numel() for weight, cut in cuts_of(model).items()}
     trained = sum(count for weight, count in counts.items() if weight.requires_grad)
     architecture = type(model).__name__.removeprefix("FSDP")  # `fully_shard` gives it a class of its own.
     return ModelSummary(architecture, sum(counts.values()), trained)

@@ -261,6 +261,7 @@ class Tracker:
             assumptions=tuple(assumptions),
             warnings=tuple(warnings),
             findings=(*findings, *simulation.findings.values()),
+            routed=simulation.routing.routed(trace),
         )
 
     def _step_to_time(self) -> tuple[Step, str | None]:

@@ -9,6 +9,7 @@ from memfit.core.device import Device
 from memfit.core.job import Job, Recipe
 from memfit.core.packages import source_text
 from memfit.models.sources import ModelSource
+from memfit.parallel.zero import stage_of
 from memfit.process.lazy import lazy_imports
 from memfit.process.worker import call_prepared_simulator, call_simulator
 
@@ -30,10 +31,10 @@ def simulate_in_worker(
     *args: _P.args,
     **kwargs: _P.kwargs,
 ) -> _R:
-    """Kernel libraries ask for CUDA, and remember the GPU that they saw on import. So each GPU needs a new worker."""
+    """Kernel libraries and DeepSpeed ask for CUDA, and remember the GPU that they saw. So each needs a new worker."""
     call = functools.partial(function, source, job, recipe, device, *args, **kwargs)
-    has_kernels = recipe.has_cuda_kernels or (recipe.mesh.pipeline == 1 and packages_of_model(source))
-    if not has_kernels or device.backend == "cpu":
+    asks_for_cuda = recipe.has_cuda_kernels or stage_of(recipe)
+    if not (asks_for_cuda or (recipe.mesh.pipeline == 1 and packages_of_model(source))) or device.backend == "cpu":
         return call_simulator(call)
     gpu = device.backend, device.title, device.capability, device.multiprocessors
     return call_prepared_simulator(gpu, functools.partial(keep_shim, device), call)

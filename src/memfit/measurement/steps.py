@@ -23,7 +23,7 @@ from memfit.parallel.strategy import strategy_of
 from memfit.process.ranks import RankInfo
 from memfit.process.worker import be_killed_first
 from memfit.tasks.base.resolve import resolve
-from memfit.training import meters
+from memfit.training import meters, zero
 from memfit.training.devices import engine_for, find_oom, open_meter, probe
 from memfit.training.meters import Meter, Reading
 from memfit.training.step import TrainingStep
@@ -103,7 +103,7 @@ def measure_trial(
         meters.record_history(meter.api)
     torch.manual_seed(0)
     gc.collect()  # The release of an earlier run's tensors would count against this one.
-    with meter.running():
+    with zero.isolated(trial.recipe, meter.torch_device), meter.running():
         try:
             run.execute(source, steps or (trial.predicted.steps_simulated if trial.predicted else MIN_STEPS), snapshot)
         except Exception as error:
@@ -156,13 +156,12 @@ class _Run:
         self.log.enter("load")
         card = stand_in(self.result.hardware)
         resolved = resolve(source, self.result.job, self.result.recipe, card.backend)
-        with keeping_only(strategy_of(resolved.recipe).holding(self.ranks)):
+        with keeping_only(strategy_of(resolved.recipe).holding(self.ranks), resolved.outline):
             workload = Workload.build(resolved, card)
         workload = workload.loaded(device, ranks=self.ranks)
         self.result = dataclasses.replace(self.result, job=workload.job, recipe=workload.recipe)
         step = workload.training_step(device)
-        # At its usual scale the first steps overflow and are skipped, and the optimizer's state is never made.
-        step.scaler = torch.amp.GradScaler(device.type, init_scale=1.0, enabled=step.scaler.is_enabled())
+        step.start_unscaled()
         self.log.leave()
         return workload, step
 
@@ -182,7 +181,7 @@ class _Run:
         self.result = dataclasses.replace(self.result, step_seconds=log.step_seconds(), xla=self._engine.metrics)
         if cache_grew:
             self._warn(f"Reserved memory still grew in step {log.step}, the last, and may go on.")
-        if step.scaler.get_scale() < 1:
+        if step.has_skipped_update:
             self._warn("fp16 gradients overflowed and an update was skipped, so the real peak may be higher.")
 
     def _warn(self, warning: str) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from memfit.core.allocator_settings import SETTINGS_VARIABLES
 from memfit.core.catalogue import find_device
@@ -83,9 +83,15 @@ def _on_worst_rank(
 ) -> Measurement:
     call = functools.partial(measure_rank, source, trial, snapshot)
     results = run_on_ranks(trial.world_size, environment, call, ends_all=lambda result: result.failure is not None)
-    in_order = (results[rank] for rank in sorted(results))
-    worst = max(in_order, key=lambda each: (each.failure is not None, each.peak_device_bytes or 0))
+    worst = on_all_ranks([results[rank] for rank in sorted(results)])
     return dataclasses.replace(worst, snapshot=results[0].snapshot if 0 in results else None)
+
+
+def on_all_ranks(results: Sequence[Measurement]) -> Measurement:
+    """The worst rank's, with the peak of each."""
+    worst = max(results, key=lambda each: (each.failure is not None, each.peak_device_bytes or 0))
+    peaks = () if worst.failure else tuple(each.peak_allocated_bytes or 0 for each in results)
+    return dataclasses.replace(worst, peak_allocated_bytes_by_rank=peaks)
 
 
 def _warnings(trial: Measurement) -> Iterator[str]:

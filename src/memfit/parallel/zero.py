@@ -9,7 +9,12 @@ from typing import Any, ClassVar
 from memfit.core.errors import InputError
 from memfit.core.job import Job, Recipe
 from memfit.core.partition import Mesh
-from memfit.parallel.strategy import Strategy, strategy_of
+from memfit.parallel.strategy import Strategy, Wrapper, strategy_of
+from memfit.process.lazy import lazy_imports
+
+with lazy_imports():
+    from memfit.parallel.shards import Rows
+    from memfit.parallel.zero_engine import Engine
 
 _BUCKET = 500_000_000  # In elements. It is also DeepSpeed's default.
 _ON_HOST = {"device": "cpu", "pin_memory": True}
@@ -38,6 +43,28 @@ def deepspeed_config(recipe: Recipe, on_cpu: bool = False) -> dict[str, Any]:
     return {"zero_optimization": zero, **precision, **dict.fromkeys(batch, "auto")}
 
 
+def filled(config: dict[str, Any], job: Job, recipe: Recipe, hidden_size: int) -> dict[str, Any]:
+    """With each "auto" replaced as `HfTrainerDeepSpeedConfig` does, in transformers/integrations/deepspeed.py, 5.27."""
+    values = {
+        "train_micro_batch_size_per_gpu": recipe.batch,
+        "gradient_accumulation_steps": recipe.grad_accum,
+        "train_batch_size": recipe.global_batch,
+        "gradient_clipping": job.max_grad_norm,
+        "reduce_bucket_size": hidden_size**2,
+        "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
+        "stage3_param_persistence_threshold": 10 * hidden_size,
+    }
+
+    def fill(name: str, value: Any) -> Any:
+        if name in ("bf16", "fp16"):
+            return {"enabled": job.precision.endswith(name)}
+        if isinstance(value, dict):
+            return {key: fill(key, each) for key, each in value.items()}
+        return values[name] if value == "auto" else value
+
+    return fill("", config)
+
+
 def stage_of(recipe: Recipe) -> int:
     """0 without ZeRO."""
     strategy = strategy_of(recipe)
@@ -57,5 +84,44 @@ class ZeRO(Strategy):
         return job
 
     def _refusals(self, job: Job) -> Iterator[str]:
+        recipe = self.recipe
         if job.optimizer == "adafactor":
             yield "--optimizer adafactor, which needs each weight's shape: ZeRO flattens them. Use adamw"
+        if "optimizer" in recipe.offload and job.optimizer not in ("adamw", "adam"):
+            yield (
+                f"--optimizer {job.optimizer} with --offload optimizer: Trainer would run DeepSpeed's Adam for the "
+                "CPU in its place. Use adamw, or leave the offload out"
+            )
+        if self.shards_weights and job.quantize:
+            yield "--quantize, since zero.Init does not load quantized weights. Use --parallel fsdp or zero2"
+
+    def holding(self, ranks: Any) -> Any:
+        return Rows(ranks, ranks.size) if self.shards_weights else None
+
+    def wrap(self, model: Any, job: Job, device: Any, ranks: Any, move: Any) -> Wrapper:
+        config = deepspeed_config(self.recipe, on_cpu=device.type != "cuda")
+        return Engine(model, job, filled(config, job, self.recipe, _hidden_size(model.config)), device, move)
+
+    def assumptions(self, job: Job) -> Iterator[str]:
+        if job.precision != "fp32":
+            yield (
+                f"DeepSpeed holds weights and gradients in {job.precision.removeprefix('amp-')} and does not autocast. "
+                "Each rank also has its share of the trained weights in fp32, which counts as optimizer state."
+            )
+        if "optimizer" in self.recipe.offload:
+            yield "The offloaded optimizer is DeepSpeed's Adam for the CPU, in pinned memory."
+        if job.resume:
+            yield "On resuming, DeepSpeed loads the same optimizer state that the first step makes here."
+
+    def saved_fields(self) -> dict[str, Any]:
+        return super().saved_fields() | {"kind": "deepspeed", "stage": self.stage}
+
+
+def _hidden_size(config: Any) -> int:
+    for each in (config, config.get_text_config()):
+        if size := getattr(each, "hidden_size", None) or max(getattr(each, "hidden_sizes", None) or [0]):
+            return size
+    raise InputError(
+        f"Trainer sizes DeepSpeed's buckets by a model's hidden_size, and {config.model_type} has none. "
+        "Use --parallel fsdp, or simulate your own script with its DeepSpeed config."
+    )

@@ -31,6 +31,7 @@ def measure_view(measurements: Sequence[Measurement]) -> Iterator[Section]:
         yield from _plots(measurements, names, axis)
     if shown.predicted:
         yield from pipeline_view(shown.predicted)
+    yield from (_ranks(name, item) for name, item in named if len(set(item.peak_allocated_bytes_by_rank)) > 1)
     yield from (_phases(name, item) for name, item in named if item.phases)
     if shown.predicted:
         yield estimate.closer_look(shown.predicted, name.lower())
@@ -94,6 +95,13 @@ def _peaks(measurements: Sequence[Measurement], names: Sequence[str]) -> Table:
     columns = *(f"{name}>" for name in names), "", "verdict", "allocated>", "reserved>", "driver>", "step>"
     title = f"Peaks on {where} ({format_bytes(first.memory_bytes)}), in MiB"
     return Table(title, columns, [row for item in measurements for row in rows(item)])
+
+
+def _ranks(name: str, item: Measurement) -> Table:
+    errors = [f"{error:+z.2%}" for error in item.errors_by_rank] or [""] * item.world_size
+    peaks = enumerate(zip(item.peak_allocated_bytes_by_rank, errors, strict=True))
+    rows = [(str(rank), _mib(peak_bytes), error) for rank, (peak_bytes, error) in peaks]
+    return Table(f"{name}: the peak of each rank, in MiB", ("rank>", "allocated>", "error>"), rows)
 
 
 def _phases(name: str, item: Measurement) -> Table:

@@ -28,9 +28,10 @@ def mark_embeddings(model: torch.nn.Module) -> None:
 def decay_groups(model: torch.nn.Module, weight_decay: float, holds: Callable[[Any], bool] = lambda _: True) -> Groups:
     """Biases and norms are spared. They are the weights with one dimension, in whatever model."""
     trained = [weight for weight in model.parameters() if weight.requires_grad and holds(weight)]
+    decays = {weight: len(getattr(weight, "ds_shape", weight.shape)) > 1 for weight in trained}  # ZeRO-3 empties them.
     groups: Groups = [
-        {"params": [weight for weight in trained if weight.dim() > 1], "weight_decay": weight_decay},
-        {"params": [weight for weight in trained if weight.dim() <= 1], "weight_decay": 0.0},
+        {"params": [weight for weight in trained if decays[weight]], "weight_decay": weight_decay},
+        {"params": [weight for weight in trained if not decays[weight]], "weight_decay": 0.0},
     ]
     return [group for group in groups if group["params"]]
 

@@ -92,6 +92,15 @@ class TrainingStep:
             self._kept_output = None
         return total_loss
 
+    def start_unscaled(self) -> None:
+        """At the usual scale of the loss, the first fp16 steps overflow, and make no optimizer state."""
+        self.scaler = torch.amp.GradScaler(self.device.type, init_scale=1.0, enabled=self.scaler.is_enabled())
+
+    @property
+    def has_skipped_update(self) -> bool:
+        """Since `start_unscaled`."""
+        return self.scaler.get_scale() < 1
+
     def drain(self) -> None:
         """Finish whatever is under way, before the model is evaluated or saved."""
 
@@ -105,9 +114,10 @@ class TrainingStep:
         return output.loss
 
     def update(self) -> None:
+        self.wrapper.finish_gradients(self.parameters)
         if self.job.max_grad_norm:
             self.scaler.unscale_(self.optimizer)
-            torch.nn.utils.clip_grad_norm_(self.parameters, self.job.max_grad_norm)
+            self.wrapper.clip(self.parameters, self.job.max_grad_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()

@@ -21,6 +21,7 @@ from memfit.models.lora import add_adapters
 from memfit.models.quantization import Move, load_quantized, quantization_assumptions
 from memfit.parallel.ranks import ALONE, Ranks
 from memfit.parallel.strategy import Wrapper, strategy_of
+from memfit.parallel.zero import stage_of
 from memfit.savers import liger
 from memfit.savers.order import apply_savers
 from memfit.simulator import state
@@ -30,6 +31,7 @@ from memfit.tasks.base.resolve import ResolvedJob
 from memfit.training.devices import engine_for
 from memfit.training.optimizers import Groups, mark_embeddings
 from memfit.training.step import TrainingStep, forward_context, model_inputs, model_output
+from memfit.training.zero import ZeroStep
 
 MIN_STEPS = 2  # The optimizer's state appears at the end of the first.
 
@@ -51,6 +53,12 @@ class Workload:
     @property
     def recipe(self) -> Recipe:
         return self.resolved.recipe
+
+    @property
+    def _running_job(self) -> Job:
+        """Under ZeRO, Trainer's mixed precision casts the weights, and nothing is autocast."""
+        precision: Any = self.job.precision.removeprefix("amp-")
+        return dataclasses.replace(self.job, precision=precision) if stage_of(self.recipe) else self.job
 
     @classmethod
     def build(
@@ -87,7 +95,7 @@ class Workload:
         if job.quantize:
             gc.collect()  # A saver's proof leaves cycles that would keep the 16-bit weights, once they are on the card.
             model = load_quantized(self.base_model, job, self.resolved.lora, self.card, device, place)
-        elif not strategy.splits_model:
+        elif not (strategy.places_model or stage_of(self.recipe)):
             place(model)
         if job.lora and self.recipe.tiling:  # The adapters came after the other savers.
             apply_savers(Job(job.model), Recipe(tiling=True, tile_tokens=self.recipe.tile_tokens), model=model)
@@ -113,7 +121,11 @@ class Workload:
 
     def training_step(self, device: torch.device, groups: Groups | None = None) -> TrainingStep:
         step_class = strategy_of(self.recipe).step_class() or engine_for(device).step_class
-        return step_class(self.model, self.job, _in_effect(self.recipe, self.card), device, groups, self.wrapper)
+        arguments = self.model, self._running_job, _in_effect(self.recipe, self.card), device, groups, self.wrapper
+        if not stage_of(self.recipe):
+            return step_class(*arguments)
+        with self._naming_failure("DeepSpeed's setup"):
+            return ZeroStep(*arguments)
 
     def load_batches(self, device: torch.device) -> list[Batch]:
         """Trainer moves all of a step's micro-batches to the device before it runs the first."""
@@ -147,7 +159,7 @@ class Workload:
         return [torch.empty_like(tensor, device="meta") for tensor in kept]
 
     def _predict(self, batch: Batch) -> list[torch.Tensor]:
-        model, job, recipe = self.model, self.job, self.recipe
+        model, job, recipe = self.model, self._running_job, self.recipe
         generated = self._generate(batch) if job.eval_generate else None
         with forward_context(job, recipe, next(iter(batch.values())).device):
             output = self.wrapper.predict(lambda: model_output(model, batch, job, recipe)) or {}
@@ -161,7 +173,7 @@ class Workload:
         return (tensors if generated is None else [generated]) + labels
 
     def _generate(self, batch: Batch) -> torch.Tensor:
-        model, job, inputs = self.model, self.job, model_inputs(batch, self.job, self.recipe)
+        model, job, inputs = self.model, self._running_job, model_inputs(batch, self.job, self.recipe)
         with forward_context(job, self.recipe, batch["input_ids"].device):
             return model.generate(
                 **{name: tensor for name, tensor in inputs.items() if name in PROMPT_INPUTS},
