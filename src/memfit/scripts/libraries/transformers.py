@@ -22,7 +22,7 @@ from memfit.models.sources import find_model, preset_for_hub_id
 from memfit.scripts.guards.files import FileGuard
 from memfit.scripts.libraries import Script
 from memfit.scripts.libraries.trackers import note_skipped_trackers
-from memfit.scripts.libraries.unsupported import REASONS, unsupported_parallelism
+from memfit.scripts.libraries.unsupported import unsupported_parallelism
 from memfit.scripts.watching.longest import length_of
 from memfit.simulator.imports import patch, when_imported
 from memfit.simulator.state import Simulation
@@ -276,8 +276,6 @@ def _guard_trainer(script: Script) -> None:
 
     @patch("transformers.training_args:TrainingArguments.__post_init__")
     def check_arguments(original: Any, arguments: Any) -> None:
-        if arguments.deepspeed:
-            raise SimulationError(REASONS["deepspeed"])
         note_skipped_trackers(arguments.report_to, script)
         arguments.report_to = "none"
         original(arguments)
@@ -370,7 +368,7 @@ def _save_early(trainer: Any, folder: str) -> None:
         trainer._save_checkpoint(trainer.model, None)
         return
     with suppress(Exception):  # The script may never save this model, or have its own way.
-        if trainer.is_fsdp_enabled:  # This gathers the weights first.
+        if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:  # This gathers the weights first.
             trainer.save_model(folder, _internal_call=True)
         else:
             trainer._save(folder)

@@ -57,7 +57,7 @@ class Watcher:
         self._stop, self._labels, self._recorder = stop, self.tracker.labels, simulation.recorder
         self._sites, self._oom_errors = simulation.recorder.sites, simulation.recorder.oom_errors
         self._errors_survived = self._pass_start = 0
-        self._in_backward = self._closed = False
+        self._in_backward = self._in_whole_step = self._closed = False
         self._whole_pass_phase: str | None = None
         self._called_in_pass: weakref.WeakSet[Module] = weakref.WeakSet()
         self._trained_in_training_mode: weakref.WeakKeyDictionary[Module, bool] = weakref.WeakKeyDictionary()
@@ -76,6 +76,7 @@ class Watcher:
             signal.signal(signal.SIGURG, lambda *_: self._closed or self._stop("settled"))
             threading.Thread(target=self._stop_when_idle, daemon=True).start()
         dynamo.on_inlined_call.append(self._note_call)
+        around(Module, "_replicate_for_data_parallel")(self._name_replica)
         around(torch.autograd, "backward")(self._backward)
         register_optimizer_step_post_hook(self._after_optimizer_step)
         with self.tracker.tracking(), wrapping(Module, "__call__", self._call):  # Outside the tracker's own wrapper.
@@ -112,10 +113,27 @@ class Watcher:
         finally:
             self._whole_pass_phase = None
 
+    @contextmanager
+    def whole_step(self) -> Iterator[None]:
+        """For an engine that steps its optimizer piece by piece, and has more to do after the last piece."""
+        self._in_whole_step = True
+        try:
+            yield
+        finally:
+            self._in_whole_step = False
+        if self.tracker.step is not None and not self._closed:
+            self.optimizer_steps += 1
+            self._end_step()
+
     def _call(self, original: Any, module: Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self._sites.modules:
             self._note_call(module, _first_tensor(args, kwargs))
         return original(module, *args, **kwargs)
+
+    def _name_replica(self, original: Any, module: Module) -> Module:
+        replica = original(module)
+        self._labels.names[replica] = self._labels.names.get(module, "")
+        return replica
 
     def _note_call(self, module: Module, batch: torch.Tensor | None) -> None:
         is_outermost = not (self._sites.modules or self._in_backward or self._closed)
@@ -251,7 +269,7 @@ class Watcher:
             self._labels.label_optimizer(optimizer)
         if self._in_backward:  # One optimizer for each weight, stepped by hooks: each pass is then a step.
             self.optimizers.any_made, self.optimizer_steps = False, self.passes + 1
-        elif tracker.step is None:
+        elif tracker.step is None or self._in_whole_step:
             tracker.note_work()
         else:
             self.optimizer_steps += 1
@@ -338,6 +356,8 @@ class Optimizers:
     def __init__(self) -> None:
         self.any_made = False
         self.live: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.copied: set[int] = set()
+        """The ids of weights whose optimizer holds copies in their place."""
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._copies: dict[frozenset[int], Optimizer] = {}
         """By the weights that each would update."""
@@ -350,7 +370,7 @@ class Optimizers:
             self.any_made = True
 
     def may_train(self, module: Module) -> bool:
-        stepped = {id(weight) for optimizer in self.live for weight in _weights(optimizer)}
+        stepped = self.copied | {id(weight) for optimizer in self.live for weight in _weights(optimizer)}
         return any(id(weight) in stepped if stepped else weight.requires_grad for weight in module.parameters())
 
     def note_first_step(self, optimizer: Optimizer) -> bool:
@@ -368,7 +388,8 @@ class Optimizers:
         """Copies over meta weights, since the script's own may be gone when it ends. With none, AdamW stands in."""
         if self._copies:
             return
-        self._copies = {frozenset(map(id, _weights(optimizer))): _copy_on_meta(optimizer) for optimizer in self.live}
+        on_card = (optimizer for optimizer in self.live if any(map(_runs_on_card, _weights(optimizer))))
+        self._copies = {frozenset(map(id, _weights(optimizer))): _copy_on_meta(optimizer) for optimizer in on_card}
         if not self.any_made and (trained := [_on_meta(weight) for weight in weights if weight.grad is not None]):
             self._copies = {frozenset(): torch.optim.AdamW(trained)}
             self.live.clear()
