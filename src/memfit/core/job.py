@@ -285,6 +285,8 @@ class Recipe:
             object.__setattr__(self, "parallel", "ddp")
         if "parameters" in self.offload and not (self.parallel and STRATEGIES[self.parallel].shards_weights):
             raise InputError("--offload parameters is for sharded weights. Add --parallel zero3 or --parallel fsdp.")
+        if self.parallel == "fsdp" and "parameters" in self.offload:  # FSDP2 offloads both or neither.
+            object.__setattr__(self, "offload", tuple(sorted({*self.offload, "optimizer"})))
         for name in MESH_OPTIONS:
             if getattr(self, name) and not STRATEGIES[str(self.parallel)].takes_mesh:
                 raise InputError(f"{flag_name(name)} goes with --parallel ddp or fsdp, not {self.parallel}.")

@@ -14,6 +14,7 @@ from memfit.core.device import Device, Kernel
 from memfit.core.job import BITSANDBYTES_OPTIMIZERS, Recipe
 from memfit.core.patches import replacing
 from memfit.estimation.tracker import Tracker
+from memfit.parallel.shards import cuts_of, untrimmed_bytes
 from memfit.parallel.strategy import strategy_of
 from memfit.parallel.zero import stage_of
 from memfit.savers import devices
@@ -37,9 +38,11 @@ def note_trainers_needs(
     shard_bytes = min(sum(_sizes(weight for weight in model.parameters() if weight.requires_grad)), SHARD_BYTES)
     if stage_of(workload.recipe):
         _note_zeros_needs(tracker, workload, state)
-    elif workload.wrapper.is_sharded:  # Embeddings load whole, and each rank copies out its state to save it.
-        largest_bytes = max(weight.nbytes for weight in model.parameters())
-        note("load", sum(weights) + 2 * largest_bytes)
+    elif workload.wrapper.is_sharded or workload.recipe.tensor_parallel:
+        # Embeddings load whole, and each rank copies out its state to save it.
+        cuts, slices = cuts_of(model), workload.recipe.mesh.tensor
+        largest_bytes = max(weight.nbytes * (slices if weight in cuts else 1) for weight in model.parameters())
+        note("load", sum(weights) + 2 * largest_bytes + untrimmed_bytes(model))
         note("save", largest_bytes, on_every_rank=False)
         note("save", sum(state))
     else:

@@ -78,9 +78,7 @@ class Labels:
                 label(tensor, "weights", name)
         size = _vocabulary_size(model)
         self._vocabulary_sizes |= {size, round_up(size, 4), round_up(size, 8)}  # Inductor may pad the head's matmul.
-        self._vocabulary_sizes |= {
-            len(weight) for weight, cut in cuts_of(model).items() if cut == (0, (size, weight.shape[-1]))
-        }
+        self._vocabulary_sizes |= {len(each) for each, cut in cuts_of(model).items() if cut.whole_shape[0] == size}
         self._summaries.append(_summary(model))
 
     def parameters(self) -> Iterator[torch.nn.Parameter]:

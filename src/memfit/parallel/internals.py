@@ -33,6 +33,13 @@ def _groups(unit: Any) -> list[Any]:
     return [group for group in groups if group is not None]
 
 
+def mesh_without_groups(device_type: str, ranks: torch.Tensor) -> Any:
+    """It only says where tensors lie, so the ranks need not make it together."""
+    from torch.distributed.device_mesh import DeviceMesh
+
+    return DeviceMesh(device_type, ranks.contiguous(), _init_backend=False)
+
+
 def use_collectives_in_place(unit: Any) -> None:
     """gloo's own work in a copy of the whole buffer, which one of its threads frees at some later moment.
 

@@ -53,7 +53,7 @@ class Ranks:
         return values
 
     def assemble(self, like: torch.Tensor, piece: torch.Tensor, rows_by_rank: dict[int, Any]) -> torch.Tensor | None:
-        """A tensor `like` that one, on the first rank's host, from the `piece` of each rank that has rows of it."""
+        """A tensor `like` that one, on the first rank's host, from the `piece` of each rank that has a part."""
         if not self.is_first:
             if self.rank in rows_by_rank and piece.numel():
                 dist.send(piece.detach().cpu().contiguous(), 0, self.group)
@@ -63,7 +63,8 @@ class Ranks:
             if rank == 0:
                 whole[rows] = piece.detach()
             elif whole[rows].numel():
-                dist.recv(whole[rows], rank, self.group)
+                dist.recv(received := whole[rows].contiguous(), rank, self.group)
+                whole[rows] = received
         return whole
 
     def on_first(self, work: Callable[[], _Result]) -> _Result:

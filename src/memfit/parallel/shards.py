@@ -9,22 +9,27 @@ import functools
 import mmap
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
 from unittest import mock
 
 import torch
 
+from memfit.core.job import Recipe
 from memfit.core.units import ceil_div
 from memfit.models.parts import find_blocks
 from memfit.models.pretrained import holds_positions
-from memfit.parallel.internals import TorchDispatchMode, tree_leaves
+from memfit.parallel.internals import TorchDispatchMode, mesh_without_groups, tree_leaves
 from memfit.parallel.ranks import Ranks
+from memfit.parallel.tensor_plan import TensorPlan
+from memfit.simulator.internals import local
 
 CONTAINERS = torch.nn.ModuleList, torch.nn.ModuleDict
 _DEEPEST = 32  # A module may hold its own parent.
+_CUTS = "_memfit_cuts"
 
 
 def repeated_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
@@ -36,6 +41,30 @@ def _listed_modules(module: torch.nn.Module) -> list[torch.nn.Module]:
     if isinstance(module, torch.nn.ModuleList):
         return [child for child in module if not isinstance(child, CONTAINERS)]
     return [block for child in module.children() for block in _listed_modules(child)]
+
+
+def span_of(part: int, parts: int, count: int) -> slice:
+    """As `torch.chunk` splits them."""
+    each = ceil_div(count, parts)
+    return slice(min(part * each, count), min((part + 1) * each, count))
+
+
+class Cut(NamedTuple):
+    """How tensor parallelism has sliced a weight."""
+
+    dim: int
+    whole_shape: torch.Size
+
+
+def note_cut(module: torch.nn.Module, name: str, cut: Cut) -> None:
+    """On the module, since FSDP replaces the weight."""
+    vars(module).setdefault(_CUTS, {})[name] = cut
+
+
+def cuts_of(model: torch.nn.Module) -> dict[torch.Tensor, Cut]:
+    return {
+        getattr(module, name): cut for module in model.modules() for name, cut in vars(module).get(_CUTS, {}).items()
+    }
 
 
 class Holding(Protocol):
@@ -51,24 +80,73 @@ class Holding(Protocol):
 
 @dataclass(frozen=True)
 class Rows:
-    """The `Holding` of a rank that has some rows of every weight."""
+    """The `Holding` of a rank that has some rows of every weight, or of its slice under tensor parallelism."""
 
     ranks: Ranks
     shards: int
+    recipe: Recipe = field(default_factory=Recipe)
+    dims: dict[str, set[int | None]] = field(default_factory=dict)
+    """For each end of a name, the dimensions along which the weights of that name will be sliced."""
+
+    def of(self, model: Any) -> "Rows":
+        """For loading a model like this one. Until it is known, a tensor-parallel rank keeps everything."""
+        if not self.recipe.tensor_parallel:
+            return self
+        planned, dims = TensorPlan.of(model, self.recipe).dims(model), defaultdict(set)
+        for name, _ in model.named_parameters():
+            for start in range(len(parts := name.split("."))):
+                dims[".".join(parts[start:])].add(planned.get(name))
+        return replace(self, dims=dict(dims))
 
     def kept(self, name: str, count: int) -> slice:
-        return self._of(self.ranks.rank % self.shards, count)
+        return self._kept(name, (count, 0))[0]
+
+    def kept_columns(self, name: str, count: int) -> slice:
+        return self._kept(name, (0, count))[1]
+
+    def _kept(self, name: str, shape: tuple[int, ...]) -> tuple[slice, ...]:
+        dims = self.dims.get(name, ()) if self.recipe.tensor_parallel else {None}
+        return self._region(self.ranks.rank, shape, *dims) if len(dims) == 1 else tuple(slice(0, n) for n in shape)
 
     def gather_each(self, model: Any, weights: Iterable[torch.nn.Parameter]) -> Iterator[torch.Tensor | None]:
-        """Each rank gives DTensors, or tensors whose own rows are right."""
+        """Each rank gives its own part, or, before the model is split, a tensor in which that part is right."""
+        cuts, slices = cuts_of(model), self.recipe.mesh.tensor
+        planned = TensorPlan.of(model, self.recipe).dims(model) if slices > 1 and not cuts else {}
+        dims = {model.get_parameter(name): dim for name, dim in planned.items()}
         for weight in weights:
-            piece = weight.to_local() if hasattr(weight, "to_local") else weight[self.kept("", len(weight))]
-            yield self.ranks.assemble(weight, piece, {rank: self._of(rank, len(weight)) for rank in range(self.shards)})
+            dim, shape = cuts.get(weight) or (dims.get(weight), weight.shape)
+            holders = range(0, self.shards * slices, slices if dim is None else 1)
+            if hasattr(weight, "to_local"):
+                piece = weight.to_local()
+            else:
+                piece = weight if weight in cuts else weight[self._region(self.ranks.rank, shape, dim)]
+            like = torch.empty(shape, dtype=weight.dtype, device="meta")
+            yield self.ranks.assemble(like, piece, {rank: self._region(rank, shape, dim) for rank in holders})
 
-    def _of(self, shard: int, count: int) -> slice:
-        """As `torch.chunk` splits them."""
-        each = ceil_div(count, self.shards)
-        return slice(min(shard * each, count), min((shard + 1) * each, count))
+    def as_whole(self, piece: Any, cut: Cut) -> Any:
+        """A DTensor over the same memory, which says where a piece of a sliced weight's state lies in the whole."""
+        from torch.distributed.tensor import DTensor, Shard
+
+        slices, whole = self.recipe.mesh.tensor, torch.empty(cut.whole_shape, device="meta")
+        first = self.ranks.rank - self.ranks.rank % (self.shards * slices)
+        ranks = torch.arange(first, first + self.shards * slices, device="cpu").view(self.shards, slices).T
+        return DTensor.from_local(
+            piece.to_local() if hasattr(piece, "to_local") else piece,
+            mesh_without_groups(piece.device.type, ranks),
+            [Shard(cut.dim), Shard(0)],
+            shape=whole.shape,
+            stride=whole.stride(),
+        )
+
+    def _region(self, rank: int, shape: tuple[int, ...], dim: int | None) -> tuple[slice, ...]:
+        """A weight is sliced along `dim`, and the slice is then sharded by rows."""
+        slices, region = self.recipe.mesh.tensor, [slice(0, size) for size in shape]
+        if dim is not None:
+            region[dim] = span_of(rank % slices, slices, shape[dim])
+        if region:
+            own = span_of(rank // slices % self.shards, self.shards, region[0].stop - region[0].start)
+            region[0] = slice(region[0].start + own.start, region[0].start + own.stop)
+        return tuple(region)
 
 
 class _Trimmer(TorchDispatchMode):
@@ -117,6 +195,9 @@ class _Trimmer(TorchDispatchMode):
                 own, row_bytes = self._holding.kept(self._name(address), len(weight)), weight.nbytes // len(weight)
                 _give_back(address, address + own.start * row_bytes)
                 _give_back(address + own.stop * row_bytes, address + weight.nbytes)
+                if isinstance(self._holding, Rows) and weight.dim() == 2:
+                    columns = self._holding.kept_columns(self._name(address), weight.shape[1])
+                    _give_back_columns(weight, own, columns)
         if self._in_use - used and hasattr(_c_library(), "malloc_trim"):  # glibc would keep what was freed meanwhile.
             _c_library().malloc_trim(0)
         self._in_use = used
@@ -133,13 +214,30 @@ def _give_back(start: int, end: int) -> None:
         _c_library().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
+def _give_back_columns(weight: torch.Tensor, rows: slice, kept: slice) -> None:
+    """From the end of the kept columns in one row to their start in the next."""
+    size, width, address = weight.element_size(), weight.shape[1], weight.data_ptr()
+    if (width - kept.stop + kept.start) * size >= mmap.PAGESIZE:
+        for row in range(rows.start, rows.stop - 1):
+            _give_back(address + (row * width + kept.stop) * size, address + ((row + 1) * width + kept.start) * size)
+
+
+def untrimmed_bytes(model: torch.nn.Module) -> int:
+    """What loading keeps beside this rank's columns: the rest of the pages at both ends of each row."""
+    return sum(
+        len(local(weight)) * min(2 * mmap.PAGESIZE, (cut.whole_shape[1] - weight.shape[1]) * weight.element_size())
+        for weight, cut in cuts_of(model).items()
+        if cut.dim == 1
+    )
+
+
 @contextmanager
-def keeping_only(holding: Holding | None) -> Iterator[None]:
+def keeping_only(holding: Holding | None, outline: Any = None) -> Iterator[None]:
     """Only Linux takes pages back in this way. Elsewhere the model stays whole until it is sharded."""
     if holding is None or holding.ranks.size == 1 or sys.platform != "linux":
         yield
         return
-    trimmer = _Trimmer(holding)
+    trimmer = _Trimmer(holding.of(outline) if isinstance(holding, Rows) and outline is not None else holding)
     with (
         mock.patch.dict("os.environ", HF_DEACTIVATE_ASYNC_LOAD="1"),  # Its threads would load ahead of the trimming.
         torch.nn.modules.module.register_module_module_registration_hook(trimmer.on_new_module),

@@ -6,7 +6,7 @@ The caller's process asks a strategy for its mesh, so neither this file nor a st
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -34,6 +34,10 @@ class Wrapper:
     """Every rank must then call the model as often as the others, even to evaluate."""
     ranks_per_copy = 1
     """So many neighbouring ranks work on the same micro-batches."""
+    ranks_per_result = 1
+    """So many of them end with the same loss and outputs, or with a part of their mean."""
+    seeds_per_copy = 1
+    """They draw so many different dropout masks."""
     communicators: int | None = None
     """The process groups in which this rank uses NCCL, where they depend on the model."""
 
@@ -47,6 +51,14 @@ class Wrapper:
     def train(self, forward: Callable[[], torch.Tensor]) -> torch.Tensor:
         """`forward` calls the model, and returns its loss."""
         return forward()
+
+    def finish_gradients(self, weights: Sequence[torch.Tensor]) -> None:
+        """After the last backward, and before the gradients are unscaled."""
+
+    def clip(self, weights: Sequence[torch.Tensor], max_norm: float) -> None:
+        import torch
+
+        torch.nn.utils.clip_grad_norm_(weights, max_norm)
 
     def evaluate(self, work: Callable[[], _Result]) -> _Result:
         return work()
@@ -91,6 +103,11 @@ class Strategy:
     def reconcile(self, job: Job) -> Job:
         """Refuse a job that the strategy cannot run, and drop from it what it does not do."""
         return job
+
+    @property
+    def places_model(self) -> bool:
+        """`wrap` gets the model on the host."""
+        return self.splits_model or bool(self.recipe.tensor_parallel)
 
     @property
     def suits_trainer(self) -> bool:

@@ -71,7 +71,7 @@ def assemble(
     card = stand_in(hardware)
     resolved = resolve(origin.source, job, recipe, card.backend)
     whole_checkpoint = str(checkpoint) if checkpoint and not job.lora else None
-    with keeping_only(strategy_of(recipe).holding(ranks)):
+    with keeping_only(strategy_of(recipe).holding(ranks), resolved.outline):
         if origin.has_weights or whole_checkpoint:
             start = load_model(resolved, whole_checkpoint)
         else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from memfit.core.data import Data
 from memfit.core.errors import InputError
-from memfit.core.job import Job, Recipe, default_optimizer_impl
+from memfit.core.job import MESH_OPTIONS, Job, Recipe, default_optimizer_impl
 from memfit.core.options import flag_name
 from memfit.models.pretrained import difference
 from memfit.models.sources import ModelSource, find_model
@@ -17,7 +17,7 @@ from memfit.training.checkpoints.record import Record
 _FREE_IN_JOB = "model revision resume padding keep_outputs keep_previous_output trust_remote_code"
 _FREE_IN_JOB += " eval_batch eval_examples eval_generate eval_beams"
 _FIXED_IN_SCHEDULE = "lr", "warmup", "lr_schedule", "weight_decay", "seed", "from_scratch"
-_IN_GLOBAL_BATCH = "batch", "grad_accum", "devices", "parallel", "replicas"
+_IN_GLOBAL_BATCH = "batch", "grad_accum", "devices", "parallel", "replicas", *MESH_OPTIONS
 _DEFAULT_KNOBS = {"attention": "sdpa", "loss": "plain", "checkpoint_mode": "full", "schedule": "1f1b"}
 _INTERVALS = "save_every", "save_limit", "eval_every"
 

@@ -76,7 +76,7 @@ def evaluate(
                 scorer.add(indices, host_batch, output)
         return loss * weight, weight
 
-    shares = _shares(examples, ranks.size // wrapper.ranks_per_copy)
+    shares = _shares(examples, ceil_div(ranks.size, wrapper.ranks_per_copy))
     total_loss, total_weight = 0.0, 0.0
     with _undisturbed(model, engine), torch.no_grad():
         for first in range(0, max(map(len, shares)), size):
@@ -89,7 +89,7 @@ def evaluate(
     total_loss, total_weight = ranks.sum([total_loss, total_weight])
     metrics = {"loss": total_loss / total_weight}
     if scorer:
-        scorer.scored = [each for scored in ranks.gather(scorer.scored) for each in scored]
+        scorer.scored = [each for scored in ranks.gather(scorer.scored)[:: wrapper.ranks_per_result] for each in scored]
         metrics |= scorer.metrics()
     elif task.predicts_tokens:
         metrics["perplexity"] = math.exp(min(metrics["loss"], _MAX_EXPONENT))

@@ -80,7 +80,9 @@ class Stepper:
         batches, shares, tokens = self._own_work(steps_done)
         if not batches:
             return 0.0, 0
-        self.engine.seed(derived_seed(self._schedule.seed, "step", steps_done) + self._copy)
+        wrapper = self.step.wrapper
+        own_seed = self.ranks.rank * wrapper.seeds_per_copy // wrapper.ranks_per_copy
+        self.engine.seed(derived_seed(self._schedule.seed, "step", steps_done) + own_seed)
         try:
             self._enter("transfer")
             rows, extent = min(self.micro_batch, len(self._examples)), self._examples.extent
@@ -92,7 +94,7 @@ class Stepper:
             self._raise_unless_halving_helps(error, steps_done + 1)
             return None
         self._enter(None)
-        return self.ranks.sum([loss])[0] / self._copies, tokens
+        return self.ranks.sum([loss])[0] / (self._copies * wrapper.ranks_per_result), tokens
 
     def _own_work(self, steps_done: int) -> tuple[list[Batch], list[float], int]:
         """This rank's micro-batches, the weight of each in the loss, and the tokens of all ranks together."""

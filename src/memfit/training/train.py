@@ -177,7 +177,7 @@ class Run:
         step = workload.training_step(torch.device(hardware.torch_name), groups)
         step.widens_logits = False
         if checkpoint:
-            load_optimizer(step.optimizer, step.model, checkpoint)
+            load_optimizer(step.optimizer, step.model, checkpoint, strategy_of(self.recipe).holding(self._ranks))
             if record.scaler:
                 step.scaler.load_state_dict(record.scaler)
         stepper = Stepper(step, corpus.training, self.schedule, self._note, self._ranks)

@@ -2,37 +2,41 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from operator import methodcaller
 from typing import Any
 
 from memfit.core.job import Job
-from memfit.parallel.strategy import Strategy, Wrapper, root_around
+from memfit.parallel.mesh_strategy import MeshStrategy
+from memfit.parallel.strategy import Wrapper, root_around
 
 
-class DDP(Strategy):
-    takes_mesh = True
-
+class DDP(MeshStrategy):
     @property
     def suits_trainer(self) -> bool:
-        return not self.recipe.bucket_view
+        return not (self.recipe.bucket_view or self.has_inner_axes)
 
     @classmethod
     def variants(cls, devices: int, node_devices: int, accumulates: bool) -> Iterator[dict[str, Any]]:
         yield from ({}, {"bucket_view": True})
 
-    def wrap(self, model: Any, job: Job, device: Any, ranks: Any, move: Any) -> Wrapper:
-        return _Replica(model, self.recipe.bucket_view)
+    def spread(self, model: Any, job: Job, mesh: Any, device: Any, move: Any) -> Wrapper:
+        if self.places_model:
+            (move or methodcaller("to", device))(model)
+        if mesh is not None and "data" not in mesh.mesh_dim_names:  # Tensor parallelism has all the devices.
+            return Wrapper()
+        return _Replica(model, self.recipe.bucket_view, None if mesh is None else mesh.get_group("data"))
 
     def saved_fields(self) -> dict[str, Any]:
         return super().saved_fields() | {"gradient_as_bucket_view": self.recipe.bucket_view}
 
 
 class _Replica(Wrapper):
-    def __init__(self, model: Any, bucket_view: bool) -> None:
+    def __init__(self, model: Any, bucket_view: bool, group: Any) -> None:
         from torch.nn.parallel import DistributedDataParallel
 
         # Many models have weights that a batch may not reach: a pooler, an expert, a layer that LayerDrop skips.
         self._root = DistributedDataParallel(
-            root_around(model), find_unused_parameters=True, gradient_as_bucket_view=bucket_view
+            root_around(model), process_group=group, find_unused_parameters=True, gradient_as_bucket_view=bucket_view
         )
 
     def micro_batch(self, is_last: bool) -> AbstractContextManager[object]:

@@ -11,16 +11,17 @@ from typing import Any
 from memfit.core.errors import InputError
 from memfit.core.job import LOOP_ONLY_OPTIMIZERS, Job, Recipe
 from memfit.core.partition import Mesh
-from memfit.parallel.strategy import Strategy, Wrapper, root_around
+from memfit.parallel.mesh_strategy import MeshStrategy
+from memfit.parallel.strategy import Wrapper, root_around
 from memfit.process.lazy import lazy_imports
 
 with lazy_imports():
     from memfit.parallel.internals import forget_forward_order, use_collectives_in_place
-    from memfit.parallel.shards import Rows, repeated_blocks
+    from memfit.parallel.shards import repeated_blocks
 
 
-class FSDP(Strategy):
-    splits_model = shards_weights = takes_mesh = True
+class FSDP(MeshStrategy):
+    splits_model = shards_weights = True
 
     def mesh(self) -> Mesh:
         mesh, devices = super().mesh(), self.recipe.devices
@@ -35,7 +36,7 @@ class FSDP(Strategy):
         elif job.optimizer in LOOP_ONLY_OPTIMIZERS:
             reason = f"--optimizer {job.optimizer}: its state spans a weight's rows, which lie on different devices"
         else:
-            return job
+            return super().reconcile(job)
         raise InputError(f"--parallel fsdp cannot take {reason}. Leave that out, or use --parallel ddp.")
 
     @classmethod
@@ -44,10 +45,7 @@ class FSDP(Strategy):
         for group, syncs, keeps in product(groups, (False, True) if accumulates else (False,), (True, False)):
             yield {"shard_group": group, "sync_each_batch": syncs, "keep_gathered": keeps}
 
-    def holding(self, ranks: Any) -> Rows:
-        return Rows(ranks, self.mesh().shard)
-
-    def wrap(self, model: Any, job: Job, device: Any, ranks: Any, move: Any) -> Wrapper:
+    def spread(self, model: Any, job: Job, mesh: Any, device: Any, move: Any) -> Wrapper:
         """Each unit goes to the device whole, and all but this rank's rows are dropped."""
         from torch.distributed.fsdp import fully_shard
 
@@ -56,7 +54,7 @@ class FSDP(Strategy):
                 f"--parallel fsdp splits weights by rows, and {scalars[0]} is a single number. Use --parallel ddp."
             )
         gc.collect()  # A saver's proof leaves cycles, in which the whole weights would outlive their sharding.
-        units, options = [*_own_blocks(model), root_around(model)], self._options(job, device)
+        units, options = [*_own_blocks(model), root_around(model)], self._options(job, mesh, device)
         for unit in units:
             if move:
                 move(unit)
@@ -65,17 +63,14 @@ class FSDP(Strategy):
                 use_collectives_in_place(unit)
         return _Sharded(units, self.recipe)
 
-    def _options(self, job: Job, device: Any) -> dict[str, Any]:
+    def _options(self, job: Job, mesh: Any, device: Any) -> dict[str, Any]:
         import torch
-        from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
         from memfit.models.config import AUTOCAST_DTYPES
 
-        mesh = self.mesh()
-        axes = {"data": mesh.data, "shard": mesh.shard} if mesh.data > 1 else {"shard": mesh.shard}
         options: dict[str, Any] = {
-            "mesh": init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes)),
+            "mesh": mesh[mesh.mesh_dim_names[:-1]] if self.recipe.tensor_parallel else mesh,
             "reshard_after_forward": not self.recipe.keep_gathered,
         }
         if dtype := AUTOCAST_DTYPES.get(job.precision):  # Gathering in 16 bits halves the traffic.
@@ -87,9 +82,11 @@ class FSDP(Strategy):
     def assumptions(self, job: Job) -> Iterator[str]:
         mixed = ", gathered in 16 bits, with gradients summed in 32" * job.precision.startswith("amp")
         yield f"FSDP2 has a unit for each block and one for the rest{mixed}."
+        yield from super().assumptions(job)
 
     def warnings(self, job: Job, model: Any) -> Iterator[str]:
-        recipe, shards = self.recipe, self.mesh().shard
+        yield from super().warnings(job, model)
+        recipe, shards = self.recipe, self.recipe.shards
         if shards > 1 and recipe.grad_accum > 1 and not recipe.sync_each_batch:
             yield (
                 "During gradient accumulation, every device holds the whole gradients. "
@@ -102,7 +99,7 @@ class FSDP(Strategy):
             rows = len(short[name])
             yield (
                 f"FSDP2 splits weights by rows, and {name} has only {rows}. Past {rows} devices its shards get no "
-                f"smaller, and what is gathered is padded. --shard-group {math.gcd(rows, recipe.devices)} avoids the "
+                f"smaller, and what is gathered is padded. --shard-group {math.gcd(rows, recipe.copies)} avoids the "
                 "padding."
             )
 

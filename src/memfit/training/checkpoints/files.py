@@ -9,7 +9,7 @@ import json
 import tempfile
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from memfit.core.errors import InputError
 from memfit.core.units import GIB
 from memfit.models.parts import has_adapters
 from memfit.parallel.ranks import Ranks
-from memfit.parallel.shards import Holding
+from memfit.parallel.shards import Holding, cuts_of
 from memfit.parallel.strategy import strategy_of
 from memfit.training.devices import engine_for
 from memfit.training.step import TrainingStep
@@ -70,7 +70,7 @@ def load_adapters(model: Any, folder: Path) -> None:
 def write_checkpoint(step: TrainingStep, preprocessor: Any, folder: Path, ranks: Ranks) -> None:
     holding = strategy_of(step.recipe).holding(ranks)
     if holding or ranks.is_first:
-        _save_optimizer(step.optimizer, step.model, folder, ranks if holding else None)
+        _save_optimizer(step.optimizer, step.model, folder, holding)
     if holding:
         write_model(step.model, preprocessor, folder, ranks, holding)
     elif ranks.is_first:
@@ -108,20 +108,31 @@ def _spilled(weight: Any, file: Path) -> torch.Tensor:
 
 
 def _save_optimizer(
-    optimizer: torch.optim.Optimizer, model: torch.nn.Module, folder: Path, sharded_over: Ranks | None = None
+    optimizer: torch.optim.Optimizer, model: torch.nn.Module, folder: Path, holding: Holding | None = None
 ) -> None:
     """If the state is sharded, every rank must call this."""
-    names = _names(optimizer, model)
+    names, sharded_over = _names(optimizer, model), holding.ranks if holding else None
     flat = dict(_flat({names[index]: state for index, state in optimizer.state_dict()["state"].items()}))
     tensors = {key: flat.pop(key) for key, value in list(flat.items()) if isinstance(value, torch.Tensor)}
     if sharded_over:
         flat = {key: value for theirs in sharded_over.gather(flat) for key, value in theirs.items()}
     if sharded_over and sharded_over.any(bool(tensors)):
-        _save_shards(tensors, folder / OPTIMIZER_PREFIX, sharded_over)
+        _save_shards(_as_wholes(tensors, model, holding), folder / OPTIMIZER_PREFIX, sharded_over)
     elif tensors:
         _save_state(tensors, folder)
     if sharded_over is None or sharded_over.is_first:
         (folder / f"{OPTIMIZER_PREFIX}.json").write_text(json.dumps(flat))
+
+
+def _as_wholes(tensors: dict[str, torch.Tensor], model: torch.nn.Module, holding: Any) -> dict[str, torch.Tensor]:
+    """The state of a weight that tensor parallelism has sliced is stored as a part of the whole weight's."""
+    cuts = cuts_of(model)
+    return {
+        key: holding.as_whole(tensor, cut)
+        if tensor.dim() and (cut := cuts.get(model.get_parameter(key.partition(_SEPARATOR)[0])))
+        else tensor
+        for key, tensor in tensors.items()
+    }
 
 
 def _save_state(tensors: dict[str, torch.Tensor], folder: Path) -> None:
@@ -137,23 +148,22 @@ def _save_state(tensors: dict[str, torch.Tensor], folder: Path) -> None:
         save_file(_unshared(shard), folder / f"{OPTIMIZER_PREFIX}-{index:05}.safetensors")
 
 
-def _load_tensors(optimizer: torch.optim.Optimizer, model: torch.nn.Module, folder: Path) -> dict[str, torch.Tensor]:
+def _load_tensors(
+    optimizer: torch.optim.Optimizer, model: torch.nn.Module, folder: Path, holding: Holding | None
+) -> dict[str, torch.Tensor]:
     weights, pieces = {name: model.get_parameter(name) for name in _names(optimizer, model)}, folder / OPTIMIZER_PREFIX
-    holds_all = len(weights) == sum(weight.requires_grad for weight in model.parameters())
-    if holds_all and not pieces.is_dir() and not any(hasattr(weight, "to_local") for weight in weights.values()):
+    if holding is None and not pieces.is_dir():
         shards = map(load_file, sorted(folder.glob(f"{OPTIMIZER_PREFIX}-*.safetensors")))
         return {key: tensor.clone() for shard in shards for key, tensor in shard.items()}  # Or the file stays mapped.
-
-    def weight_of(key: str) -> torch.Tensor | None:
-        return weights.get(key.partition(_SEPARATOR)[0]) if _SEPARATOR in key else None
-
-    return _load_shards(pieces if pieces.is_dir() else folder, weight_of)
+    return _load_shards(pieces if pieces.is_dir() else folder, weights, model, holding)
 
 
-def load_optimizer(optimizer: torch.optim.Optimizer, model: torch.nn.Module, folder: Path) -> None:
+def load_optimizer(
+    optimizer: torch.optim.Optimizer, model: torch.nn.Module, folder: Path, holding: Holding | None = None
+) -> None:
     """The groups stay this optimizer's own, since a resumed run may use another implementation."""
     numbers = json.loads((folder / f"{OPTIMIZER_PREFIX}.json").read_bytes())
-    by_name = _nested(numbers | _load_tensors(optimizer, model, folder))
+    by_name = _nested(numbers | _load_tensors(optimizer, model, folder, holding))
     state = {index: by_name[name] for index, name in enumerate(_names(optimizer, model)) if name in by_name}
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
     for name, weight in model.named_parameters():
@@ -214,17 +224,20 @@ def _save_shards(tensors: dict[str, torch.Tensor], folder: Path, ranks: Ranks) -
         raise next(iter(error.failures.values()))[0] from None
 
 
-def _load_shards(folder: Path, weight_of: Callable[[str], torch.Tensor | None]) -> dict[str, torch.Tensor]:
+def _load_shards(
+    folder: Path, weights: Weights, model: torch.nn.Module, holding: Holding | None
+) -> dict[str, torch.Tensor]:
     """Each tensor is sharded as its weight now is. Those that have no weight are not read."""
     import torch.distributed.checkpoint as dcp
 
     reader = dcp.HuggingFaceStorageReader(str(folder))
-    tensors = {}
+    tensors, cuts = {}, cuts_of(model)
     for key, stored in reader.read_metadata().state_dict_metadata.items():
-        if (weight := weight_of(key)) is not None and isinstance(stored, dcp.TensorStorageMetadata):
-            dtype = stored.properties.dtype
-            is_like = stored.size == weight.shape and hasattr(weight, "to_local")
-            tensors[key] = torch.empty_like(weight, dtype=dtype) if is_like else torch.empty(stored.size, dtype=dtype)
+        weight = weights.get(key.partition(_SEPARATOR)[0]) if _SEPARATOR in key else None
+        if weight is not None and isinstance(stored, dcp.TensorStorageMetadata):
+            dtype, shape = stored.properties.dtype, weight.shape if weight in cuts and stored.size else stored.size
+            is_like = shape == weight.shape and hasattr(weight, "to_local")
+            tensors[key] = torch.empty_like(weight, dtype=dtype) if is_like else torch.empty(shape, dtype=dtype)
     with warnings.catch_warnings(action="ignore"):  # That it loads in one process, which each rank does by itself.
-        dcp.load(tensors, storage_reader=reader, no_dist=True)
+        dcp.load(_as_wholes(tensors, model, holding), storage_reader=reader, no_dist=True)
     return tensors
