@@ -310,14 +310,12 @@ def test_one_process_on_several_cards_is_refused_by_name(tmp_path):
 
 def test_ranks_that_would_differ_are_refused_by_name(tmp_path):
     start = """
-        from torch.distributed import fsdp, optim, pipelining
+        from torch.distributed import optim, pipelining
         from torch.distributed.tensor.parallel import parallelize_module
         dist.init_process_group("nccl")
         layer, row = torch.nn.Linear(2, 2).cuda(), torch.ones(2).cuda()
     """
     reasons = {
-        "fsdp.FullyShardedDataParallel(layer)": "FSDP1",
-        "fsdp.CPUOffloadPolicy()": "--offload optimizer",
         "optim.ZeroRedundancyOptimizer(layer.parameters(), torch.optim.Adam)": "ZeroRedundancyOptimizer",
         "pipelining.PipelineStage(layer, 0, 2, row.device)": "pipeline parallelism",
         "parallelize_module(layer)": "tensor parallelism",

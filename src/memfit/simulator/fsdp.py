@@ -1,12 +1,11 @@
 """FSDP on the simulated GPU."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from memfit.core.errors import SimulationError
 from memfit.core.patches import replacing
 from memfit.core.units import ceil_div
 from memfit.simulator import internals, state, storage
@@ -16,13 +15,9 @@ from memfit.simulator.device import label
 @contextmanager
 def simulated() -> Iterator[None]:
     """What FSDP2 asks of a device beyond ordinary ops: storages that shrink to nothing and grow again."""
-    from torch.distributed.fsdp import CPUOffloadPolicy  # Not at the top: it takes a second, and few jobs need it.
-
     list_ops: dict[str, Any] = {name: _on_own_rows(getattr(torch, name)) for name in _list_ops()}
-    refusing_offload = replacing(CPUOffloadPolicy, __init__=_offload_in_a_script)
     with (
-        internals.replacing_fsdp_helpers(_gather_into, storage.release_data, _Chunks),
-        refusing_offload if state.current().runs_script else nullcontext(),
+        internals.replacing_fsdp_helpers(gather_into, storage.release_data, _Chunks),
         replacing(torch, **list_ops),
     ):
         yield
@@ -43,16 +38,20 @@ def _on_own_rows(op: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: op(*map(own, args), **{name: own(value) for name, value in kwargs.items()})
 
 
-def _offload_in_a_script(*_: object, **__: object) -> None:
-    raise SimulationError(
-        "The script offloads FSDP's shards, so its optimizer would really run, on this machine's CPU. "
-        "Describe the job by flags instead, with --parallel fsdp --offload optimizer."
-    )
-
-
-def _gather_into(tensor: torch.Tensor) -> None:
+def gather_into(tensor: torch.Tensor) -> None:
     storage.record(tensor)
     label(tensor, "weights")
+
+
+def whole_shapes(weight: torch.Tensor, module: torch.nn.Module | None = None) -> list[torch.Size]:
+    """Of the weights that it stands for. FSDP1 flattens several into one, and bitsandbytes packs one.
+
+    Under FSDP2, only its module remembers the shape of a packed one.
+    """
+    packing = getattr(weight, "quant_state", None)
+    if packing is None and weight is getattr(module, "weight", None):
+        packing = getattr(module, "quant_state", None)
+    return getattr(weight, "whole_shapes", None) or [(weight if packing is None else packing).shape]
 
 
 class _Chunks:

@@ -6,6 +6,8 @@ import mmap
 import sys
 import weakref
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -34,6 +36,10 @@ class HostMemory:
         """See `memfit.simulator.host_ops`."""
         self.offloaded_peak_bytes = 0
         """Of pinned memory that holds the card's values, which a data loader's batches do not."""
+        self.first_rank_peak_bytes = 0
+        """Of what is made under `on_first_rank`, which the other figures leave out."""
+        self._is_first_only = False
+        self._first_ranks: dict[int, int] = {}
         self._offloaded_bytes = 0
         self._offloaded: dict[int, int] = {}
         self._counted: dict[int, int] = {}
@@ -85,6 +91,15 @@ class HostMemory:
         self.current_bytes -= size_bytes
         return size_bytes
 
+    @contextmanager
+    def on_first_rank(self) -> Iterator[None]:
+        """For a save that gathers a whole model there. A machine holds it once, and not once for each rank."""
+        before, self._is_first_only = self._is_first_only, True
+        try:
+            yield
+        finally:
+            self._is_first_only = before
+
     def take_peak_bytes(self) -> int:
         """The peak since the last call."""
         peak_bytes, self.peak_bytes, self._newest = self.peak_bytes, self.held_bytes, (None, 0)
@@ -98,8 +113,13 @@ class HostMemory:
         kind.add(key := internals.storage_key(tensor))
         if key not in self._counted:
             weakref.finalize(tensor.untyped_storage(), self._forget, key).atexit = False
-            self._newest = key, self.peak_bytes
-        before_bytes = self._counted.get(key, 0)
+            self._newest, self._counted[key] = (key, self.peak_bytes), 0
+            if self._is_first_only:
+                self._first_ranks[key] = size_bytes
+                self.first_rank_peak_bytes = max(self.first_rank_peak_bytes, sum(self._first_ranks.values()))
+        if key in self._first_ranks:
+            return
+        before_bytes = self._counted[key]
         self._counted[key] = max(before_bytes, size_bytes)
         self.current_bytes += self._counted[key] - before_bytes
         self.peak_bytes = max(self.peak_bytes, self.held_bytes)
@@ -114,6 +134,7 @@ class HostMemory:
             self._cached_blocks[size_bytes] += 1
             self._cached_bytes += size_bytes
         self._offloaded_bytes -= self._offloaded.pop(key, 0)
+        self._first_ranks.pop(key, None)
         self._unmaterialised.discard(key)
         self._pinned.discard(key)
 
@@ -146,4 +167,5 @@ def _mapping(size_bytes: int) -> mmap.mmap:
 
 
 def _key(tensor: torch.Tensor) -> int | None:
-    return internals.storage_key(tensor) if tensor.is_cpu and internals.has_storage(tensor) else None
+    is_plain = internals.local(tensor) is tensor and tensor.is_cpu and internals.has_storage(tensor)
+    return internals.storage_key(tensor) if is_plain else None

@@ -34,7 +34,12 @@ _kept = ExitStack()
 def install() -> None:
     """For the rest of a script's process."""
     _kept.enter_context(offloading())
-    register_optimizer_step_post_hook(lambda *_: state.current().host.note_offloaded())
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if any(weight.is_cpu for group in optimizer.param_groups for weight in group["params"]):
+        state.current().host.note_offloaded()
 
 
 @contextmanager
@@ -137,8 +142,10 @@ class _HostCall(Call):
     __slots__ = ()
 
     def is_real(self) -> bool:
-        """Its result is sized by values, which read as zeros, or is a few values that the caller has given."""
+        """Its result is elsewhere, is sized by values, which read as zeros, or is a few that the caller has given."""
         name = self.signature.name
+        if (device := self.kwargs.get("device")) is not None and device.type != "cpu":
+            return True
         if name.startswith("new_"):
             return self._meta_results().nbytes < MIN_UNMATERIALISED_BYTES
         return self.signature.sized_by_values or (name.endswith("_like") and self.args[0].numel() <= 1)

@@ -10,7 +10,6 @@ import torch
 from memfit.core.errors import SimulationError
 from memfit.core.patches import answering, around, refusing, replace, require
 from memfit.scripts.libraries import Script
-from memfit.scripts.libraries.unsupported import FSDP1, REASONS
 from memfit.simulator.imports import patch, when_imported
 
 _TRAINERS, _FABRICS = ("lightning.pytorch", "pytorch_lightning"), ("lightning.fabric", "lightning_fabric")
@@ -89,12 +88,7 @@ def _adapt(package: Any, script: Script) -> None:
 
 
 def _refuse_unsupported(options: dict[str, Any]) -> None:
-    strategy, devices = options.get("strategy", "auto"), options.get("devices", 1)
-    name = strategy if isinstance(strategy, str) else type(strategy).__name__
-    if "deepspeed" in name.lower():
-        raise SimulationError(REASONS["deepspeed"])
-    if "fsdp" in name.lower():
-        raise SimulationError(f"{FSDP1} In Lightning, that is ModelParallelStrategy.")
+    devices = options.get("devices", 1)
     cards = int(devices) if str(devices).isdigit() else len(str(devices).strip("[](),").split(","))
     if cards > torch.cuda.device_count():
         raise SimulationError(f"The script asks Lightning for devices={devices!r}. Add --devices {cards}, before `--`.")

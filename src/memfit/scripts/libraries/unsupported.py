@@ -3,20 +3,17 @@
 import sys
 from typing import Any, NoReturn
 
-import torch
-
 from memfit.core.errors import InputError, SimulationError
 from memfit.core.patches import refusing, replace
 from memfit.scripts.libraries import Script
 from memfit.simulator.imports import patch, when_imported
 
 REASONS = {
-    "deepspeed": "memfit cannot simulate DeepSpeed, which has kernels and memory buffers of its own. Run without it.",
+    "deepspeed": (
+        "memfit can neither copy a trainer that uses DeepSpeed nor plan for it. Simulate the whole script: "
+        "memfit estimate --device GPU -- deepspeed --num_gpus N train.py"
+    ),
 }
-FSDP1 = (
-    "memfit cannot simulate FSDP1 (FullyShardedDataParallel). Use FSDP2: `fully_shard`, or version 2 in the FSDP "
-    "config of Accelerate or Trainer (--fsdp_version 2)."
-)
 _GPU_ONLY = {"apex", "cupy", "transformer_engine", "vllm"}
 _PIP_ARGUMENTS = {
     "triton": "triton",
@@ -33,7 +30,6 @@ def unsupported_parallelism(what: str) -> str:
 
 
 _REFUSED = {
-    "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel.__init__": FSDP1,
     "torch.distributed.optim.zero_redundancy_optimizer:ZeroRedundancyOptimizer.__init__": (
         "memfit cannot simulate ZeroRedundancyOptimizer, whose ranks hold unequal shares. Use FSDP2, or the optimizer "
         "that it wraps."
@@ -58,16 +54,6 @@ def install(_: Script) -> None:
         if module.is_available():
             replace(module, init_rpc=refusing(unsupported_parallelism("torch.distributed.rpc")))
 
-    @patch("torch.nn:DataParallel.__init__")
-    def wrap(original: Any, wrapper: Any, module: Any, device_ids: Any = None, *args: Any, **kwargs: Any) -> None:
-        if (cards := torch.cuda.device_count() if device_ids is None else len(device_ids)) > 1:
-            raise SimulationError(
-                f"memfit cannot simulate DataParallel over {cards} GPUs, which Trainer picks by itself when one "
-                f"process sees several. Start one for each GPU, with `torchrun --nproc-per-node {cards}` and DDP, "
-                "or show it one GPU."
-            )
-        original(wrapper, module, device_ids, *args, **kwargs)
-
 
 def reason_for_missing(module_name: str) -> str | None:
     package = module_name.partition(".")[0]
@@ -75,7 +61,7 @@ def reason_for_missing(module_name: str) -> str | None:
         return f"The script needs {package}, whose custom GPU kernels memfit cannot size. Run without it."
     if package in _PIP_ARGUMENTS and package == module_name:
         return f"The script needs {package}, which memfit runs with no GPU. {_how_to_install(package)}"
-    return REASONS.get(package)
+    return None
 
 
 def _how_to_install(package: str) -> str:
