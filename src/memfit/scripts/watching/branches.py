@@ -180,4 +180,4 @@ class Branches:
         return step <= (self._pacer.planned_steps or math.inf) + 1
 
     def _memory(self) -> tuple[int, int]:
-        return self._pacer.card.allocator.allocated_bytes, self._pacer.steps[-1].rise_bytes
+        return self._pacer.card.allocated_bytes, self._pacer.steps[-1].rise_bytes

@@ -103,7 +103,7 @@ def _wanders(sizes: list[int]) -> bool:
 class _Baseline(NamedTuple):
     """Where an evaluation stood part-way through, from which its growth is measured."""
 
-    allocated_bytes: int
+    bytes_by_gpu: dict[int, int]
     blocks: int
     allocations: int
 
@@ -308,12 +308,13 @@ class Loaders:
         return Search(stream.largest if len(stream.largest) > 1 else [])
 
     def _cuts_evaluation(self, feed: _Feed) -> bool:
-        allocator, allocations = self._card.allocator, len(self._recorder.allocations)
+        bytes_by_gpu, allocations = self._card.bytes_by_gpu, len(self._recorder.allocations)
         if feed.served == _GROWTH_FROM_BATCH:
-            feed.baseline = _Baseline(allocator.allocated_bytes, len(self._recorder.held_since(0)), allocations)
+            feed.baseline = _Baseline(bytes_by_gpu, len(self._recorder.held_since(0)), allocations)
         if feed.baseline is None or feed.served <= _GROWTH_FROM_BATCH + 1:
             return False
-        leak = self._growth(feed, feed.baseline)
+        leaks = (self._growth(feed, feed.baseline, *each) for each in bytes_by_gpu.items())
+        leak = min(filter(None, leaks), key=lambda each: each.fills_at, default=None)
         if not self._card.has_grown:  # Past that, it has no room to measure.
             self.evaluation_leaks[:] = [leak] if leak else []
         out_of_patience = allocations - feed.baseline.allocations > PATIENCE_ALLOCATIONS
@@ -322,21 +323,22 @@ class Loaders:
         feed.baseline = None if cuts else feed.baseline
         return cuts
 
-    def _growth(self, feed: _Feed, start: _Baseline) -> Leak | None:
-        card, device = self._card, self._card.device
+    def _growth(self, feed: _Feed, start: _Baseline, gpu: int, held_bytes: int) -> Leak | None:
+        device = self._card.device
         planned = length_of(feed.loader) or self.stream_length(feed.loader)
-        growth_bytes = (card.allocator.allocated_bytes - start.allocated_bytes) // (feed.served - _GROWTH_FROM_BATCH)
+        growth_bytes = (held_bytes - start.bytes_by_gpu.get(gpu, 0)) // (feed.served - _GROWTH_FROM_BATCH)
         if growth_bytes <= 0 or growth_bytes * (planned or 10**6) < _NEGLIGIBLE_SHARE * device.memory_bytes:
             return None
         lines: Counter[str] = Counter()
         for index in self._recorder.held_since(start.allocations):
             allocation = self._recorder.allocations[index]
-            lines[allocation.site.lines] += allocation.size_bytes
+            lines[allocation.site.lines] += allocation.size_bytes * (allocation.gpu == gpu)
         # Growth in no more blocks means that each batch is concatenated to the others, which then exist twice.
         copies = 2 if len(self._recorder.held_since(0)) <= start.blocks else 1
-        spare_bytes = device.usable_bytes - card.allocator.allocated_bytes - (copies - 1) * growth_bytes * feed.served
+        spare_bytes = device.usable_bytes - held_bytes - (copies - 1) * growth_bytes * feed.served
         fills_at = feed.served + steps_to_fill(spare_bytes, copies * growth_bytes)
-        return Leak("evaluation batch", max(lines, key=lines.__getitem__, default=""), growth_bytes, fills_at, planned)
+        line = max(lines, key=lines.__getitem__, default="")
+        return Leak("evaluation batch", line, growth_bytes, fills_at, planned, gpu)
 
     def _end_evaluation(self, feed: _Feed) -> None:
         if feed.baseline is not None and not self._card.has_grown:  # It ran whole, so its growth is in the peak.

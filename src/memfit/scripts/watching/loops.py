@@ -173,7 +173,7 @@ class Loops:
 
     def _has_shown_enough(self, loop: Loop) -> bool:
         is_wanted, loop.is_wanted = loop.is_wanted, False
-        held_bytes, loop.held_bytes = loop.held_bytes, self._pacer.card.allocator.allocated_bytes
+        held_bytes, loop.held_bytes = loop.held_bytes, self._pacer.card.allocated_bytes
         if is_wanted or not self._pacer.may_skip or self._pacer.framework_skips or loop.turns == loop.length:
             return False
         if not loop.is_outer:

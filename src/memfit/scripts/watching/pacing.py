@@ -184,7 +184,7 @@ class Pacer:
             self.expects_evaluation = True
             return ending
         if self._has_spent(self._most_allocations() - PATIENCE_ALLOCATIONS):
-            self._evaluation_bytes.append(self.card.allocator.allocated_bytes)
+            self._evaluation_bytes.append(self.card.allocated_bytes)
         if not self._has_spent(self._most_allocations()):
             return None
         self.gave_up = not self.evaluated

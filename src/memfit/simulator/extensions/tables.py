@@ -69,7 +69,7 @@ def _run(package: Package, table: Callable[..., Table], tensors: list[Any], sett
         elif isinstance(row, Work):
             work = row
         else:
-            scratch.append(empty((row,), torch.uint8))
+            scratch.append(empty((row,), torch.uint8, device=given[0].device))
     for result in results:
         forget_values(result)
     if (kernels := simulation.recorder.kernels) is not None:
