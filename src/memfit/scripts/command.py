@@ -26,10 +26,11 @@ _INTERPRETER = re.compile(r"python[\d.]*(\.exe)?", re.IGNORECASE)
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _TARGETS: dict[str, Target] = {"-m": "module", "-c": "code"}
 TORCHRUN, ACCELERATE = "torch.distributed.run", "accelerate.commands.launch"
-_LAUNCHERS = TORCHRUN, "torch.distributed.launch", ACCELERATE
+DEEPSPEED = "deepspeed.launcher.runner"
+_LAUNCHERS = TORCHRUN, "torch.distributed.launch", ACCELERATE, DEEPSPEED
 _ACCELERATE_TOOL = "accelerate.commands.accelerate_cli"
 _MODULE_OF_PROGRAM = {"torchrun": TORCHRUN, "accelerate": _ACCELERATE_TOOL, "accelerate-launch": ACCELERATE}
-_NO_DEEPSPEED = "deepspeed cannot be simulated: DeepSpeed has kernels and memory buffers of its own."
+_MODULE_OF_PROGRAM |= {"deepspeed": DEEPSPEED, "ds": DEEPSPEED}
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,6 @@ class Command:
         if not words:
             raise InputError(f"No script follows `--`. Give one, {_EXAMPLE}")
         program = "python" if words[0].endswith(".py") else words.pop(0)
-        if Path(program).name == "deepspeed":
-            raise InputError(_NO_DEEPSPEED)
         if module := _MODULE_OF_PROGRAM.get(Path(program).name):
             program, words = _interpreter_of_launcher(program), ["-m", module, *words]
         elif not _INTERPRETER.fullmatch(Path(program).name):
@@ -146,7 +145,7 @@ def starts_python(command: str | Sequence[str]) -> bool:
     words = _split(command)
     _take_variables(words)
     name = Path(words[0]).name if words[1:] and words[1] not in ("-V", "--version") else ""
-    return bool(_INTERPRETER.fullmatch(name)) or name in (*_MODULE_OF_PROGRAM, "deepspeed")
+    return bool(_INTERPRETER.fullmatch(name)) or name in _MODULE_OF_PROGRAM
 
 
 def _take_variables(words: list[str]) -> dict[str, str]:
@@ -221,8 +220,8 @@ def _read_target(words: list[str]) -> tuple[tuple[str, ...], Target, str]:
     if not (attached or words) or (kind == "file" and words[0] == "-"):
         raise InputError(f"The command names no script. Give a file or `-m module`, {_EXAMPLE}")
     target = attached or words.pop(0)
-    if kind == "module" and target.partition(".")[0] == "deepspeed":
-        raise InputError(_NO_DEEPSPEED)
+    if kind == "module" and target.partition(".")[0] == "deepspeed" and target != DEEPSPEED:
+        raise InputError(f"Of DeepSpeed's commands, memfit follows `deepspeed` and `python -m {DEEPSPEED}`.")
     if kind == "module" and target == _ACCELERATE_TOOL:
         if not words or words.pop(0) != "launch":
             raise InputError("Of accelerate's commands, only `accelerate launch` runs a script.")

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import traceback
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from memfit import simulator
@@ -15,9 +16,11 @@ from memfit.core.secrets import Secrets
 from memfit.process.worker import with_traceback
 from memfit.scripts import libraries, ranks
 from memfit.scripts.guards import compiled, saving
+from memfit.scripts.libraries.deepspeed import ConfigError
 from memfit.scripts.libraries.unsupported import reason_for_missing
 from memfit.scripts.watching.watcher import Watcher
 from memfit.simulator.call import Call
+from memfit.simulator.extensions.deepspeed import REFUSAL as NOT_INSTALLED
 from memfit.simulator.recorder import is_users_own
 
 _MEMFIT = Path(__file__).parents[1]
@@ -29,6 +32,8 @@ _GUARDED = "memfit refuses the writes of compiled code and other programs that i
 
 def print_traceback(error: BaseException, secrets: Secrets) -> None:
     """As Python would print it, without memfit's frames."""
+    if isinstance(error, ConfigError):
+        return
     if isinstance(error, SystemExit):
         if not isinstance(error.code, int):
             print(secrets.hide(str(error.code)), file=sys.stderr)
@@ -44,6 +49,10 @@ def print_traceback(error: BaseException, secrets: Secrets) -> None:
 def explain(error: BaseException, watcher: Watcher, has_skipped_writes: bool) -> MemfitError:
     if refusal := host_memory_error(error):
         return refusal
+    if isinstance(error, ConfigError):
+        return InputError(str(error))  # The caller's process must not import the simulator to read it.
+    if isinstance(error, ImportError) and "deepspeed" in str(error).lower() and not PathFinder.find_spec("deepspeed"):
+        return SimulationError(NOT_INSTALLED)
     if isinstance(error, ModuleNotFoundError) and (reason := reason_for_missing(error.name or "")):
         return SimulationError(reason)
     what = "failed"
@@ -93,6 +102,8 @@ def _blame(error: BaseException, watcher: Watcher, has_skipped_writes: bool) -> 
         return f"The simulator is not the cause, unless that code needs a GPU. The interpreter is {sys.executable}."
     if isinstance(error, OSError) and has_skipped_writes:
         return "The simulator may be the cause: saves and uploads are not written, and the script may count on them."
+    if (offload := watcher.simulation.findings.get("device-map-offloads")) and re.search("meta|offload", str(error)):
+        return f"It fails so on real GPUs too. {offload.text}"
     # For many ops, PyTorch's own C++ compares the devices before the simulator is called.
     if any(frame.f_globals.get("__name__") == Call.__module__ for frame in frames) or "same device" in str(error):
         return (

@@ -1,24 +1,27 @@
 """Find the script that a launcher or a console script would start, and let it start nothing.
 
-torchrun and `accelerate launch` read their own commands. What comes back is the order for rank 0: its script, its
-arguments and its environment.
+torchrun, `accelerate launch` and `deepspeed` read their own commands. What comes back is the order for rank 0: its
+script, its arguments and its environment.
 """
 
 import argparse
+import builtins
 import dataclasses
 import importlib
 import os
 import subprocess
+import types
 from collections.abc import Callable, Mapping
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, NoReturn
 
 from memfit.core.errors import InputError, MemfitError, summarise
-from memfit.core.patches import answering, around, refusing, replace, replacing
+from memfit.core.patches import answering, around, refusing, replace, replacing, replacing_module
 from memfit.core.units import parse_count
-from memfit.scripts.command import ACCELERATE, TORCHRUN, Command, Order, starts_python
-from memfit.scripts.libraries.unsupported import REASONS
+from memfit.scripts.command import ACCELERATE, DEEPSPEED, TORCHRUN, Command, Order, starts_python
 from memfit.simulator.cuda_shim import simulate_cuda
+from memfit.simulator.extensions.deepspeed import REFUSAL as NO_DEEPSPEED
 from memfit.simulator.imports import when_imported
 
 _PORT = 29500
@@ -26,7 +29,6 @@ _UNCOUNTED = 9973  # The GPUs that a launcher finds when nobody has said, so tha
 _ON_THE_CPU = "The launcher is told to train on the CPU, and a script runs on a simulated GPU."
 _NO_PYTHON = "--no-python starts a program that memfit cannot follow. Give the launcher the Python script itself."
 _OTHER_LAUNCHERS = {
-    "deepspeed_launcher": REASONS["deepspeed"],
     "tpu_launcher": "memfit cannot simulate a TPU. Launch it for GPUs.",
     "tpu_pod_launcher": "memfit cannot simulate a TPU. Launch it for GPUs.",
     "sagemaker_launcher": "memfit cannot follow a launch on SageMaker. Give a config for the local machine.",
@@ -39,6 +41,8 @@ def first_rank(order: Order) -> Order:
         with replacing(argparse.ArgumentParser, error=_complain):
             if order.command.target == ACCELERATE:
                 return _accelerate(order)
+            if order.command.target == DEEPSPEED:
+                return _deepspeed(order)
             launcher = importlib.import_module(order.command.target)
             return _under_torchrun(order, launcher.parse_args(list(order.command.arguments)))
     except MemfitError:
@@ -83,6 +87,13 @@ def _catch_launchers(order: Order, note: Callable[[Order], None]) -> None:
             variables = launcher.prepare_simple_launcher_cmd_env(arguments)[1]
             note(_running(_with_variables(order, before, variables), arguments, {}))
 
+        @around(launcher, "deepspeed_launcher")
+        def through_torchrun(original: Any, arguments: Any) -> None:
+            """The other ways to reach several machines start the same ranks. It imports DeepSpeed for one name."""
+            arguments.deepspeed_multinode_launcher = "standard"
+            with replacing_module(DEEPSPEED, types.SimpleNamespace(DEEPSPEED_ENVIRONMENT_NAME="")):
+                original(arguments)
+
         replace(launcher, simple_launcher=alone, check_cuda_p2p_ib_support=answering(True))
         replace(launcher, **{name: refusing(reason) for name, reason in _OTHER_LAUNCHERS.items()})
         helpers = importlib.import_module("accelerate.utils.launch")
@@ -102,9 +113,7 @@ def _under_torchrun(order: Order, arguments: Any) -> Order:
     """The variables are those of torch/distributed/elastic/agent/server/local_elastic_agent.py, in torch 2.13."""
     fewest, _, most = str(arguments.nnodes).partition(":")
     machines = _count(fewest, "--nnodes")
-    if order.cards and order.cards % machines:
-        raise InputError(f"--devices counts the GPUs of all {machines} machines, and {order.cards} does not divide.")
-    cards = order.visible_cards(machines)
+    cards = _cards_per_machine(order, machines)
     local = _processes_per_machine(str(arguments.nproc_per_node), cards, machines)
     variables = {
         **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "TORCHELASTIC_RESTART_COUNT"), 0),
@@ -124,6 +133,78 @@ def _under_torchrun(order: Order, arguments: Any) -> Order:
         order = order.assuming(f"Of --nnodes {arguments.nnodes}, the fewest machines are taken.")
     order = dataclasses.replace(order, cards=cards or local, processes=machines * local)
     return _running(order, arguments, {name: str(value) for name, value in variables.items()})
+
+
+def _deepspeed(order: Order) -> Order:
+    """As `main` in deepspeed/launcher/runner.py and launch.py, 0.20.4, which would also call ssh."""
+    runner = _deepspeed_runner()
+    arguments = runner.parse_args(list(order.command.arguments))
+    if arguments.autotuning:
+        raise InputError("memfit cannot simulate DeepSpeed's autotuner. Leave out --autotuning.")
+    has_count, has_filter = max(arguments.num_nodes, arguments.num_gpus) >= 0, arguments.include or arguments.exclude
+    if has_count and has_filter:
+        raise InputError("deepspeed takes either --num_nodes and --num_gpus, or --include or --exclude.")
+    if has_filter or arguments.num_gpus > 0:  # It then ignores the variable.
+        order = order.with_command(variables=order.command.variables | {"CUDA_VISIBLE_DEVICES": ""})
+    hosts = runner.fetch_hostfile(arguments.hostfile)
+    if not hosts and arguments.hostfile != runner.DLTS_HOSTFILE and arguments.num_nodes < 1:
+        raise InputError(f"There is no hostfile {arguments.hostfile!r} in {Path.cwd()}. Give it, or --num_nodes.")
+    if not hosts:  # The job may be meant for other machines than this one.
+        names = [each.partition(":")[0] for each in arguments.include.split("@") if each]
+        names = names or ["localhost", *map(str, range(1, arguments.num_nodes))]
+        cards = None if ":" in arguments.include else _cards_per_machine(order, len(set(names)))
+        hosts = dict.fromkeys(names, cards or _UNCOUNTED)
+    elif arguments.num_nodes > len(hosts):
+        raise InputError(f"--num_nodes is {arguments.num_nodes}, and {arguments.hostfile} lists only {len(hosts)}.")
+    slots = runner.parse_inclusion_exclusion(hosts, arguments.include, arguments.exclude).values()
+    counts = [arguments.num_gpus if arguments.num_gpus > 0 else len(each) for each in slots]
+    counts = counts[: arguments.num_nodes] if arguments.num_nodes > 0 else counts
+    if len(set(counts)) != 1:
+        raise InputError(f"memfit needs the same number of GPUs on every machine, and deepspeed is given {counts}.")
+    asked = "auto" if counts[0] > _UNCOUNTED // 2 else str(counts[0])
+    local = _processes_per_machine(asked, _cards_per_machine(order, len(counts)), len(counts))
+    variables = {
+        **(_deepspeed_exports(runner) if len(counts) > 1 else {}),
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "CROSS_RANK"), 0),
+        "WORLD_SIZE": local * len(counts),
+        "LOCAL_SIZE": local,
+        "CROSS_SIZE": len(counts),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": arguments.master_port if isinstance(arguments.master_port, int) else _PORT,
+    }
+    arguments.training_script = arguments.user_script
+    arguments.training_script_args = ["--local_rank=0"] * (not arguments.no_local_rank) + arguments.user_args
+    order = dataclasses.replace(order, cards=local, processes=local * len(counts))
+    return _running(order, arguments, {name: str(value) for name, value in variables.items()})
+
+
+def _deepspeed_runner() -> Any:
+    """Without the rest of its package, which takes seconds to import and must not be imported before the shim."""
+    from unittest.mock import Mock
+
+    def import_others(name: str, scope: Any = None, _: Any = None, names: Any = (), level: int = 0) -> Any:
+        return Mock() if level or name.startswith("deepspeed") else __import__(name, scope, None, names)
+
+    package = PathFinder.find_spec("deepspeed")
+    if package is None or package.origin is None:
+        raise InputError(NO_DEEPSPEED)
+    runner = types.ModuleType(DEEPSPEED)
+    vars(runner)["__builtins__"] = vars(builtins) | {"__import__": import_others}
+    exec(Path(package.origin).with_name("launcher").joinpath("runner.py").read_bytes(), vars(runner))
+    return runner
+
+
+def _deepspeed_exports(runner: Any) -> dict[str, str]:
+    """.deepspeed_env, where people set the allocator's options for every machine."""
+    files = (Path(folder, runner.DEEPSPEED_ENVIRONMENT_NAME) for folder in runner.DEEPSPEED_ENVIRONMENT_PATHS)
+    lines = (line for file in files if file.is_file() for line in file.read_text().splitlines())
+    return dict(line.strip().split("=", 1) for line in lines if "=" in line)
+
+
+def _cards_per_machine(order: Order, machines: int) -> int | None:
+    if order.cards and order.cards % machines:
+        raise InputError(f"--devices counts the GPUs of all {machines} machines, and {order.cards} does not divide.")
+    return order.visible_cards(machines)
 
 
 def _processes_per_machine(asked: str, cards: int | None, machines: int) -> int:

@@ -12,7 +12,6 @@ import mmap
 import os
 import pickle
 import re
-import weakref
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future
@@ -44,11 +43,15 @@ _Place = Callable[[str], Any]
 
 class Saves:
     def __init__(self, guard: FileGuard, simulation: Simulation) -> None:
-        self.peak_host_bytes = 0
-        """The most that a real save would bring to the host at once."""
+        self._held_bytes = 0
         self._guard, self._simulation, self._host = guard, simulation, simulation.host
+        self._saving_ranks = 1
         self._sharded: dict[Path, dict[Any, Any]] = {}
-        self._gathered: list[tuple[weakref.ref[torch.Tensor], int]] = []
+
+    @property
+    def peak_host_bytes(self) -> int:
+        """The most that a real save would bring to the host at once."""
+        return max(self._held_bytes, self._host.first_rank_peak_bytes)
 
     def install(self) -> None:
         patch("torch:save", "torch.serialization:save")(self._save)
@@ -68,10 +71,19 @@ class Saves:
                 return self.write(action, value, scratch, at_once)
         writer = _OutlineWriter(file, self._host)
         writer.dump(value)
-        return self._note_held(at_once([0, *writer.sizes_bytes]))
+        return self._note_held(at_once([0, *writer.sizes_bytes]) * self._saving_ranks)
+
+    @contextlib.contextmanager
+    def on_ranks(self, count: int) -> Iterator[None]:
+        """So many of a machine's ranks save at once, each its own part."""
+        self._saving_ranks = count
+        try:
+            yield
+        finally:
+            self._saving_ranks = 1
 
     def _note_held(self, size_bytes: int) -> None:
-        self.peak_host_bytes = max(self.peak_host_bytes, size_bytes)
+        self._held_bytes = max(self._held_bytes, size_bytes)
 
     def _save(self, original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(f, io.BytesIO) and torch.is_storage(obj):  # That is how any tensor is pickled.
@@ -122,15 +134,8 @@ class Saves:
 
     def _gather(self, original: Any, state_dict: Any, info: Any) -> Any:
         """Only the first rank gets a whole state dict, so it is part of the save, and not of what every rank holds."""
-        host = self._host
-        peak_bytes, gathered = host.peak_bytes, original(state_dict, info)
-        if info.full_state_dict and info.cpu_offload:
-            own = set(map(id, _tensors(state_dict)))
-            new = [(weakref.ref(each), host.stop_counting(each)) for each in _tensors(gathered) if id(each) not in own]
-            self._gathered = [(tensor, size) for tensor, size in (*self._gathered, *new) if tensor() is not None]
-            host.peak_bytes = peak_bytes
-            self._note_held(sum(size_bytes for _, size_bytes in self._gathered))
-        return gathered
+        with self._host.on_first_rank() if info.full_state_dict and info.cpu_offload else contextlib.nullcontext():
+            return original(state_dict, info)
 
 
 def mapped_bytes(file: IO[bytes], start: int, end: int) -> torch.Tensor:

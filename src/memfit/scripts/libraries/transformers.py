@@ -22,7 +22,6 @@ from memfit.models.sources import find_model, preset_for_hub_id
 from memfit.scripts.guards.files import FileGuard
 from memfit.scripts.libraries import Script
 from memfit.scripts.libraries.trackers import note_skipped_trackers
-from memfit.scripts.libraries.unsupported import unsupported_parallelism
 from memfit.scripts.watching.longest import length_of
 from memfit.simulator.imports import patch, when_imported
 from memfit.simulator.state import Simulation
@@ -60,7 +59,6 @@ _MAX_REPEATED_BYTES = 256 * MIB
 
 def install(script: Script) -> None:
     _load_no_weights(script.simulation)
-    keep_on_the_card(script, f"{_MODELS}:_get_device_map")
     save_to_scratch(script, _CONFIG, _MODEL, _GENERATION_CONFIG, *_PROCESSORS)
     load_from_scratch(script, _CONFIG, _MODEL, *_AUTO_MODELS, *_PROCESSORS, *_AUTO_PROCESSORS)
     _use_presets(script, _CONFIG, _MODEL, *_AUTO_MODELS)
@@ -72,14 +70,6 @@ def install(script: Script) -> None:
 
 def _load_no_weights(simulation: Simulation) -> None:
     patch(f"{_MODELS}:_get_resolved_checkpoint_files")(answering(([], None)))
-
-    @patch(f"{_MODEL}.from_pretrained")
-    def check(original: Any, *args: Any, **kwargs: Any) -> Any:
-        if name := next(filter(kwargs.get, ("tp_plan", "tp_size", "distributed_config")), None):
-            what = f"from_pretrained({name}=...), which splits a model as it loads"
-            raise SimulationError(unsupported_parallelism(what))
-        check_device_map(kwargs.get("device_map"))
-        return original(*args, **kwargs)
 
     @patch(f"{_MODEL}._load_pretrained_model")
     def load(
@@ -128,8 +118,13 @@ class _StoredTensor:
         self._simulation, self.shape = simulation, tensor.shape
         self.dtype = dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
 
-    def __getitem__(self, _: Any) -> torch.Tensor:
-        return self._simulation.host.unmaterialised_like(torch.empty(self.shape, dtype=self.dtype, device="meta"))
+    def get_shape(self) -> list[int]:
+        return list(self.shape)
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        """On a mesh, each rank reads only its own slice."""
+        whole = torch.empty(self.shape, dtype=self.dtype, device="meta")
+        return self._simulation.host.unmaterialised_like(whole[index].contiguous())
 
 
 def _checkpoint(model: Any, dtype: torch.dtype | None, simulation: Simulation) -> dict[str, _StoredTensor]:
@@ -158,35 +153,6 @@ def check_quantization(stated: Any) -> None:
     if method not in (None, "bitsandbytes"):
         name = getattr(method, "value", method)
         raise SimulationError(f"memfit cannot size the kernels of {name} quantization, only bitsandbytes'.")
-
-
-def check_device_map(device_map: Any) -> None:
-    spreads = isinstance(device_map, str) and device_map.startswith(("auto", "bal", "seq"))
-    if spreads and (cards := torch.cuda.device_count()) > 1:
-        raise SimulationError(
-            f'device_map="{device_map}" spreads the model over {cards} GPUs in one process, which memfit cannot '
-            'simulate. Shard it with FSDP2, or keep it on its process\'s own GPU with device_map={"": local_rank}.'
-        )
-
-
-def keep_on_the_card(script: Script, device_map_chooser: str) -> None:
-    """Or a model that is too large would seem to fit, with the rest of it in this machine's RAM and on its disk."""
-
-    @patch(device_map_chooser)
-    def place(original: Any, model: Any, device_map: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(device_map, str):
-            if device_map and "disk" in device_map.values():
-                raise SimulationError("memfit cannot simulate a device_map that offloads weights to the disk.")
-            return original(model, device_map, *args, **kwargs)
-        with suppress(ValueError):  # That is how a quantizer refuses to leave the GPU.
-            places = original(model, device_map, *args, **kwargs)
-            if {"cpu", "disk"}.isdisjoint(places.values()):
-                return places
-        script.simulation.assume(
-            f'device_map="{device_map}" would leave part of the model off the GPU, where it cannot be trained. '
-            "All of it is put on the GPU."
-        )
-        return {"": 0}
 
 
 def save_to_scratch(script: Script, *classes: str) -> None:

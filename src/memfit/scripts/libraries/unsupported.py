@@ -26,25 +26,10 @@ _PIP_ARGUMENTS = {
 
 
 def unsupported_parallelism(what: str) -> str:
-    return f"memfit cannot simulate {what}. It supports DDP and FSDP2, hybrid sharding included."
-
-
-_REFUSED = {
-    "torch.distributed.optim.zero_redundancy_optimizer:ZeroRedundancyOptimizer.__init__": (
-        "memfit cannot simulate ZeroRedundancyOptimizer, whose ranks hold unequal shares. Use FSDP2, or the optimizer "
-        "that it wraps."
-    ),
-    "torch.distributed.pipelining.stage:_PipelineStageBase.__init__": (
-        unsupported_parallelism("a script's pipeline parallelism")
-    ),
-    "torch.distributed.tensor.parallel.api:parallelize_module": unsupported_parallelism("tensor parallelism"),
-}
+    return f"memfit cannot simulate {what}. It follows DDP, FSDP, DeepSpeed ZeRO, DTensor and pipelining."
 
 
 def install(_: Script) -> None:
-    for target, reason in _REFUSED.items():
-        patch(target)(refusing(reason))
-
     @patch("torch.utils.cpp_extension:load", "torch.utils.cpp_extension:load_inline")
     def build_extension(_: Any, name: str = "", *__: Any, **___: Any) -> NoReturn:
         raise SimulationError(f"memfit cannot size the custom kernels of the extension {name!r}. Run without it.")

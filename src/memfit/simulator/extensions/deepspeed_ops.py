@@ -1,4 +1,4 @@
-"""DeepSpeed's own Python under the CUDA shim, with stand-ins for the C++ that it would compile.
+"""An installed DeepSpeed under the CUDA shim: it probes no compiler, and gets stand-ins for the C++ it would build.
 
 Paths are in its repository, at 0.20.4. Where it is not installed, `deepspeed.py` serves its FusedAdam.
 """
@@ -14,28 +14,23 @@ import torch
 
 from memfit.core.errors import SimulationError
 from memfit.core.patches import add, answering, replace
-from memfit.simulator import state
+from memfit.simulator import deepspeed, host_ops, state
 from memfit.simulator.extensions.deepspeed import fused_adam
 from memfit.simulator.extensions.packages import DEEPSPEED
 from memfit.simulator.extensions.tables import FP32_BYTES, Table, Work, entry_point
 from memfit.simulator.imports import patch, when_imported, while_importing
 
 _LAMB_PARTIAL_SUMS = 512  # csrc/lamb/fused_lamb_cuda.cpp, `w_l2_i` and `u_l2_i`
-_OVERFLOW_CHECKERS = (
-    "utils:CheckOverflow",
-    "zero.stage_1_and_2:DeepSpeedZeroOptimizer",
-    "zero.stage3:DeepSpeedZeroOptimizer_Stage3",
-)
 _NVME = "DeepSpeed's NVMe offload and asynchronous writes. Offload to `cpu`, and save with its default writer"
 _UNSIZED_OPS = {
     "async_io": _NVME,
     "gds": _NVME,
     "pin_memory": _NVME + ", with DS_PIN_MEMORY_BACKEND unset",
-    "dc": "DeepCompile. Take `compile` out of the DeepSpeed config",
 }
 
 
 def install() -> None:
+    deepspeed.install()
     while_importing("deepspeed", _choosing_cuda)
 
     @when_imported("deepspeed.ops.op_builder.builder")
@@ -60,34 +55,10 @@ def install() -> None:
         state.current().assume("No launcher starts DeepSpeed, so it is taken to find one process, through mpi4py.")
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
 
-    _never_overflow()
-
     @patch("accelerate.utils.other:is_deepspeed_available")
     def may_be_engine(original: Any) -> bool:
         """Unwrapping any model would import DeepSpeed, which takes seconds. Before that, nothing is an engine."""
         return "deepspeed.runtime.engine" in sys.modules and original()
-
-
-def _never_overflow() -> None:
-    """A step that overflows skips the update, and with it the optimizer's state."""
-
-    @patch(*(f"deepspeed.runtime.{owner}.has_overflow" for owner in _OVERFLOW_CHECKERS))
-    def check_gradients(original: Any, *args: Any, **kwargs: Any) -> bool:
-        original(*args, **kwargs)
-        state.current().assume("No gradient overflows, so DeepSpeed skips no optimizer step.")
-        return False
-
-    @when_imported("deepspeed.runtime.utils")
-    def check_norms(module: Any) -> None:
-        """0.19 has no such function. If it moves, `take_step` says so."""
-        add(module, is_invalid_grad_norm=lambda _: bool(state.current().recorder.synchronize()))
-
-    @patch("deepspeed.runtime.engine:DeepSpeedEngine._take_model_step")
-    def take_step(original: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
-        skipped = engine.skipped_steps
-        original(engine, *args, **kwargs)
-        if engine.skipped_steps > skipped:
-            raise SimulationError("DeepSpeed took a value that memfit guessed for an overflow, and skipped its update.")
 
 
 @contextmanager
@@ -124,9 +95,16 @@ def _by_weight(lists: list[list[torch.Tensor]]) -> list[torch.Tensor]:
     return [tensor.detach() for row in zip(weights, gradients, *moments, strict=True) for tensor in row]
 
 
-def _on_host(name: str, *more: str) -> dict[str, Any]:
+def _update_on_host(*args: Any) -> int:
     """csrc/*/cpu_*.cpp update in place, and allocate nothing for contiguous tensors."""
-    return dict.fromkeys((f"create_{name}", f"destroy_{name}", f"{name}_update", *more), answering(0))
+    weight, gradient, *written = (each for each in args if isinstance(each, torch.Tensor))
+    host_ops.note_work(gradient, *(weight, *written) * 2)
+    return 0
+
+
+def _on_host(name: str, *variants: str) -> dict[str, Any]:
+    updates = dict.fromkeys((f"{name}_update{variant}" for variant in ("", *variants)), _update_on_host)
+    return updates | dict.fromkeys((f"create_{name}", f"destroy_{name}"), answering(0))
 
 
 _OPS: dict[str, dict[str, Any]] = {
@@ -135,7 +113,7 @@ _OPS: dict[str, dict[str, Any]] = {
     "fused_lamb": {
         "lamb": lambda weight, _copy, first, second, gradient, *_: _lamb(weight, gradient, first, second)[0]
     },
-    "cpu_adam": _on_host("adam", "adam_update_scaled", "adam_update_scaled_copy", "adam_rollback")
+    "cpu_adam": _on_host("adam", "_scaled", "_scaled_copy")
     # As built for AVX-512.
     | {"adam_copy_supported": answering(True), "adam_grad_scale_supported": answering(True)}
     | {"adam_block_numel": answering(128)},
