@@ -66,7 +66,7 @@ def test_equal_steps_settle_at_the_second_unless_they_keep_something(leaks):
 )
 def test_other_steps_must_stay_level(peaks, has_settled):
     with tracking(has_equal_steps=False) as tracker:
-        tracker.steps += [Step(peak_bytes=peak * MIB) for peak in peaks]
+        tracker.steps += [Step(peaks_bytes={0: peak * MIB}) for peak in peaks]
         assert tracker.has_settled() == has_settled
 
 

@@ -38,10 +38,10 @@ def note_trainers_needs(
     shard_bytes = min(sum(_sizes(weight for weight in model.parameters() if weight.requires_grad)), SHARD_BYTES)
     if stage_of(workload.recipe):
         _note_zeros_needs(tracker, workload, state)
-    elif workload.wrapper.is_sharded or workload.recipe.tensor_parallel:
+    elif workload.wrapper.is_sharded or cuts_of(model):
         # Embeddings load whole, and each rank copies out its state to save it.
-        cuts, slices = cuts_of(model), workload.recipe.mesh.tensor
-        largest_bytes = max(weight.nbytes * (slices if weight in cuts else 1) for weight in model.parameters())
+        whole = {weight: cut.whole_shape.numel() * weight.itemsize for weight, cut in cuts_of(model).items()}
+        largest_bytes = max(whole.get(weight, weight.nbytes) for weight in model.parameters())
         note("load", sum(weights) + 2 * largest_bytes + untrimmed_bytes(model))
         note("save", largest_bytes, on_every_rank=False)
         note("save", sum(state))

@@ -47,8 +47,9 @@ _FIGURES = {"memory": "memory", "context": "memory outside the allocator", "spec
 class Step:
     """From its first forward pass to the end of the optimizer's work. Only a script's steps get their sizes."""
 
-    start_bytes: int = 0
-    peak_bytes: int = 0
+    starts_bytes: dict[int, int] = dataclasses.field(default_factory=dict)
+    """What each GPU had allocated."""
+    peaks_bytes: dict[int, int] = dataclasses.field(default_factory=dict)
     segment_changes: int = 0
     inputs: list[int] = dataclasses.field(default_factory=list)
     """For each backward pass, the number of elements in its batch."""
@@ -76,8 +77,12 @@ class Step:
 
     @property
     def rise_bytes(self) -> int:
-        """A leak raises the peak for ever, but not this."""
-        return max(self.peak_bytes - self.start_bytes, 0)  # A graph's replay allocates nothing, and has no peak.
+        """A leak raises the peak for ever, but not this. It is the sum over the GPUs, so that a rise on any shows."""
+        return sum(map(self.rise_bytes_on, self.peaks_bytes))
+
+    def rise_bytes_on(self, gpu: int) -> int:
+        """A graph's replay allocates nothing, and has no peak."""
+        return max(self.peaks_bytes.get(gpu, 0) - self.starts_bytes.get(gpu, 0), 0)
 
 
 class Tracker:
@@ -117,7 +122,7 @@ class Tracker:
         if self.steps or self._sites.phase != "evaluation":  # An evaluation that comes first is part of the first step.
             self._next_step()
         card, self.recorder.is_timing = self.recorder.card, is_timed
-        self.step, self._sites.phase = Step(card.allocator.allocated_bytes if card else 0), "forward"
+        self.step, self._sites.phase = Step(card.bytes_by_gpu if card else {}), "forward"
         self._step_start, self._errors_before = len(self.recorder.allocations), len(self.recorder.oom_errors)
         return self.step
 
@@ -140,7 +145,7 @@ class Tracker:
         # A full collection takes longer than a small model's step, and a script may take thousands.
         gc.collect(2 if self._has_equal_steps or count.bit_count() == 1 else 1)
         self.note_peak()
-        step.segment_changes = card.allocator.segment_changes if card else 0
+        step.segment_changes = card.segment_changes if card else 0
         step.allocations = len(self.recorder.allocations) - self._step_start
         step.end = self._sites.step, self.recorder.position
         self.steps.append(step)
@@ -149,12 +154,13 @@ class Tracker:
         return step
 
     def note_peak(self) -> int:
-        """The most that training has allocated since the last call."""
-        peak_bytes = self.recorder.card.take_peak_bytes() if self.recorder.card else 0
+        """The most that training has allocated on one GPU since the last call."""
+        peaks_bytes = self.recorder.card.take_peaks_bytes() if self.recorder.card else {}
         if self.step is None or self._sites.phase == "evaluation":
             return 0
-        self.step.peak_bytes = max(self.step.peak_bytes, peak_bytes)
-        return peak_bytes
+        for gpu, peak_bytes in peaks_bytes.items():
+            self.step.peaks_bytes[gpu] = max(self.step.peaks_bytes.get(gpu, 0), peak_bytes)
+        return max(peaks_bytes.values(), default=0)
 
     def note_work(self) -> None:
         """What has run since the last step ended counts towards its time: a second optimizer, or a moving average."""

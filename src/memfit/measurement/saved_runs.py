@@ -186,7 +186,7 @@ def _measured(measurement: Measurement) -> Row:
         "steps": measurement.steps,
         "step_seconds": measurement.step_seconds,
         "phases": [dataclasses.asdict(phase) for phase in measurement.phases],
-    }
+    } | ({"allocated_bytes_by_rank": list(by_rank)} if (by_rank := measurement.peak_allocated_bytes_by_rank) else {})
 
 
 def _version(package: str) -> str | None:

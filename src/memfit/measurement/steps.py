@@ -17,6 +17,7 @@ from memfit.core.limits import MAX_MICRO_STEPS
 from memfit.core.measurement import Failure, MeasuredPhase, Measurement
 from memfit.core.trace import Phase
 from memfit.models.sources import ModelSource
+from memfit.parallel.experts import route_evenly
 from memfit.parallel.ranks import ALONE, Ranks, join
 from memfit.parallel.shards import keeping_only
 from memfit.parallel.strategy import strategy_of
@@ -159,6 +160,8 @@ class _Run:
         with keeping_only(strategy_of(resolved.recipe).holding(self.ranks), resolved.outline):
             workload = Workload.build(resolved, card)
         workload = workload.loaded(device, ranks=self.ranks)
+        if workload.recipe.expert_parallel:  # Random weights route arbitrarily, and the forecast is the balanced case.
+            route_evenly(workload.model)
         self.result = dataclasses.replace(self.result, job=workload.job, recipe=workload.recipe)
         step = workload.training_step(device)
         step.start_unscaled()

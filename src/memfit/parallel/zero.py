@@ -73,7 +73,7 @@ def stage_of(recipe: Recipe) -> int:
 
 class ZeRO(Strategy):
     stage: ClassVar[int]
-    trains: ClassVar[bool] = False
+    trains = False
 
     def mesh(self) -> Mesh:
         return Mesh(shard=self.recipe.devices) if self.shards_weights else Mesh(data=self.recipe.devices)
@@ -94,6 +94,14 @@ class ZeRO(Strategy):
             )
         if self.shards_weights and job.quantize:
             yield "--quantize, since zero.Init does not load quantized weights. Use --parallel fsdp or zero2"
+
+    @property
+    def places_model(self) -> bool:
+        return True
+
+    @classmethod
+    def variants(cls, devices: int, node_devices: int, accumulates: bool) -> Iterator[dict[str, Any]]:
+        yield {}
 
     def holding(self, ranks: Any) -> Any:
         return Rows(ranks, ranks.size) if self.shards_weights else None

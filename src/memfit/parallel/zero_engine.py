@@ -1,5 +1,6 @@
 """DeepSpeed's own engine round a job's model, on a real device or the simulated one, and its removal afterwards."""
 
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -9,12 +10,14 @@ from unittest import mock
 import torch
 
 from memfit.core.job import Job
-from memfit.core.patches import answering, replace, replacing, require
+from memfit.core.patches import answering, replace, replacing, require, wrapping
 from memfit.models.config import WEIGHT_DTYPES
 from memfit.models.quantization import Move
 from memfit.parallel.strategy import Wrapper
-from memfit.simulator import host_ops, state, zero_loops
+from memfit.simulator import deepspeed as simulated_deepspeed
+from memfit.simulator import host_ops, state, storage, zero_loops
 from memfit.simulator.device import unrecorded
+from memfit.simulator.values import filled
 
 _jobs: list[ExitStack] = []
 
@@ -26,10 +29,11 @@ def isolated(device: torch.device) -> Iterator[None]:
     variables = {"LOCAL_RANK": str(device.index or 0), "DS_ACCELERATOR": "cpu" if is_cpu else "cuda"}
     with mock.patch.dict(os.environ, variables), ExitStack() as job:
         if state.is_simulated(device):
+            simulated_deepspeed.install()
             zero_loops.install()
             job.enter_context(host_ops.offloading())  # Even without offload, it flattens on the host what is large.
         import deepspeed
-        from deepspeed.runtime.zero import parameter_offload
+        from deepspeed.runtime.zero import parameter_offload, stage_1_and_2
         from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
         replace(deepspeed.DeepSpeedEngine, __del__=answering(None))  # It would wait for the GPU in some later job.
@@ -40,13 +44,23 @@ def isolated(device: torch.device) -> Iterator[None]:
         job.enter_context(replacing(parameter_offload, FWD_MODULE_STACK=[]))
         job.enter_context(replacing(torch.nn.functional, linear=torch.nn.functional.linear))  # zero.Init replaces it.
         if is_cpu:
-            job.enter_context(replacing(deepspeed.comm.torch, build_shm_op=answering(None)))  # It needs a compiler.
-            names = dict.fromkeys(("device_name", "current_device_name"), answering(device.type))
-            job.enter_context(replacing(deepspeed.get_accelerator(), **names, _communication_backend_name="gloo"))
+            backend = importlib.import_module("deepspeed.comm.torch")  # As an attribute, that is PyTorch.
+            job.enter_context(replacing(backend, build_shm_op=answering(None)))  # It needs a compiler.
+            names = dict.fromkeys(("device_name", "current_device_name"), answering(str(device)))
+            abilities = {"_communication_backend_name": "gloo", "is_fp16_supported": answering(True)}
+            job.enter_context(replacing(deepspeed.get_accelerator(), **names, **abilities))
+        if is_cpu and state.is_simulated(device):  # On a GPU, the CUDA shim takes all values as finite.
+            job.enter_context(wrapping(stage_1_and_2.DeepSpeedZeroOptimizer, "_has_inf_or_nan", _finding_none))
         deepspeed.init_distributed()  # It takes the process group that is there.
         _jobs.append(job)
         job.callback(_jobs.pop)
         yield
+
+
+def _finding_none(original: Any, *args: Any) -> torch.Tensor:
+    flag = original(*args)
+    storage.storage_of(flag).content = filled(False, lambda: None)
+    return flag
 
 
 class Engine(Wrapper):
@@ -65,7 +79,10 @@ class Engine(Wrapper):
             self._cast(model.parameters())
             move(model)
         if move:
-            state.current().assume(_config_assumption(config["zero_optimization"]))
+            simulation = state.current()
+            simulation.assume(_config_assumption(config["zero_optimization"]))
+            if simulation.device.backend == "cpu" and not self.is_sharded:  # There, each rank can be measured too.
+                simulation.differing_ranks[torch.distributed.get_world_size() - 1] = "its partition differs"
 
     def start(self, optimizer: torch.optim.Optimizer) -> Any:
         import deepspeed

@@ -95,7 +95,7 @@ class Workload:
         if job.quantize:
             gc.collect()  # A saver's proof leaves cycles that would keep the 16-bit weights, once they are on the card.
             model = load_quantized(self.base_model, job, self.resolved.lora, self.card, device, place)
-        elif not (strategy.places_model or stage_of(self.recipe)):
+        elif not strategy.places_model:
             place(model)
         if job.lora and self.recipe.tiling:  # The adapters came after the other savers.
             apply_savers(Job(job.model), Recipe(tiling=True, tile_tokens=self.recipe.tile_tokens), model=model)
