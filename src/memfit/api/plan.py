@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import subprocess
 import sys
@@ -30,10 +31,10 @@ from memfit.core.data import Data
 from memfit.core.device import Device
 from memfit.core.errors import DoesNotFitError, InputError, PlanWarning
 from memfit.core.forecast import Forecast
-from memfit.core.job import Recipe
-from memfit.core.options import flag_name, option_names
+from memfit.core.job import MESH_OPTIONS, Recipe
+from memfit.core.options import flag_name, option_names, read_values
 from memfit.core.packages import FLASH_ATTN
-from memfit.core.plan import Advice, File, FoundJob, Goal, Plan, load_plan
+from memfit.core.plan import Advice, File, FoundJob, Goal, Plan, can_train, load_plan
 from memfit.core.trainer_options import arguments_for, trainer_options
 from memfit.measurement.trials import worker_environment
 from memfit.models.sources import ModelSource
@@ -41,7 +42,7 @@ from memfit.planning.knobs import Bounds, Problem
 from memfit.planning.planner import Planner
 from memfit.process.lazy import lazy_imports
 from memfit.process.worker import Worker
-from memfit.reports.plan import refusal
+from memfit.reports.plan import refusal, untrainable
 from memfit.scripts.command import Command, Order
 from memfit.scripts.launch import run_script
 
@@ -161,17 +162,21 @@ class Question:
         goal = _goal(options)
         if goal.maximize == "seq" and (options.get("seq") or options.get("data")):
             raise InputError("--maximize seq finds the length itself. Leave --seq and --data out.")
-        request = Request.read(model, {name: value for name, value in options.items() if name not in _GOAL_OPTIONS})
-        return cls.about_request(request.sized_by_data(), devices, goal, options)
+        flags = {name: value for name, value in _with_devices(options).items() if name not in _GOAL_OPTIONS}
+        return cls.about_request(Request.read(model, flags).sized_by_data(), devices, goal, options)
 
     @classmethod
-    def about_request(cls, request: Request, devices: list[Device], goal: Goal, options: dict[str, Any]) -> "Question":
-        pinned = _pinned(options)
+    def about_request(
+        cls, request: Request, devices: list[Device], goal: Goal, options: dict[str, Any], trains: bool = False
+    ) -> "Question":
+        """If it `trains`, the layout must be one that `memfit train` runs."""
+        pinned, adds_devices = _pinned(_with_devices(options)), options.get("devices") is None
         if not (goal.global_batch or goal.maximize or "batch" in pinned) and "batch" in request.source.options:
             goal = dataclasses.replace(goal, global_batch=request.recipe.global_batch)
-        bounds = _WITH_PACKING if request.data.packing else Bounds()
+        bounds = dataclasses.replace(_WITH_PACKING if request.data.packing else Bounds(), may_only_predict=not trains)
         problem = Problem(request.source.without_checkpointing(), request.job, devices[0], pinned, bounds)
-        return cls(Planner(problem, devices, goal, adds_devices=True), data=request.data, notes=request.notes)
+        planner = Planner(problem, devices, goal, adds_devices=adds_devices)
+        return cls(planner, data=request.data, notes=request.notes)
 
     @classmethod
     def about_trainer(
@@ -243,7 +248,8 @@ class Question:
             raise DoesNotFitError(refusal(advice), best)
         with observer(quiet) as display:
             needs = (f"The plan needs {each.name} where it runs: {each.install}" for each in advice.packages)
-            for text in (*needs, *advice.notes, *best.warnings):
+            caveats = [] if can_train(best.recipe) else [untrainable(best.recipe)]
+            for text in (*needs, *caveats, *advice.notes, *best.warnings):
                 display.note(f"memfit: {text}")
         for text in (*advice.warnings, *([] if best.fits else [refusal(advice)])):
             warnings.warn(text, PlanWarning, stacklevel=3)
@@ -263,6 +269,12 @@ def _on_the_trainer(simulate: Callable[[Plan], Forecast], peculiarity: str, by_f
 def _goal(options: dict[str, Any]) -> Goal:
     rules_out: dict[str, Any] = {"libraries": "none"} if options.get("libraries") in (False, (), []) else {}
     return Goal(**given(options, _GOAL_OPTIONS) | rules_out)
+
+
+def _with_devices(options: dict[str, Any]) -> dict[str, Any]:
+    """Without `--devices`, the search starts from the fewest that make the mesh which was asked for."""
+    least = math.prod(read_values(Recipe, given(options, list(MESH_OPTIONS))).values())
+    return options | {"devices": least} if least > 1 and options.get("devices") is None else options
 
 
 def _pinned(options: dict[str, Any]) -> dict[str, Any]:

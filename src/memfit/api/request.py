@@ -13,11 +13,21 @@ from memfit.core.catalogue import find_device
 from memfit.core.data import Data
 from memfit.core.device import Device, Links
 from memfit.core.errors import InputError, suggest
-from memfit.core.job import DEFAULT_LENGTHS, STRATEGY_OF_OPTION, SWEPT_OPTIONS, Job, Recipe, reconcile
+from memfit.core.job import (
+    DEFAULT_LENGTHS,
+    MESH_OPTIONS,
+    STRATEGIES,
+    STRATEGY_OF_OPTION,
+    SWEPT_OPTIONS,
+    Job,
+    Recipe,
+    reconcile,
+)
 from memfit.core.limits import MAX_SIZES, check_at_most, check_config, check_tokens
 from memfit.core.options import flag_name, option_names, read_values, split_list
 from memfit.core.plan import Plan, load_plan
 from memfit.core.units import KIB
+from memfit.models.mesh import check_mesh
 from memfit.models.sources import ModelSource, find_model, preset_named
 from memfit.process.lazy import lazy_imports
 from memfit.process.worker import call_simulator
@@ -114,6 +124,7 @@ def _from_flags(name: str, options: dict[str, Any], find: _Find) -> Request:
     check_tokens(*reconcile(job, recipe))
     source = find(name, job.revision)  # Last, since it may ask the hub.
     check_config(source.fields | job.set)
+    check_mesh(source.fields | job.set, recipe, job.seq)
     return Request(source, replace(job, revision=source.commit or job.revision), recipe, data)
 
 
@@ -130,25 +141,42 @@ def _from_plan(plan: Plan, model: Model | None, options: dict[str, Any], find: _
     if name != plan.job.model:
         planned.pop("revision", None)
     merged = _without_overruled(planned, flags) | flags | {"set": plan.job.set | flags.get("set", {})}
-    keeps_total = "grad_accum" not in flags and flags.keys() & {"batch", "devices", "parallel", "replicas"}
+    keeps_total = "grad_accum" not in flags and flags.keys() & {
+        "batch",
+        "devices",
+        "parallel",
+        "replicas",
+        *MESH_OPTIONS,
+    }
     find_planned = functools.partial(_planned_source, plan.config if model is None else None, find)
     request = _from_flags(name, merged | ({"grad_accum": 1} if keeps_total else {}), find_planned)
     call_simulator(check_source, request.source, replace(plan.job, model=name), plan, list(flags))
-    recipe = _with_total(request.recipe, plan.global_batch) if keeps_total else request.recipe
+    recipe = _with_total(request.recipe, plan.global_batch, "batch" in flags) if keeps_total else request.recipe
     if _is_split_alike(recipe, plan.recipe):
         recipe = replace(recipe, partition=plan.recipe.partition)
     return replace(request, recipe=recipe, plan=plan)
 
 
 def _without_overruled(planned: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    """A plan's options, less those that belong to a strategy or a schedule that the flags replace."""
+    """A plan's options, less those that belong to a strategy, a schedule or a mesh that the flags replace."""
     parallel = None if flags.get("devices") == 1 else flags.get("parallel", planned.get("parallel"))
     dropped = {name for name, owner in STRATEGY_OF_OPTION.items() if owner != parallel}
     dropped |= {"parallel"} if parallel is None else set()
     if schedule := flags.get("schedule"):
         dropped |= {"staleness"} if schedule != "async" else set()
         dropped |= {"partitioner"} if schedule == "interleaved" else set()
-    return {name: value for name, value in planned.items() if name not in dropped}
+    strategy = STRATEGIES[parallel] if parallel else None
+    dropped |= set() if strategy and strategy.takes_mesh else {*MESH_OPTIONS}
+    kept = {name: value for name, value in planned.items() if name not in dropped}
+    if "offload" in kept and not (strategy and strategy.shards_weights):
+        kept["offload"] = tuple(each for each in kept["offload"] if each != "parameters")
+    # The plan's axes shrink to what divides the devices that the flags leave.
+    devices = (kept | flags).get("devices", 1)
+    left = max(devices // math.prod(flags.get(name) or 1 for name in MESH_OPTIONS[:2]), 1)
+    for name in (name for name in (*MESH_OPTIONS, "shard_group") if name in kept and name not in flags):
+        kept[name] = math.gcd(kept[name], left)
+        left //= kept[name] if name in MESH_OPTIONS[:2] else 1
+    return kept
 
 
 def _planned_source(config: dict[str, Any] | None, find: _Find, name: str, revision: str | None) -> ModelSource:
@@ -168,9 +196,13 @@ def _is_split_alike(recipe: Recipe, planned: Recipe) -> bool:
     return recipe.schedule != "interleaved" or planned.schedule == "interleaved"
 
 
-def _with_total(recipe: Recipe, global_batch: int) -> Recipe:
+def _with_total(recipe: Recipe, global_batch: int, keeps_batch: bool) -> Recipe:
+    """More copies of the model may need a smaller micro-batch than the plan's."""
+    if not keeps_batch and global_batch % recipe.copies == 0:
+        recipe = replace(recipe, batch=math.gcd(recipe.batch, global_batch // recipe.copies))
     if global_batch % (recipe.batch * recipe.copies):
-        on_each = f" on each of {recipe.copies} devices" * (recipe.copies > 1)
+        ranks = "devices" if recipe.copies == recipe.devices else "data-parallel ranks"
+        on_each = f" on each of {recipe.copies} {ranks}" * (recipe.copies > 1)
         raise InputError(
             f"--batch {recipe.batch}{on_each} does not divide the plan's global batch of {global_batch}. "
             "To change that too, add --grad-accum."

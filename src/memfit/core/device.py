@@ -53,7 +53,7 @@ class Links:
     link: str | None = flag(
         None, Reader(_read_link, "pcie|nvlink|RATE"), "Between one machine's GPUs. The GPU's fastest when absent."
     )
-    network: str = flag("100Gbit/s", Reader(_read_rate, "RATE"), "Between machines: the rate that each one's GPUs share.")
+    network: str = flag("100Gbit/s", Reader(_read_rate, "RATE"), "Between machines. All the GPUs of one share it.")
     node_devices: int = flag(8, COUNT, "Devices in each machine.")
     memories: tuple[int, ...] = flag((), _SIZES, "pipeline: the memory of each of its GPUs, where they differ.")
 

@@ -13,14 +13,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from memfit.core.catalogue import find_device
 from memfit.core.data import Data
 from memfit.core.device import Device, Links
 from memfit.core.errors import InputError, suggest
 from memfit.core.forecast import Forecast, ModelSummary, Verdict
-from memfit.core.job import Job, Recipe, reconcile
+from memfit.core.job import STRATEGIES, Job, Recipe, reconcile
 from memfit.core.limits import check_config, check_tokens
 from memfit.core.options import COUNT, flag, one_of, read_options, read_values, some_of
 from memfit.core.packages import FLASH_ATTN, Package, packages_of
@@ -32,6 +32,8 @@ from memfit.core.units import parse_bytes, parse_count
 Change = Literal["precision", "adamw-8bit", "lora", "nf4", "seq"]
 Maximized = Literal["seq", "batch"]
 Library = Literal["liger", "cce", "flash-attn", "compile"]
+Loss = Literal["does-not-fit", "slower", "no-clear-gain", "does-not-divide", "refused", "not-installed", "not-tried"]
+Basis = Literal["simulated", "shortened", "bound"]
 File = str | os.PathLike[str]
 
 FORMAT = 1
@@ -57,7 +59,7 @@ class Goal:
     )
     libraries: tuple[str, ...] = flag(
         (),
-        some_of(Literal[Library, "all", "none"]),
+        some_of(Literal[Library, "deepspeed", "all", "none"]),
         "What the planner may add to memfit's own savers. When absent, all, but compile only if nothing else fits.",
     )
 
@@ -66,7 +68,7 @@ class Goal:
         if "none" in self.libraries and len(self.libraries) > 1:
             raise InputError("--libraries none rules them all out. Give it alone, or name those that may be used.")
 
-    def may_use(self, library: Library) -> bool:
+    def may_use(self, library: Library | Literal["deepspeed"]) -> bool:
         return not self.libraries or "all" in self.libraries or library in self.libraries
 
     def check_shares(self, devices: int) -> None:
@@ -123,6 +125,27 @@ class Sketch:
     step_seconds: float
 
 
+class LostLayout(NamedTuple):
+    """The nearest to winning of one kind of layout, and why it did not."""
+
+    options: dict[str, Any]
+    """The fields of a recipe that give it."""
+    reason: Loss
+    text: str
+    basis: Basis | None = None
+    """Where its figure comes from: a full simulation, one of a shortened model, or an arithmetic lower bound."""
+    step_seconds: float | None = None
+    lacking_bytes: int | None = None
+    """On each GPU, with the margin."""
+    is_simpler: bool = False
+    """Than the winner, or as simple."""
+
+
+def can_train(recipe: Recipe) -> bool:
+    """ZeRO and expert parallelism are only predicted and measured."""
+    return not recipe.expert_parallel and (recipe.parallel is None or STRATEGIES[recipe.parallel].trains)
+
+
 @dataclass(frozen=True)
 class Requirement:
     """A package that a recipe needs where it runs."""
@@ -164,6 +187,8 @@ class Advice(Result):
     """JSON leaves them out."""
     packages: tuple[Requirement, ...] = ()
     """What the winner needs installed."""
+    layouts: tuple[LostLayout, ...] = ()
+    """On several devices, the other layouts, from the simplest up."""
 
 
 @dataclass(frozen=True)
@@ -316,7 +341,8 @@ def _recipe(fields: dict[str, Any], job: Job) -> Recipe:
         check_tokens(*reconcile(job, recipe))
     with naming_field("global_batch"):
         if (total := parse_count(fields["global_batch"])) != recipe.global_batch:
-            factors = "recipe.batch times recipe.grad_accum" + " times recipe.devices" * (recipe.copies > 1)
+            ranks = "recipe.devices" if recipe.copies == recipe.devices else f"{recipe.copies} data-parallel ranks"
+            factors = "recipe.batch times recipe.grad_accum" + f" times {ranks}" * (recipe.copies > 1)
             raise InputError(f"it is {total}, but {factors} is {recipe.global_batch}. Change them together.")
     return recipe
 

@@ -41,9 +41,13 @@ def step_seconds(trace: Trace, device: Device, recipe: Recipe, left_out: int, re
 
 
 def seconds_in_layout(section: Section, trace: Trace, device: Device, recipe: Recipe) -> float:
-    """A card communicates while it computes, unless the next op waits. A CPU does both with the same cores."""
+    working, hidden, waiting = section_times(section, trace, device, recipe)
+    return waiting + max(working, hidden)
+
+
+def section_times(section: Section, trace: Trace, device: Device, recipe: Recipe) -> tuple[float, float, float]:
+    """The device's own work, the collectives that run beside it, and what it waits for. A CPU overlaps nothing."""
     assert device.speed is not None
-    working = section_seconds(section, trace, device.speed)
     hidden = waiting = 0.0
     for kernel in (each for each in section.kernels if each.family in COLLECTIVES):
         if kernel.is_awaited or device.backend == "cpu":
@@ -52,7 +56,7 @@ def seconds_in_layout(section: Section, trace: Trace, device: Device, recipe: Re
             hidden += collective_seconds(kernel, device, recipe.devices)
     host_bytes = sum(each.size_bytes for each in section.kernels if each.family == "on-host")
     waiting += host_bytes * device.local_ranks(recipe) / CPU_SPEED.memory_bytes_per_second
-    return waiting + max(working, hidden)
+    return section_seconds(section, trace, device.speed), hidden, waiting
 
 
 def saver_overhead(recipe: Recipe) -> float:

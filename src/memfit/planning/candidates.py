@@ -69,13 +69,13 @@ class Candidates:
         self.unseen_bytes_per_row = 0
         """What the user's own trainer holds beyond the probes."""
         self._outlines: dict[Recipe, Outline | MemfitError] = {}
-        self._shortens = True
+        self.shortens = True
         recipe = _on_all_blocks(self._checked(Recipe(batch, grad_accum, **problem.pinned)))
         check_packages(problem.job, recipe, device, is_real=False)
         try:
             first = self._probe(recipe)
         except InputError:  # A few models cannot lose blocks.
-            self._shortens = False
+            self.shortens = False
             first = self._probe(recipe)
         self._outlines[recipe] = first.outline
         self.traits: Traits = first.traits
@@ -97,9 +97,7 @@ class Candidates:
     def at(self, batch: int, grad_accum: int, to_beat: float = math.inf, may_tile: bool = True) -> list[Candidate]:
         """The next tier is opened only while it may hold something better. Some of the result may not fit."""
         opened = Tier()
-        for count, tier in enumerate(
-            tiers(self.traits, self.problem.device, self.problem.bounds, batch, grad_accum), 1
-        ):
+        for count, tier in enumerate(tiers(self.traits, self.problem, batch, grad_accum), 1):
             opened += tier if may_tile else tier.without("tiling", "tile_tokens")
             found = self._combinations((batch, grad_accum), opened)
             least_cost = min((each.cost for each in found), default=math.inf)
@@ -109,8 +107,30 @@ class Candidates:
                 break
         return found
 
+    def roughly(self, batch: int, grad_accum: int, to_beat: float) -> list[Candidate]:
+        """Enough to compare layouts by: one saver of each kind, and only while the recipes before it do not fit."""
+        first, *others = tiers(self.traits, self.problem, batch, grad_accum)
+        last, opened = others[-1], Tier(({},), ({},), ({},))
+        found = self._combinations((batch, grad_accum), opened)
+        offloads = [Tier(updates=last.updates)] * self._is_hopeless(found)
+        for tier in (*offloads, Tier(last.blocks[:1], first.losses[-1:]), Tier(last.blocks[1:2]), last):
+            if any(self.load(each) <= 1 for each in found) or self.least_seconds(found) >= to_beat:
+                break
+            found = self._combinations((batch, grad_accum), opened := opened + tier)
+            if self._is_hopeless(found):
+                break
+        return found
+
+    def least_seconds(self, found: list[Candidate]) -> float:
+        """No saver of activations makes them faster, or lowers their floor."""
+        possible = [each for each in found if not self._is_hopeless([each])]
+        return min(each.seconds for each in possible or found)
+
+    def usable(self, split: Split, setting: Setting) -> Recipe | None:
+        return next((each.recipe for each in self._usable(split, {}, [setting])), None)
+
     def leanest(self, batch: int, grad_accum: int) -> Candidate:
-        last = tiers(self.traits, self.problem.device, self.problem.bounds, batch, grad_accum)[-1]
+        last = tiers(self.traits, self.problem, batch, grad_accum)[-1]
         plain = Tier(({},), ({},), ({},))
         if self._is_hopeless(self._combinations((batch, grad_accum), plain + Tier(updates=last.updates))):
             last = last.without("tile_tokens")  # Tiles are slow to simulate, and cannot change this answer.
@@ -292,7 +312,7 @@ class Candidates:
         problem = self.problem
         length = f" of {problem.job.seq:,} tokens" if problem.job.seq else ""
         problem.progress(f"Trying recipes for batch {recipe.batch}{length} on {problem.device.name}")
-        return problem.simulate(probe, dataclasses.replace(recipe, compile=False), self._shortens, replays)
+        return problem.simulate(probe, dataclasses.replace(recipe, compile=False), self.shortens, replays)
 
 
 def _on_all_blocks(recipe: Recipe) -> Recipe:

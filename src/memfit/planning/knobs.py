@@ -1,4 +1,4 @@
-"""A planning Problem, and the choices that it leaves: layouts, splits of the batch, and savers in tiers.
+"""A planning Problem, and the choices that it leaves in one layout: splits of the batch, and savers in tiers.
 
 None of them changes what is learned.
 """
@@ -7,12 +7,12 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from memfit.core.device import Device
 from memfit.core.errors import InputError
 from memfit.core.forecast import Forecast
-from memfit.core.job import LAYOUT_OPTIONS, STRATEGIES, Job, Recipe, reconcile
+from memfit.core.job import Job, Recipe
 from memfit.core.limits import MAX_GRAD_ACCUM
 from memfit.core.plan import Library
 from memfit.core.units import ceil_div
@@ -58,6 +58,11 @@ class Bounds:
     may_choose_layout: bool = True
     """Beyond plain DDP."""
     libraries: frozenset[Library] = frozenset(LIBRARIES)
+    strategies: tuple[str, ...] = ()
+    """Those among which it may choose. Empty for all."""
+    may_only_predict: bool = True
+    """The layout need not be one that `memfit train` runs."""
+    may_use_deepspeed: bool = True
 
     def without(self, *libraries: Library) -> "Bounds":
         return dataclasses.replace(self, libraries=self.libraries.difference(libraries))
@@ -108,41 +113,37 @@ class Problem:
         return simulate_in_worker(function, self.source, self.job, recipe, self.device, *args, **kwargs)
 
 
-def layouts(problem: Problem, accumulates: bool) -> list[Problem]:
-    """The strategies' variants that agree with what the user fixed, roughly from the fastest to the leanest."""
-    devices, node_devices = problem.pinned.get("devices", 1), problem.device.links.node_devices
-    if devices == 1 or not problem.bounds.may_choose_layout:
-        return [problem]
-    found: dict[Recipe, Problem] = {}
-    for name, strategy in sorted(STRATEGIES.items(), key=lambda item: item[1].splits_model):
-        for variant in strategy.variants(devices, node_devices, accumulates):
-            try:
-                recipe = reconcile(problem.job, Recipe(**{"parallel": name} | variant | problem.pinned))[1]
-            except InputError:
-                continue
-            layout = {option: getattr(recipe, option) for option in LAYOUT_OPTIONS if getattr(recipe, option)}
-            found.setdefault(recipe, problem.pinning(layout))
-    return list(found.values()) or [problem]
+def divisors(number: int) -> list[int]:
+    small = [size for size in range(1, math.isqrt(number) + 1) if number % size == 0]
+    return sorted({*small, *(number // size for size in small)})
 
 
 def splits_of(global_batch: int) -> list[Split]:
     """From the smallest micro-batch up."""
-    small = [size for size in range(1, math.isqrt(global_batch) + 1) if global_batch % size == 0]
-    sizes = sorted({*small, *(global_batch // size for size in small)})
-    return [(size, global_batch // size) for size in sizes if global_batch // size <= MAX_GRAD_ACCUM]
+    return [(size, global_batch // size) for size in divisors(global_batch) if global_batch // size <= MAX_GRAD_ACCUM]
 
 
-def splits_that_agree(global_batch: int, copies: int, batch: int | None, grad_accum: int | None) -> list[Split]:
-    """For each of so many `copies` of the model, with whichever of the two sizes the user fixed."""
-    every = splits_of(global_batch // copies)
-    if splits := [split for split in every if batch in (None, split[0]) and grad_accum in (None, split[1])]:
-        return splits
-    given = " and ".join(f"{flag} {size}" for flag, size in (("--batch", batch), ("--grad-accum", grad_accum)) if size)
-    sizes = ", ".join(str(size) for size, _ in every[:_SIZES_OFFERED])
-    raise InputError(
-        f"{given} cannot make a global batch of {global_batch:,}, which is the micro-batch times the accumulation"
-        f"{' times the devices' * (copies > 1)}. Leave both out, or choose a micro-batch from: {sizes}."
-    )
+class Batches(NamedTuple):
+    """The global batch, with whichever of its two factors the user fixed."""
+
+    total: int
+    batch: int | None = None
+    grad_accum: int | None = None
+
+    def splits(self, copies: int) -> list[Split]:
+        """For each of so many `copies` of the model."""
+        if self.total % copies:
+            raise InputError(f"{copies} data-parallel ranks cannot share a global batch of {self.total:,} evenly.")
+        every = splits_of(self.total // copies)
+        if splits := [each for each in every if self.batch in (None, each[0]) and self.grad_accum in (None, each[1])]:
+            return splits
+        flags = ("--batch", self.batch), ("--grad-accum", self.grad_accum)
+        given = " and ".join(f"{flag} {size}" for flag, size in flags if size)
+        sizes = ", ".join(str(size) for size, _ in every[:_SIZES_OFFERED])
+        raise InputError(
+            f"{given} cannot make a global batch of {self.total:,}, which is the micro-batch times the accumulation"
+            f"{' times the devices' * (copies > 1)}. Leave both out, or choose a micro-batch from: {sizes}."
+        )
 
 
 def attention_choices(traits: Traits, device: Device, bounds: Bounds) -> list[list[Setting]]:
@@ -184,8 +185,9 @@ class Tier:
         return dataclasses.replace(self, blocks=tuple(each for each in self.blocks if each.keys().isdisjoint(options)))
 
 
-def tiers(traits: Traits, device: Device, bounds: Bounds, batch: int, grad_accum: int) -> list[Tier]:
+def tiers(traits: Traits, problem: Problem, batch: int, grad_accum: int) -> list[Tier]:
     """From the fastest to the slowest. The last tier alone holds the leanest setting of every knob."""
+    device, bounds = problem.device, problem.bounds
     job, on_card = traits.job, device.backend != "cpu"
     tokens, targets = batch * (job.seq or 0), batch * (job.target_seq or job.seq or 0)
     losses: list[Setting] = []
@@ -198,6 +200,7 @@ def tiers(traits: Traits, device: Device, bounds: Bounds, batch: int, grad_accum
 
     updates: list[Setting] = [{"optimizer_impl": "single"}] * (on_card and job.optimizer in ("adam", "sgd"))
     updates += [{"offload": ("optimizer",)}] * on_card
+    updates += [{"offload": ("optimizer", "parameters")}] * (on_card and problem.pinned.get("parallel") == "zero3")
     if bounds.may_step_in_backward and grad_accum == 1 and not job.max_grad_norm and job.precision != "amp-fp16":
         updates += [setting | {"step_in_backward": True} for setting in ({}, *updates)]
     updates *= not job.optimizer.startswith("paged")  # It moves its own state.

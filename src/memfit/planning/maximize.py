@@ -23,13 +23,19 @@ _Rounding = Callable[[int], int]
 
 def longest(problem: Problem, splits: list[Split], at_most: int | None = None) -> Forecast:
     """If nothing fits, the forecast is for the shortest length."""
-    traits = Search(problem.with_job(seq=None, global_tokens=None), splits[:1]).candidates.traits
+    whole = problem.pinning({"context_parallel": None})  # It may not divide the usual length.
+    traits = Search(whole.with_job(seq=None, global_tokens=None), splits[:1]).candidates.traits
     if traits.job.seq is None:
         raise InputError(f"--maximize seq: {traits.job.task} has no sequence length. Try --maximize batch.")
     limit = min(filter(None, (at_most, traits.longest_seq, MAX_TOKENS // splits[0][0])))
     global_tokens = problem.job.global_tokens
     shortest = min(max(_SHORTEST_SEQ, global_tokens if isinstance(global_tokens, int) else 0), limit)
-    return _largest(lambda seq: Search(problem.with_job(seq=seq), splits), shortest, limit, lambda seq: _round(seq, 8))
+    parts = problem.pinned.get("context_parallel") or 1
+
+    def search_at(seq: int) -> Search:
+        return Search(problem.with_job(seq=max(seq - seq % parts, parts)), splits)
+
+    return _largest(search_at, shortest, limit, lambda seq: _round(seq, 8))
 
 
 def largest_batch(problem: Problem, splits: list[Split] | None) -> Forecast:

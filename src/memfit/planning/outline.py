@@ -6,9 +6,9 @@ give every combination of knobs by arithmetic alone.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
 
 from memfit.core.job import Job
 
@@ -18,6 +18,10 @@ class Stretch(NamedTuple):
     kept_bytes: int
     rise_bytes: int
     seconds: float
+    """Without the collectives that run beside it."""
+    spare_seconds: float = 0
+    """How much longer its work takes than those. What it lacks, other stretches of its pass may hide."""
+    pass_number: int = 0
 
     def shifted(self, before: "Stretch", after: "Stretch") -> "Stretch":
         return Stretch(
@@ -25,6 +29,8 @@ class Stretch(NamedTuple):
             self.kept_bytes + after.kept_bytes - before.kept_bytes,
             self.rise_bytes + after.rise_bytes - before.rise_bytes,
             self.seconds + after.seconds - before.seconds,
+            self.spare_seconds + after.spare_seconds - before.spare_seconds,
+            self.pass_number,
         )
 
 
@@ -53,7 +59,9 @@ class Outline:
 
     @property
     def seconds(self) -> float:
-        return sum(stretch.seconds for stretch in self.stretches)
+        passes = groupby(self.stretches, key=lambda stretch: stretch.pass_number)
+        exposed = sum(max(-sum(stretch.spare_seconds for stretch in each), 0) for _, each in passes)
+        return sum(stretch.seconds for stretch in self.stretches) + exposed
 
     def checkpointing(self, blocks: Collection[int], plain: "Outline") -> "Outline":
         """This outline checkpoints every block. The result leaves all but `blocks` as they are in `plain`."""
@@ -100,6 +108,35 @@ class Traits:
     model_type: str
     runs_flash: bool
     """All its attention runs on PyTorch's copy of flash-attn's kernel."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The whole model on one device with no savers, from which any layout's figures follow by arithmetic."""
+
+    traits: Traits
+    weight_bytes: int
+    gradient_bytes: int
+    state_bytes: int
+    """The optimizer's."""
+    activation_bytes: int
+    """For each example, like the next three."""
+    hidden_bytes: int
+    """What passes from one block to the next."""
+    forward_seconds: float
+    backward_seconds: float
+    fixed_seconds: float
+    """The GPU's work for a micro-batch of any size, such as reading the weights."""
+    launch_seconds: float
+    """The host's for a micro-batch."""
+    update_seconds: float
+    key_share: float
+    """Key-value heads over query heads."""
+    experts: int
+    expert_share: float
+    """Of the weights."""
+    setting: dict[str, Any] = field(default_factory=dict)
+    """The attention kernel with which it was made."""
 
 
 class Probe(NamedTuple):

@@ -1,37 +1,29 @@
 """Answer a Goal for a job, on one device or on each of several."""
 
 import dataclasses
-import functools
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from memfit.core.device import Device
 from memfit.core.errors import InputError
 from memfit.core.forecast import Forecast
-from memfit.core.job import LAYOUT_OPTIONS, STRATEGIES, Recipe
+from memfit.core.job import LAYOUT_OPTIONS, MESH_OPTIONS, Recipe
 from memfit.core.limits import MAX_DEVICES
 from memfit.core.plan import Advice, Goal, TradeOff, requirements
 from memfit.parallel.strategy import strategy_of
 from memfit.planning import trade_offs
 from memfit.planning.candidates import Candidate
-from memfit.planning.knobs import LIBRARIES, Problem, Split, splits_of, splits_that_agree
+from memfit.planning.knobs import LIBRARIES, Batches, Problem, divisors
 from memfit.planning.libraries import library_notes, may_compile
 from memfit.planning.maximize import largest_batch, longest
-from memfit.planning.search import Search, leanest_search, promising_searches, searches
+from memfit.planning.meshes import MeshSearch, surveyed
+from memfit.planning.search import Search
 from memfit.reports.flags import spell_options
 
 _RUNNERS_UP = 2
-
-
-class _Outcome(NamedTuple):
-    """Of the search in one layout."""
-
-    results: list[Forecast]
-    search: Search
-    taken: trade_offs.Options
+_MOST_MISSES = 3
+_CLEARLY_LEANER = 0.97
 
 
 @dataclass
@@ -45,9 +37,9 @@ class Planner:
     explains: bool = True
     """Also find the runners-up and the trade-offs."""
     adds_devices: bool = False
-    """If one device is not enough, find the fewest that are."""
+    """If its number of devices is not enough, find the fewest that are."""
     _finished: list[Advice] = field(default_factory=list)
-    _search: Search | None = None
+    _search: Search | MeshSearch | None = None
     _taken: trade_offs.Options = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -55,19 +47,30 @@ class Planner:
         self._notes: list[str] = []
         layout = Recipe(**{name: pinned[name] for name in LAYOUT_OPTIONS if name in pinned})
         self._copies, self._own_search = layout.copies, strategy_of(layout).search
-        self._is_layout_free = layout.devices > 1 and pinned.keys().isdisjoint({"grad_accum", *LAYOUT_OPTIONS[1:]})
         if self._own_search and (self.goal.maximize or self.goal.allow):
             raise InputError(
                 f"--maximize and --allow do not work with --parallel {layout.parallel}. "
                 "Leave them out, or try `memfit estimate`."
             )
-        self.goal.check_shares(self._copies)
-        self._splits = self._read_splits(pinned.pop("batch", None), pinned.pop("grad_accum", None))
-        if pinned.get("step_in_backward") and self._splits:
-            self._splits = [split for split in self._splits if split[1] == 1] or self._splits
+        self._chooses_layout = layout.devices > 1 and self.problem.bounds.may_choose_layout and not self._own_search
+        if self.goal.maximize == "batch":  # A micro-batch that several devices share would be another question.
+            pinned = dict.fromkeys(MESH_OPTIONS if self._chooses_layout else ()) | pinned
+        has_axis = not pinned.keys() >= {*MESH_OPTIONS[:2]} and (
+            "parallel" not in pinned or strategy_of(layout).takes_mesh
+        )
+        self._batches = self._read_batches(
+            pinned.pop("batch", None), pinned.pop("grad_accum", None), self._chooses_layout and has_axis
+        )
+        if pinned.get("step_in_backward") and self._batches and self._batches.batch in (None, self._batches.total):
+            self._batches = self._batches._replace(grad_accum=self._batches.grad_accum or 1)
         allowed = (name for name in LIBRARIES if name in self.problem.bounds.libraries and self.goal.may_use(name))
         libraries = tuple(name for name in allowed if not (name == "compile" and self.goal.maximize))
-        self.problem = dataclasses.replace(self.problem, pinned=pinned, libraries=() if self._own_search else libraries)
+        self.problem = dataclasses.replace(
+            self.problem,
+            pinned=pinned,
+            libraries=() if self._own_search else libraries,
+            bounds=dataclasses.replace(self.problem.bounds, may_use_deepspeed=self.goal.may_use("deepspeed")),
+        )
         if self.goal.maximize and self.goal.allow:
             raise InputError("--allow is for the fastest recipe. With --maximize, give the changes as flags instead.")
         for device in self.devices:
@@ -93,83 +96,80 @@ class Planner:
             return self._together([Advice(self.goal, tuple(self._search.confirmed), taken=self._taken)])
         return self._search.promising if self._search else None
 
-    def _read_splits(self, batch: int | None, grad_accum: int | None) -> list[Split] | None:
+    def _read_batches(self, batch: int | None, grad_accum: int | None, may_have_fewer_copies: bool) -> Batches | None:
         """None leaves the batch free, for `--maximize batch`."""
-        goal = self.goal
+        goal, copies = self.goal, self._copies
         if goal.maximize == "batch" and (batch or grad_accum):
             raise InputError("--maximize batch chooses the micro-batch. Leave --batch and --grad-accum out.")
         if goal.global_batch is None and goal.maximize == "batch":
             return None
         usual = 1 if goal.maximize else Recipe.batch
-        total = goal.global_batch or (batch or usual) * (grad_accum or 1) * self._copies
+        total = goal.global_batch or (batch or usual) * (grad_accum or 1) * copies
         if not (goal.global_batch or batch):
             self._notes.append(f"No --global-batch was given, so it is taken as {total}.")
-        return splits_that_agree(total, self._copies, batch, grad_accum)
+        batches = Batches(total, batch, grad_accum)
+        if not may_have_fewer_copies or (total > copies and math.gcd(total, copies) == 1):
+            goal.check_shares(copies)
+        if not may_have_fewer_copies:
+            batches.splits(copies)
+        elif total % ((batch or 1) * (grad_accum or 1)):
+            batches.splits(math.gcd(total, copies))  # It raises, since no layout can split this.
+        return batches
 
     def _for_device(self, problem: Problem) -> Advice:
-        goal, splits = self.goal, self._splits
-        if goal.maximize:
-            leanest = leanest_search(problem, splits or [(1, 1)]).problem if self._copies > 1 else problem
-            best = longest(leanest, splits) if splits and goal.maximize == "seq" else largest_batch(leanest, splits)
-            return Advice(goal, (best,))
-        assert splits is not None
+        if self.goal.maximize:
+            return Advice(self.goal, (self._largest(problem),))
+        batches = self._batches
+        assert batches is not None
         if self._own_search:
-            return Advice(goal, tuple(filter(None, [self._own_search(problem, splits, math.inf)])))
+            found = self._own_search(problem, batches.splits(self._copies), math.inf)
+            return Advice(self.goal, tuple(filter(None, [found])))
         explains = self.explains and len(self.devices) == 1 and problem.simulate_trainer is None
-        advice = self._fastest(problem, splits, explains)
-        if self._is_layout_free and problem.bounds.may_choose_layout and not advice.taken:
-            for name in (name for name, strategy in STRATEGIES.items() if strategy.search):
-                advice = self._against(name, problem, splits, advice)
-        may_add = explains and self.adds_devices and "devices" not in problem.pinned and problem.device.backend != "cpu"
+        if self._chooses_layout:
+            advice = self._on_a_mesh(MeshSearch(problem, batches, surveyed(problem)), explains)
+        else:
+            advice = self._in_one_layout(Search(problem, batches.splits(self._copies)), explains)
+        assert advice is not None
+        may_add = explains and self.adds_devices and problem.device.backend != "cpu"
         if may_add and advice.results[0].verdict == "does-not-fit":
             self._finished.append(advice)  # For an interruption.
-            advice = on_fewest_devices(problem, splits, advice, functools.partial(self._fastest, explains=False))
+            advice = on_fewest_devices(problem, batches, advice, lambda mesh: self._on_a_mesh(mesh, False, True))
             self._finished.pop()
         return advice
 
-    def _against(self, name: str, problem: Problem, splits: list[Split], advice: Advice) -> Advice:
-        """Let a strategy that has its own search try to beat the advice."""
-        best = advice.results[0]
-        if self._search and self._search.candidates.traits.has_batch_norm:
-            return advice
-        copies = Recipe(devices=problem.pinned["devices"], parallel=name).copies
-        own_splits = [(batch, grad_accum * self._copies // copies) for batch, grad_accum in splits]
-        try:
-            rival = STRATEGIES[name].search(problem, own_splits, self._merit(best)[-1] if best.fits else math.inf)
-        except InputError as refusal:
-            return _with_notes(advice, f"--parallel {name} was not considered. {refusal}")
-        if rival is None or not rival.fits or self._merit(rival) >= self._merit(best):
-            return advice
-        others = [each for each in advice.results if each.fits]
-        return dataclasses.replace(advice, results=(rival, *others[:_RUNNERS_UP]), trade_offs=())
+    def _largest(self, problem: Problem) -> Forecast:
+        batches, of_seq = self._batches, self.goal.maximize == "seq"
+        if self._chooses_layout:
+            one_each = batches or Batches(self._copies)
+            problem = MeshSearch(problem, one_each, surveyed(problem)).leanest(splits_sequences=of_seq).problem
+        splits = batches and batches.splits(Recipe(**problem.pinned).copies)
+        return longest(problem, splits) if splits and of_seq else largest_batch(problem, splits)
 
-    def _search_layouts(self, problem: Problem, splits: list[Split], runners_up: int) -> _Outcome:
-        """With several layouts, the runners-up are the best of the next ones."""
-        if problem.pinned.get("devices", 1) == 1:
-            layouts = [Search(problem, splits)]
+    def _in_one_layout(self, search: Search, explains: bool) -> Advice:
+        search, self._taken = trade_offs.take_allowed(search, self.goal.allow)
+        self._search = search
+        return self._advice(search.run(_RUNNERS_UP if explains else 0), search, explains)
+
+    def _on_a_mesh(self, mesh: MeshSearch, explains: bool, must_fit: bool = False) -> Advice | None:
+        mesh, self._taken = trade_offs.take_allowed(mesh, self.goal.allow)
+        self._search = mesh
+        if not (results := mesh.run(_RUNNERS_UP if explains else 0)) and must_fit:
+            return None
+        results = results or [mesh.least()]
+        if mesh.search is None:
+            advice = Advice(self.goal, tuple(results), taken=self._taken)
         else:
-            layouts = list(searches(problem, splits)) if self.goal.allow else promising_searches(problem, splits)
-        outcomes = []
-        for layout in layouts:
-            self._search, self._taken = trade_offs.take_allowed(layout, self.goal.allow)
-            results = self._search.run(runners_up if len(layouts) == 1 else 0)
-            outcomes.append(_Outcome(results, self._search, self._taken))
-            if not self.goal.allow and sum(each.results[0].fits for each in outcomes) > runners_up:
-                break
-        best, *rest = sorted(outcomes, key=lambda each: self._merit(each.results[0]))
-        self._search, self._taken = best.search, best.taken
-        others = [each.results[0] for each in rest if each.results[0].fits and each.taken == best.taken]
-        return best._replace(results=[*best.results, *others][: 1 + runners_up])
+            advice = self._advice(results, mesh.search, explains)
+        return dataclasses.replace(advice, layouts=mesh.losers(results[0]))
 
-    def _fastest(self, problem: Problem, splits: list[Split], explains: bool) -> Advice:
-        goal = self.goal
-        results, search, taken = self._search_layouts(problem, splits, _RUNNERS_UP if explains else 0)
+    def _advice(self, results: list[Forecast], search: Search, explains: bool) -> Advice:
+        goal, taken = self.goal, self._taken
         if may_compile(search.problem):
             results = search.compiled(results, is_asked=bool(goal.libraries))[: 1 + _RUNNERS_UP]
         if results[0].verdict == "unknown":
             return Advice(goal, (results[0],), taken=taken)
         if not results[0].is_worth_trying and "seq" in goal.allow and results[0].seq:
-            shorter = longest(search.problem, splits, at_most=results[0].seq)
+            shorter = longest(search.problem, search.splits, at_most=results[0].seq)
             if shorter.is_worth_trying:
                 return Advice(goal, (shorter,), taken=taken | {"seq": shorter.seq}, notes=tuple(_remarks(search)))
         offers: Iterator[TradeOff] = iter(())
@@ -191,11 +191,6 @@ class Planner:
         reached = {"seq": forecast.seq or 0, "batch": forecast.batch, None: 0}[self.goal.maximize]
         return forecast.verdict == "tight", -reached, forecast.device.memory_bytes, forecast.step_seconds or 0
 
-    def _merit(self, forecast: Forecast) -> tuple[float, ...]:
-        """Less is better: the fastest of those that fit, and then those that lack the least."""
-        cost = self.problem.cost(forecast.recipe, forecast.step_seconds) if forecast.fits else -forecast.headroom_bytes
-        return not forecast.fits, not forecast.is_worth_trying, cost
-
 
 def _remarks(search: Search) -> Iterator[str]:
     traits = search.candidates.traits
@@ -208,40 +203,41 @@ def _remarks(search: Search) -> Iterator[str]:
 
 
 def on_fewest_devices(
-    problem: Problem, splits: list[Split], on_one: Advice, fastest: Callable[[Problem, list[Split]], Advice]
+    problem: Problem, batches: Batches, so_far: Advice, fastest: Callable[[MeshSearch], Advice | None]
 ) -> Advice:
-    """For when one device is not enough. Only counts that divide the global batch keep the training the same."""
+    """For when the devices so far are not enough. The global batch stays the same."""
     if problem.pinned.get("step_in_backward"):
-        return _with_notes(on_one, "--step-in-backward keeps the job on one device. Leave it out to try more.")
-
-    def among(count: int) -> tuple[Problem, list[Split]]:
-        shared_evenly = [(batch, grad_accum // count) for batch, grad_accum in splits if grad_accum % count == 0]
-        return problem.pinning({"devices": count}), shared_evenly
-
-    def may_fit(count: int) -> bool:
-        return leanest_search(*among(count)).least_load() <= 1
-
-    counts = [count for count, _ in splits_of(math.prod(splits[0])) if 1 < count <= MAX_DEVICES and among(count)[1]]
-    if enough := next(filter(may_fit, _falling(counts)), None):
-        for count in counts[bisect_left(counts, True, hi=counts.index(enough), key=may_fit) :]:
-            advice = fastest(*among(count))
-            if advice.results[0].fits:
-                return dataclasses.replace(advice, notes=(*_why_so_many(count, on_one), *advice.notes))
-    tried = f"It does not fit on up to {counts[-1]} devices either. " if counts else ""
-    return _with_notes(on_one, f"{tried}More devices need a larger --global-batch.")
-
-
-def _falling(counts: list[int]) -> Iterator[int]:
-    """The most, then about half, and so on. A stack of experts is padded to the ranks, so more can need more."""
-    while counts:
-        yield (most := counts[-1])
-        counts = [count for count in counts if 2 * count <= most]
+        return _with_notes(so_far, "--step-in-backward keeps the job on one device. Leave it out to try more.")
+    first, survey = problem.pinned.get("devices", 1), surveyed(problem)
+    doublings = [first << power for power in range(MAX_DEVICES.bit_length())]
+    counts = {copies * each for copies in divisors(batches.total) for each in doublings}
+    tried, enough, misses, last_load = first, 0.0, 0, math.inf
+    for count in sorted(each for each in counts if first < each <= MAX_DEVICES):
+        if count < enough and count not in doublings:
+            continue
+        mesh = MeshSearch(problem.pinning({"devices": count}), batches, survey)
+        if not mesh.layouts:
+            continue
+        if advice := fastest(mesh):
+            return dataclasses.replace(advice, notes=(*_why_so_many(count, so_far), *advice.notes))
+        tried, load = count, mesh.least_load()
+        enough = count * min(load, 2)  # Memory falls no faster than devices are added.
+        if count in doublings and mesh.has_tried_any:
+            misses, last_load = misses + (load <= 1 or load > _CLEARLY_LEANER * last_load), load
+        if misses == _MOST_MISSES:
+            break
+    if tried == first:
+        return _with_notes(so_far, "No layout on more devices suits this model and global batch.")
+    return _with_notes(so_far, f"It does not fit on up to {tried:,} devices either.")
 
 
 def _why_so_many(count: int, on_one: Advice) -> Iterator[str]:
-    yield f"One device is not enough, and {count} are the fewest that fit and divide the global batch."
+    before = on_one.results[0].recipe.devices
+    too_few = "One device is" if before == 1 else f"{before} devices are"
+    yield f"{too_few} not enough, and {count} are the fewest that fit and keep the global batch."
     if ways := [spell_options(each.options) for each in on_one.trade_offs if each.makes_it_fit]:
-        yield f"It would fit on one device with a change to what is learned: {'; or '.join(ways)}."
+        fewer = "one device" if before == 1 else before
+        yield f"It would fit on {fewer} with a change to what is learned: {'; or '.join(ways)}."
 
 
 def _with_notes(advice: Advice, *notes: str) -> Advice:

@@ -3,9 +3,12 @@
 A shortened model has only a few blocks of each stack, which stand in for the rest.
 """
 
+import copy
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -18,24 +21,26 @@ from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.device import Device
 from memfit.core.forecast import Forecast
 from memfit.core.job import Job, Recipe
+from memfit.core.limits import MAX_TOKENS
 from memfit.core.trace import Section, Trace
-from memfit.estimation.estimator import SimulatedJob, forecast_job, simulate_job, simulating
+from memfit.estimation.estimator import SimulatedJob, forecast_job, forecast_ranks, simulate_job, simulating
 from memfit.estimation.findings import mask_may_help
-from memfit.estimation.forecast import make_forecast, roomiest_settings
+from memfit.estimation.forecast import roomiest_settings
 from memfit.estimation.host import SHARD_BYTES
 from memfit.estimation.labels import BUCKETS
-from memfit.estimation.timing import launching_seconds, seconds_in_layout
+from memfit.estimation.timing import launching_seconds, section_times
 from memfit.models.parts import find_blocks
 from memfit.models.positions import has_global_attention, longest_seq
 from memfit.models.sources import ModelSource
 from memfit.parallel.strategy import strategy_of
-from memfit.planning.outline import Outline, Probe, Stretch, Traits
+from memfit.planning.outline import Outline, Probe, Stretch, Survey, Traits
 from memfit.simulator.internals import local
 from memfit.simulator.recorder import Recorder
 from memfit.training.workload import Workload
 
 _NOTHING = Stretch(None, 0, 0, 0)
 _LISTS_BY_LAYER = ("layer_types", "attention_window")
+_EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
 _LAUNCH_BOUND_SHARE = 0.8
 _MICRO_BATCHES = 2  # The second runs beside the first's gradients.
 
@@ -54,10 +59,60 @@ def confirm(source: ModelSource, job: Job, recipe: Recipe, device: Device, tunes
     if tunes_allocator:
         settings = roomiest_settings(run.trace, run.device, AllocatorSettings.parse(recipe.alloc_conf), run.findings)
         run = dataclasses.replace(run, recipe=dataclasses.replace(run.recipe, alloc_conf=str(settings)))
-    return forecast_job(source, job, run.recipe, device, any_padding=True) if run.mask_may_help else make_forecast(run)
+    if run.mask_may_help:
+        return forecast_job(source, job, run.recipe, device, any_padding=True)
+    return forecast_ranks(source, job, run.recipe, device, run)
 
 
 def probe(source: ModelSource, job: Job, recipe: Recipe, device: Device, shorten: bool, replays: bool) -> Probe:
+    with _stepped(source, job, recipe, device, shorten) as (run, stacks):
+        stranded_bytes = _stranded_bytes(run.recorder.trace()) if replays else 0
+        return Probe(_outline(run, stacks, recipe.grad_accum), _traits(run, stacks), stranded_bytes)
+
+
+def survey(source: ModelSource, job: Job, recipe: Recipe, device: Device, shorten: bool) -> Survey:
+    """What a second example adds tells the work that follows the tokens from the work that follows the weights."""
+    assert device.speed is not None
+    with _stepped(source, job, recipe, device, shorten) as (run, stacks):
+        traits, left_out, model = _traits(run, stacks), _left_out(stacks), run.workload.model
+        config = run.workload.base_model.config.get_text_config()
+        experts = max((getattr(config, name, None) or 0 for name in _EXPERT_COUNTS), default=0)
+        weight_bytes = _total(model, left_out, lambda weight: weight.nbytes)
+        gradient_bytes = _total(model, left_out, lambda weight: weight.nbytes * weight.requires_grad)
+        stacked = _total(model, left_out, lambda weight: weight.nbytes * (weight.dim() == 3 and len(weight) == experts))
+        one = _timed(run, stacks, launch_seconds=0)
+        rates = {"work_per_second": {}, "product_bytes_per_second": {}, "memory_bytes_per_second": math.inf}
+        launches = _timed(run, stacks, **rates, cached_bytes_per_second=None, fresh_bytes_per_second=None)
+    passes, activation_bytes = _passes(one), one.peak_bytes - one.floor_bytes
+    if 2 * recipe.batch * max(traits.job.seq or 1, traits.job.target_seq or 1) <= MAX_TOKENS:
+        with _stepped(source, job, dataclasses.replace(recipe, batch=2 * recipe.batch), device, shorten) as second:
+            two = _timed(*second, launch_seconds=0)
+        passes = [max(more - less, 0) for more, less in zip(_passes(two), passes, strict=True)]
+        activation_bytes = _kept_bytes(two) - _kept_bytes(one)
+    hidden_bytes = (traits.job.seq or 0) * (getattr(config, "hidden_size", None) or 0)
+    heads = getattr(config, "num_attention_heads", None)
+    return Survey(
+        traits=traits,
+        weight_bytes=weight_bytes,
+        gradient_bytes=gradient_bytes,
+        state_bytes=max(one.resident_bytes - weight_bytes, 0),
+        activation_bytes=max(activation_bytes, 0) // recipe.batch,
+        hidden_bytes=hidden_bytes * (4 if job.precision == "fp32" else 2),
+        forward_seconds=passes[0] / recipe.batch,
+        backward_seconds=passes[1] / recipe.batch,
+        fixed_seconds=max(sum(_passes(one)) - sum(passes), 0),
+        launch_seconds=sum(_passes(launches)),
+        update_seconds=one.stretches[-1].seconds,
+        key_share=(getattr(config, "num_key_value_heads", None) or heads) / heads if isinstance(heads, int) else 0,
+        experts=experts,
+        expert_share=stacked / max(weight_bytes, 1),
+    )
+
+
+@contextmanager
+def _stepped(
+    source: ModelSource, job: Job, recipe: Recipe, device: Device, shorten: bool
+) -> Iterator[tuple[SimulatedJob, list[_Stack]]]:
     stacks: list[_Stack] = []
     simulated = dataclasses.replace(recipe, grad_accum=min(recipe.grad_accum, _MICRO_BATCHES))
     # Sharded weights are gathered one block ahead in backward, which near the first block cannot be done.
@@ -70,8 +125,25 @@ def probe(source: ModelSource, job: Job, recipe: Recipe, device: Device, shorten
         run.train(micro_batches=1)
         _mark_blocks(stacks, run.recorder)
         run.train()
-        stranded_bytes = _stranded_bytes(run.recorder.trace()) if replays else 0
-        return Probe(_outline(run, stacks, recipe.grad_accum), _traits(run, stacks), stranded_bytes)
+        yield run, stacks
+
+
+def _timed(run: SimulatedJob, stacks: list[_Stack], **rates: Any) -> Outline:
+    """Its outline on a device with other rates."""
+    card, other = run.workload.card, copy.copy(run)
+    assert card.speed is not None
+    card = dataclasses.replace(card, speed=dataclasses.replace(card.speed, **rates))
+    other.workload = dataclasses.replace(run.workload, card=card)
+    return _outline(other, stacks, 1)
+
+
+def _passes(outline: Outline) -> list[float]:
+    """The time of forward, and of backward."""
+    return [sum(each.seconds for each in outline.stretches if each.pass_number == number) for number in (1, 2)]
+
+
+def _kept_bytes(outline: Outline) -> int:
+    return sum(each.kept_bytes for each in outline.stretches if each.pass_number == 1)
 
 
 def _find_stacks(model: Any, shorten: bool, lead: int) -> list[_Stack]:
@@ -149,10 +221,11 @@ def _outline(run: SimulatedJob, stacks: list[_Stack], micro_batches: int) -> Out
     for micro_batch, repeats in enumerate(counts[: recipe.grad_accum]):
         for phase, place, block in _places(stacks):
             one = found.get((micro_batch, phase, place), _NOTHING)
-            stretches.append(Stretch(block, one.kept_bytes, one.rise_bytes, repeats * one.seconds))
+            times = repeats * one.seconds, repeats * one.spare_seconds
+            number = 2 * micro_batch + (phase == "backward") + 1
+            stretches.append(Stretch(block, one.kept_bytes, one.rise_bytes, *times, number))
 
-    left_out = Counter(stack.blocks[number] for stack in stacks for number in stack.stand_ins)
-    left_out.subtract(block for stack in stacks for block in stack.blocks)
+    left_out = _left_out(stacks)
     trained_bytes, scale = _trained(run.workload.model, left_out, lambda weight: local(weight).nbytes)
     stretches.append(_update(found[recipe.grad_accum - 1, "optimizer", ""], run, left_out, scale))
 
@@ -175,9 +248,10 @@ def _outline(run: SimulatedJob, stacks: list[_Stack], micro_batches: int) -> Out
 
 def _after(earlier: Stretch, section: Section, trace: Trace, workload: Workload) -> Stretch:
     kept_bytes, rise_bytes = trace.kept_and_rise_bytes(section.events)
-    seconds = earlier.seconds + seconds_in_layout(section, trace, workload.card, workload.recipe)
+    working, hidden, waiting = section_times(section, trace, workload.card, workload.recipe)
+    times = earlier.seconds + working + waiting, earlier.spare_seconds + working - hidden
     highest_bytes = max(earlier.rise_bytes, earlier.kept_bytes + rise_bytes)
-    return Stretch(None, earlier.kept_bytes + kept_bytes, highest_bytes, seconds)
+    return Stretch(None, earlier.kept_bytes + kept_bytes, highest_bytes, *times)
 
 
 def _places(stacks: list[_Stack]) -> Iterator[tuple[str, str, int | None]]:
@@ -208,13 +282,22 @@ def _resident_bytes(
     return held_bytes + batch_bytes * micro_batches // run.workload.recipe.grad_accum - batch_bytes
 
 
+def _left_out(stacks: list[_Stack]) -> Counter[torch.nn.Module]:
+    """For each block that is left, how many more it stands for."""
+    left_out = Counter(stack.blocks[number] for stack in stacks for number in stack.stand_ins)
+    left_out.subtract(block for stack in stacks for block in stack.blocks)
+    return left_out
+
+
+def _total(model: Any, left_out: Counter[torch.nn.Module], size: Callable[[torch.Tensor], int]) -> int:
+    """Over the whole model's weights."""
+    return sum(count * sum(map(size, module.parameters())) for module, count in ((model, 1), *left_out.items()))
+
+
 def _trained(model: Any, left_out: Counter[torch.nn.Module], size: Callable[[torch.Tensor], int]) -> tuple[int, float]:
     """The shortened model's trained weights, and how many times that the whole model's are."""
-
-    def total(module: torch.nn.Module) -> int:
-        return sum(size(weight) for weight in module.parameters() if weight.requires_grad)
-
-    return total(model), 1 + sum(count * total(block) for block, count in left_out.items()) / max(total(model), 1)
+    own, whole = (_total(model, more, lambda each: size(each) * each.requires_grad) for more in (Counter(), left_out))
+    return own, 1 + (whole - own) / max(own, 1)
 
 
 def _update(probed: Stretch, run: SimulatedJob, left_out: Counter[torch.nn.Module], scale: float) -> Stretch:
@@ -225,7 +308,7 @@ def _update(probed: Stretch, run: SimulatedJob, left_out: Counter[torch.nn.Modul
     seconds = launching * _trained(run.workload.model, left_out, lambda _: 1)[1] + (probed.seconds - launching) * scale
     # foreach holds a temporary for every weight at once. The others hold one weight's, or none.
     grows = recipe.optimizer_impl == "foreach" and not ("optimizer" in recipe.offload or recipe.step_in_backward)
-    return Stretch(None, 0, int(probed.rise_bytes * (scale if grows else 1)), seconds)
+    return Stretch(None, 0, int(probed.rise_bytes * (scale if grows else 1)), seconds, probed.spare_seconds * scale)
 
 
 def _traits(run: SimulatedJob, stacks: list[_Stack]) -> Traits:

@@ -1,17 +1,16 @@
 """The fastest recipe for one job in one layout. Outlines propose, and only a full simulation says "fits"."""
 
 import math
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from memfit.core.errors import InputError, MemfitError
 from memfit.core.forecast import Forecast
 from memfit.core.job import Recipe
 from memfit.core.plan import Library, Sketch
-from memfit.parallel.strategy import strategy_of
 from memfit.planning.candidates import Candidate, Candidates
-from memfit.planning.knobs import CLEARLY_FASTER, Problem, Split, layouts
+from memfit.planning.knobs import CLEARLY_FASTER, Problem, Split
 from memfit.planning.libraries import NO_GAIN
 from memfit.process.lazy import lazy_imports
 
@@ -44,6 +43,9 @@ class Search:
         self._forecasts: dict[Recipe, Forecast] = {}
         self._unseen_bytes: dict[Recipe, int] = {}
         self._considered: dict[Recipe, Candidate] = {}
+
+    def with_job(self, **options: Any) -> "Search":
+        return Search(self.problem.with_job(**options), self.splits)
 
     @property
     def confirmed(self) -> list[Forecast]:
@@ -207,50 +209,6 @@ class Search:
                 shown.append(candidate)
                 with suppress(InputError):  # A saver that took the shortened model refuses the whole one.
                     self._confirm_or_rule_out(candidate)
-
-
-def searches(problem: Problem, splits: list[Split]) -> Iterator[Search]:
-    """One for each layout that the model can take. If it can take none, the first refusal is raised."""
-    refusals, choices = [], layouts(problem, accumulates=splits[0][1] > 1)
-    for choice in choices:
-        try:
-            yield Search(choice, splits)
-        except InputError as refusal:
-            refusals.append(refusal)
-    if len(refusals) == len(choices):
-        raise refusals[0]
-
-
-def leanest_search(problem: Problem, splits: list[Split]) -> Search:
-    """If the model cannot be split, in the leanest layout that copies it."""
-    *others, last = layouts(problem, accumulates=splits[0][1] > 1)
-    try:
-        return Search(last, splits)
-    except InputError:
-        if copying := list(filter(_copies_model, others)):
-            return Search(copying[-1], splits)
-        raise
-
-
-def promising_searches(problem: Problem, splits: list[Split]) -> list[Search]:
-    """For the layouts in which something should fit, fastest first. The leanest is there in any case."""
-    timed: list[tuple[float, Search]] = []
-    for search in searches(problem, splits):
-        ranked = search.ranked(min((cost for cost, _ in timed), default=math.inf))
-        timed.append((ranked[0].cost if ranked else math.inf, search))
-        if ranked and _copies_model(search.problem) and _is_unhindered(ranked[0].recipe):
-            break
-    fitting = [search for cost, search in sorted(timed, key=lambda each: each[0]) if cost < math.inf]
-    return fitting + [timed[-1][1]] * (timed[-1][0] == math.inf)
-
-
-def _copies_model(problem: Problem) -> bool:
-    return not strategy_of(Recipe(**problem.pinned)).splits_model
-
-
-def _is_unhindered(recipe: Recipe) -> bool:
-    """Memory then costs it no time, and sharding would only add traffic."""
-    return recipe.grad_accum == 1 and not (recipe.checkpointing or recipe.tiling or recipe.offload)
 
 
 def lacking_bytes(forecast: Forecast) -> int:

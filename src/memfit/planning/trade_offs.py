@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from memfit.core.errors import InputError, SimulationError
 from memfit.core.job import Job, Recipe
@@ -11,15 +11,17 @@ from memfit.core.plan import Change, TradeOff
 from memfit.planning.candidates import Candidate
 from memfit.planning.knobs import CLEARLY_FASTER, Problem, Split
 from memfit.planning.maximize import longest
+from memfit.planning.meshes import MeshSearch
 from memfit.planning.search import Search
 
 Options = dict[str, Any]
+_Search = TypeVar("_Search", Search, MeshSearch)
 
 _LORA_RANK = 16
 
 
 class _Prospect(NamedTuple):
-    search: Search
+    search: Any
     cost: float
     """Infinite if nothing fits."""
     least_load: float
@@ -42,7 +44,7 @@ def _changes_to(job: Job, problem: Problem) -> Iterator[tuple[Change, Options]]:
         yield "nf4", adapters | {"quantize": "nf4"} | ({"no_upcast": True} if job.precision in ("bf16", "fp16") else {})
 
 
-def take_allowed(search: Search, allowed: tuple[Change, ...]) -> tuple[Search, Options]:
+def take_allowed(search: _Search, allowed: tuple[Change, ...]) -> tuple[_Search, Options]:
     """A change is taken if the job needs it to fit, or is clearly faster with it."""
     offered = [options for change, options in _changes_to(search.problem.job, search.problem) if change in allowed]
     if not offered:
@@ -115,9 +117,10 @@ def ways_out(search: Search) -> Iterator[TradeOff]:
         yield _trade_off(("seq",), {"seq": shorter.seq}, before, changed.leanest(), makes_it_fit=True)
 
 
-def _prospect(search: Search, options: Options) -> _Prospect:
-    changed = _search_with(search.problem, search.splits, options) if options else search
-    if changed is None:
+def _prospect(search: Search | MeshSearch, options: Options) -> _Prospect:
+    try:
+        changed = search.with_job(**options) if options else search
+    except (InputError, SimulationError):
         return _Prospect(search, math.inf, math.inf)
     if ranked := changed.ranked():
         return _Prospect(changed, ranked[0].cost, 0)

@@ -2,12 +2,13 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from operator import attrgetter
 
 from memfit.core.catalogue import devices
 from memfit.core.forecast import Forecast
-from memfit.core.job import Job
-from memfit.core.plan import Advice, Plan, Requirement, Sketch, TradeOff, requirements
+from memfit.core.job import Job, Recipe
+from memfit.core.plan import Advice, Plan, Requirement, Sketch, TradeOff, can_train, requirements
 from memfit.core.trainer_options import library_options, suits_trainer, trainer_optim
 from memfit.core.units import format_bytes, format_seconds
 from memfit.reports import estimate, view
@@ -16,6 +17,7 @@ from memfit.reports.pipeline import pipeline_view
 from memfit.reports.view import Cell, Code, Headline, Notes, OnPage, Plot, Point, Section, Series, Status, Table
 
 _SKETCHES_SHOWN = 400
+_BASES = {"simulated": "simulated", "shortened": "a few blocks", "bound": "a bound", None: ""}
 _PEFT_TASKS = {"ForSequenceClassification": "SEQ_CLS", "ForQuestionAnswering": "QUESTION_ANS"}
 
 
@@ -26,6 +28,7 @@ def plan_view(advice: Advice, file: str | None) -> Iterator[Section]:
     yield from pipeline_view(best)
     if len(advice.results) > 1:
         yield _devices(advice) if _compares_devices(advice) else _recipes(advice)
+    yield from _layouts(advice)
     yield from _candidates(advice)
     if best.verdict == "does-not-fit":
         yield from (estimate.peaks(best), estimate.by_kind(best))
@@ -46,7 +49,8 @@ def saved_plan_view(plan: Plan) -> Iterator[Section]:
     needs = estimate.size_of(forecast.peak_device_bytes, device.memory_bytes)
     step = f", and {format_seconds(forecast.step_seconds)} a step" if forecast.step_seconds else ""
     details = f"  {recipe_flags(plan.recipe)}", f"When it was made, it was predicted to need {needs}{step}."
-    yield Headline(forecast.verdict, f"A plan for {plan.job.model} on {device.name}:", details)
+    caveats = [] if can_train(plan.recipe) else [untrainable(plan.recipe)]
+    yield Headline(forecast.verdict, f"A plan for {plan.job.model} on {device.name}:", (*details, *caveats))
     yield Notes("Warnings", plan.warnings, urgent=True)
     yield from install_lines(plan.packages)
     yield Notes("Job", (estimate.describe_model(plan.model), flags_of(plan.job)))
@@ -88,6 +92,8 @@ def _headline(advice: Advice) -> Headline:
     details = [f"  {recipe_flags(best.recipe)}", f"{needs}. {step}"]
     if packages := requirements([best]):
         details.append(f"It uses {' and '.join(map(_with_release, packages))}, which must be installed where it runs.")
+    if not can_train(best.recipe):
+        details.append(untrainable(best.recipe))
     if advice.taken:
         details.append(f"As --allow permits, it changes what is learned: {spell_options(advice.taken)}.")
     return Headline(best.verdict, text, details)
@@ -121,6 +127,27 @@ def _devices(advice: Advice) -> Table:
 
     columns = "device>", "verdict", "memory>", "step>", "recipe"
     return Table("Each device's best recipe, predicted", columns, [row(each) for each in advice.results])
+
+
+def _layouts(advice: Advice) -> Iterator[Table]:
+    """JSON also has the more complex ones that a bound or a refusal ruled out."""
+    shown = (
+        each
+        for each in advice.layouts
+        if each.is_simpler or each.reason in ("not-installed", "not-tried") or each.basis in ("simulated", "shortened")
+    )
+    rows = []
+    for (reason, text), alike in groupby(shown, key=lambda each: (each.reason, each.text)):
+        group = list(alike)
+        flags = (spell_options({**each.options, "devices": None}) for each in group)
+        rows.append((", or ".join(flags), f"{reason.replace('-', ' ').capitalize()}. {text}", _BASES[group[0].basis]))
+    if rows:
+        yield Table("The other layouts, each at its best", ("layout", "why not", "from"), rows)
+
+
+def untrainable(recipe: Recipe) -> str:
+    what = "expert parallelism" if recipe.expert_parallel else "DeepSpeed's ZeRO"
+    return f"`memfit train` cannot run {what}: set it up in your own trainer."
 
 
 def _candidates(advice: Advice) -> Iterator[Plot]:
@@ -176,6 +203,10 @@ def _uses(plan: Plan, file: str | None) -> Iterator[Code]:
     """The lines that put a plan to use: with `memfit train`, and in the user's own code."""
     job, recipe, name = plan.job, plan.recipe, file or "plan.json"
     saved = f"Saved in {file}. Train with it" if file else f"Add -o {name} to save it. Then train with it"
+    if not can_train(recipe):
+        check = f"memfit estimate --device {plan.devices[0].name} -- YOUR COMMAND"
+        yield Code(f"Saved in {file}. " * bool(file) + "Once your trainer has these settings, check it", [check])
+        return
     folder = "MODEL " * (job.model == plan.model.architecture)  # It was built from a config, and has no name.
     yield Code(saved, [f"memfit train {folder}--plan {shlex.quote(name)} --data FILE --output DIR"])
     if not suits_trainer(recipe):

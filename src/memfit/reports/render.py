@@ -24,7 +24,7 @@ from memfit.reports.view import Report
 
 JSON_FORMAT = 1
 """Keys may be added within a format, and are never removed or changed."""
-_ONLY_FOR_PAGES = "live_tensors", "sketches", "losses"
+_ONLY_FOR_PAGES = "live_tensors", "sketches", "losses", "routed"
 _SUMMARY = "batch seq verdict fits peak_allocated_bytes peak_reserved_bytes peak_device_bytes assumptions"
 _LEADING_KEYS: dict[type, list[str]] = {
     Forecast: [*_SUMMARY.split(), "headroom_bytes", "step_seconds"],
