@@ -49,6 +49,10 @@ def quantization_assumptions(model: torch.nn.Module, job: Job, checkpointing: bo
         f"from_pretrained loads a {loading_precision(job)} checkpoint straight onto the device and quantizes it there, "
         + ("to 8 bits, with the default threshold for outliers." if job.quantize == "int8" else how)
     )
+    yield from common_assumptions(model, job, checkpointing, lora)
+
+
+def common_assumptions(model: torch.nn.Module, job: Job, checkpointing: bool, lora: Any) -> Iterator[str]:
     if not job.no_upcast:
         yield (
             "prepare_model_for_kbit_training casts the other weights to fp32; --no-upcast leaves that out."
@@ -95,7 +99,7 @@ def _add_simulated_adapters(base_model: Any, job: Job, lora: Any) -> Any:
 def _from_pretrained(model: Any, job: Job, head: list[str], card: Device, device: torch.device, move: Move) -> None:
     """core_model_loading.py, `convert_and_load_state_dict_in_model`. When it quantizes, it uses no threads."""
     checkpoint = _checkpoint(model)
-    quantizer = _swap_in_layers(model, job, head)
+    quantizer = swap_in_layers(model, job, head)
     quantized = {name for name in checkpoint if quantizer.param_needs_quantization(model, name)}
     if card.backend != "cpu":
         weight_bytes = 1 if job.quantize == "int8" else 1 / 2
@@ -114,7 +118,7 @@ def _from_pretrained(model: Any, job: Job, head: list[str], card: Device, device
     model.train()
 
 
-def _swap_in_layers(model: Any, job: Job, head: list[str]) -> Any:
+def swap_in_layers(model: Any, job: Job, head: list[str]) -> Any:
     """Replace the layers that `from_pretrained` would with empty quantized ones. Returns transformers' quantizer."""
     from transformers import BitsAndBytesConfig
     from transformers.quantizers.base import get_keys_to_not_convert

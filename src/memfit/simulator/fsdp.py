@@ -11,6 +11,9 @@ from memfit.core.units import ceil_div
 from memfit.simulator import internals, state, storage
 from memfit.simulator.device import label
 
+PACKED_SCALES = "packed_scales"
+"""A 4-bit layer's, as a parameter that FSDP can shard."""
+
 
 @contextmanager
 def simulated() -> Iterator[None]:
@@ -48,6 +51,8 @@ def whole_shapes(weight: torch.Tensor, module: torch.nn.Module | None = None) ->
 
     Under FSDP2, only its module remembers the shape of a packed one.
     """
+    if weight is getattr(module, PACKED_SCALES, None):
+        return []
     packing = getattr(weight, "quant_state", None)
     if packing is None and weight is getattr(module, "weight", None):
         packing = getattr(module, "quant_state", None)
