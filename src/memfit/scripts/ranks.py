@@ -8,7 +8,7 @@ import os
 import re
 import types
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
@@ -98,12 +98,19 @@ class World:
         return {rank: (role, self._order_of(rank, order)) for rank, role in roles.items() if rank}
 
     def laid_out(self, recipe: Recipe) -> Recipe:
-        """With as much of the layout that libraries have shown as memfit's flags can describe."""
-        layout = self._simulation.layout
-        for known in (layout, {"parallel": layout.get("parallel")}):
-            with suppress(InputError):
-                return dataclasses.replace(recipe, devices=self.processes, **known)
-        return dataclasses.replace(recipe, devices=self.processes)
+        """With the layout that libraries have shown, if memfit's flags can describe it."""
+        layout = dict(self._simulation.layout)
+        if shards := layout.get(
+            "shard_group"
+        ):  # Libraries count the context's ranks among them, and the flag does not.
+            is_whole = shards * layout.get("tensor_parallel", 1) == self.processes
+            layout["shard_group"] = None if is_whole else max(shards // layout.get("context_parallel", 1), 1)
+        if shards or "tensor_parallel" in layout:
+            layout.setdefault("parallel", "fsdp" if shards else "ddp")
+        try:
+            return dataclasses.replace(recipe, devices=self.processes, **layout)
+        except InputError:
+            return dataclasses.replace(recipe, devices=self.processes, parallel=None)
 
     def assumptions(self) -> Iterator[str]:
         if self.processes > 1 and not self._simulation.rank:
