@@ -297,11 +297,7 @@ def test_one_process_on_several_cards_is_refused_by_name(tmp_path):
     write_model(tmp_path / "model", LLAMA)
     reasons = {
         "torch.multiprocessing.spawn(print, nprocs=4)": "Add --devices 4",
-        "trainer().train()": "DataParallel over 2 GPUs",
-        "torch.nn.DataParallel(torch.nn.Linear(2, 2))": "DataParallel over 2 GPUs",
-        "AutoModelForCausalLM.from_pretrained('model', device_map='auto')": 'device_map="auto" spreads',
         "AutoModelForCausalLM.from_pretrained('model', tp_plan='auto')": "tp_plan",
-        "torch.ones(2).to(1)": "cuda:1",
         "dist.init_process_group('nccl')": "Give its launcher too",
     }
     errors = errors_of(tmp_path, "python train.py", reasons, TRAINER, flags="--device t4 --devices 2")

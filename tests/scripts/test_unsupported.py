@@ -30,7 +30,6 @@ def test_options_that_ask_for_such_kernels(tmp_path):
         'load("gptq")': "gptq quantization",
         'load("model", attn_implementation="flash_attention_4")': "kernels of flash_attention_4",
         'load("model", attn_implementation="someone/attention")': "kernels of someone/attention",
-        'load("model", device_map={"": "disk"})': "to the disk",
         "flash_attn.flash_attn_with_kvcache()": "flash-attn's flash_attn_with_kvcache",
         'kernels.get_kernel("someone/activation")': "hub kernel someone/activation",
     }

@@ -13,6 +13,7 @@ from memfit.core.units import format_bytes
 from memfit.estimation.forecast import SimulatedRun, make_forecast, with_findings
 from memfit.estimation.timing import links_assumption
 from memfit.scripts.command import Order
+from memfit.scripts.gpus import name_rank_that_may_stray, with_other_ranks, worst_gpu
 from memfit.scripts.guards.saving import Saves
 from memfit.scripts.ranks import World
 from memfit.scripts.watching.leaks import may_fill, training_leaks
@@ -41,7 +42,8 @@ def script_forecast(
     has_died = ending == "out-of-memory" and (error is not None or not pacer.steps)
     needs_rerun = has_died and not order.grows and not any(map(may_fill, leaks))
     watcher.tracker.note_host("save", saves.peak_host_bytes, on_every_rank=False)
-    forecast = make_forecast(_simulated_run(order, watcher, world, ending, error))
+    name_rank_that_may_stray(watcher.simulation, world)
+    run = with_other_ranks(_simulated_run(order, watcher, world, ending, error), watcher.simulation, world)
     script = ScriptRun(
         command=order.command.text,
         ending=ending,
@@ -50,18 +52,29 @@ def script_forecast(
         evaluated=pacer.evaluated,
         caught_out_of_memory=oom_errors - (error is not None and watcher.fatal_oom is not None),
         peak_by_batch=watcher.batches.peak_by_size,
-        longest_batch=_longest_batch(watcher),
+        longest_batch=None,
         leaks=leaks,
         unstepped_state_bytes=watcher.optimizers.unstepped_state_bytes(),
         withheld=withheld,
-        runs_out_at_step=_own_number(watcher, forecast.out_of_memory.site.step) if forecast.out_of_memory else None,
         rerun_after_errors=oom_errors - 1 if needs_rerun else None,
     )
+    forecasts = {gpu: _forecast_on(gpu, run, script, watcher) for gpu in run.trace.gpus}
+    return worst_gpu(forecasts, has_died=watcher.fatal_oom is not None)
+
+
+def _forecast_on(gpu: int, run: SimulatedRun, script: ScriptRun, watcher: Watcher) -> Forecast:
+    recipe = dataclasses.replace(run.recipe, alloc_conf=str(watcher.card.allocator_of(gpu).settings))
+    forecast = make_forecast(dataclasses.replace(run, recipe=recipe, trace=run.trace.on(gpu)))
+    script = dataclasses.replace(
+        script,
+        longest_batch=_longest_batch(watcher, gpu),
+        runs_out_at_step=_own_number(watcher, forecast.out_of_memory.site.step) if forecast.out_of_memory else None,
+    )
     # After a real OOM error, nobody knows what the rest of the script would have asked for.
-    better_alloc_conf = None if oom_errors else forecast.better_alloc_conf
+    better_alloc_conf = None if watcher.simulation.recorder.oom_errors else forecast.better_alloc_conf
     forecast = dataclasses.replace(forecast, script=script, better_alloc_conf=better_alloc_conf)
-    findings = _headroom_findings(watcher, script, forecast)
-    return with_findings(forecast, findings, at_best=_known_verdict(watcher, script, forecast))
+    findings = _headroom_findings(watcher, script, forecast, gpu)
+    return with_findings(forecast, findings, at_best=_known_verdict(watcher, script, forecast, gpu))
 
 
 def _simulated_run(
@@ -71,7 +84,6 @@ def _simulated_run(
     recipe = Recipe(
         batch=max(shape[:1], default=1) or 1,
         grad_accum=tracker.micro_batches or 1,
-        alloc_conf=str(watcher.card.allocator.settings),
         parallel="fsdp" if tracker.labels.is_sharded else None,
     )
     recipe = world.laid_out(recipe)
@@ -81,9 +93,10 @@ def _simulated_run(
         tracker.untimed_because = "the script took no optimizer step"
     if ending == "finished":  # Every shape was met.
         watcher.simulation.findings.pop(SHAPES.code, None)
-    links = [links_assumption(world.device, recipe)] if world.processes > 1 else []
+    trace = _trace(watcher, ending)
+    links = [links_assumption(world.device, recipe)] if world.processes > 1 or len(trace.gpus) > 1 else []
     return tracker.result(
-        _trace(watcher, ending),
+        trace,
         Job(order.command.text, seq=shape[1] if len(shape) in (2, 3) and shape[1] else None),
         recipe,
         world.device,
@@ -107,10 +120,10 @@ def _trace(watcher: Watcher, ending: Ending) -> Trace:
     return trace
 
 
-def _longest_batch(watcher: Watcher) -> LongestBatch | None:
+def _longest_batch(watcher: Watcher, gpu: int) -> LongestBatch | None:
     steps = [*watcher.tracker.steps, *filter(None, [watcher.tracker.step])]
-    peak_bytes = max((step.peak_bytes for step in steps if step.has_longest_batch), default=None)
-    usual_bytes = max((step.peak_bytes for step in steps[1:] if not step.has_longest_batch), default=None)
+    peak_bytes = max((step.peaks_bytes.get(gpu, 0) for step in steps if step.has_longest_batch), default=None)
+    usual_bytes = max((step.peaks_bytes.get(gpu, 0) for step in steps[1:] if not step.has_longest_batch), default=None)
     # The examples may all be padded or resized alike.
     if peak_bytes is None or (not watcher.batches.lengths_vary and peak_bytes <= (usual_bytes or 0)):
         return None
@@ -124,14 +137,14 @@ def _own_number(watcher: Watcher, step: int) -> int:
     return round(min(numbers[: step + 1][-1], max(pacer.planned_steps or math.inf, pacer.position + 1)))
 
 
-def _lasting_leaks(script: ScriptRun) -> tuple[Leak, ...]:
+def _lasting_leaks(script: ScriptRun, gpu: int) -> tuple[Leak, ...]:
     """All of the others are in the trace."""
-    return () if script.ending == "finished" else script.leaks
+    return () if script.ending == "finished" else tuple(leak for leak in script.leaks if leak.gpu == gpu)
 
 
-def _known_verdict(watcher: Watcher, script: ScriptRun, forecast: Forecast) -> Verdict:
+def _known_verdict(watcher: Watcher, script: ScriptRun, forecast: Forecast, gpu: int) -> Verdict:
     """By what the part that was not run is known to add."""
-    leaks = [leak for leak in _lasting_leaks(script) if leak.planned]
+    leaks = [leak for leak in _lasting_leaks(script, gpu) if leak.planned]
     if any(map(may_fill, leaks)):
         return "does-not-fit"
     added_bytes = sum(leak.bytes_each * max((leak.planned or 0) - len(watcher.pacer.steps), 0) for leak in leaks)
@@ -179,10 +192,10 @@ def _ending_findings(watcher: Watcher, ending: Ending, error: BaseException | No
         yield from watcher.loops.sizes.findings()
 
 
-def _headroom_findings(watcher: Watcher, script: ScriptRun, forecast: Forecast) -> Iterator[Finding]:
+def _headroom_findings(watcher: Watcher, script: ScriptRun, forecast: Forecast, gpu: int) -> Iterator[Finding]:
     if script.ending in ("timeout", "interrupted") or forecast.verdict == "does-not-fit":
         return
-    if leak := next((each for each in _lasting_leaks(script) if not each.planned and may_fill(each)), None):
+    if leak := next((each for each in _lasting_leaks(script, gpu) if not each.planned and may_fill(each)), None):
         text = f"A leak fills the GPU by {leak.unit} {leak.fills_at:,}, and memfit cannot tell how many there are."
         yield _doubt("leak-of-unknown-length", text, f"Releasing what {leak.line} makes would settle it.")
     has_optimizer, state_bytes = watcher.optimizers.any_made, script.unstepped_state_bytes or 0
@@ -196,14 +209,10 @@ def _headroom_findings(watcher: Watcher, script: ScriptRun, forecast: Forecast) 
     elif has_optimizer and state_bytes * _STATE_AND_TEMPORARIES > _spare_bytes(forecast):
         text = f"An optimizer never stepped, and its {format_bytes(state_bytes)} of state may not fit."
         yield _doubt("optimizer-not-stepped", text, "Letting it take a step would settle it.")
-    elif (
-        script.ending == "step-limit" and script.optimizer_steps == 1 and _kept_bytes(watcher) > _spare_bytes(forecast)
-    ):
-        yield _doubt("peak-still-rising", "Only a second step holds the optimizer's state beside the activations.")
-
-
-def _kept_bytes(watcher: Watcher) -> int:
-    return watcher.card.allocator.allocated_bytes - watcher.pacer.steps[0].start_bytes
+    elif script.ending == "step-limit" and script.optimizer_steps == 1:
+        kept_bytes = watcher.card.allocator_of(gpu).allocated_bytes - watcher.pacer.steps[0].starts_bytes.get(gpu, 0)
+        if kept_bytes > _spare_bytes(forecast):
+            yield _doubt("peak-still-rising", "Only a second step holds the optimizer's state beside the activations.")
 
 
 def _doubt(code: str, text: str, remedy: str = _RUN_FURTHER) -> Finding:

@@ -105,9 +105,6 @@ class LiveCard:
         peaks_bytes, self._peaks_bytes = self._peaks_bytes, {}
         return peaks_bytes
 
-    def take_peak_bytes(self) -> int:
-        return max(self.take_peaks_bytes().values(), default=0)
-
     def set_memory_fraction(self, gpu: int, fraction: float) -> None:
         allocator = self.allocator_of(gpu)
         allocator.configure(dataclasses.replace(allocator.settings, per_process_memory_fraction=fraction))

@@ -17,7 +17,7 @@ from memfit.allocator.statistics import CountingAllocator
 from memfit.core.device import Device
 from memfit.core.forecast import Finding
 from memfit.core.patches import add, answering, around, is_at_least, replace
-from memfit.simulator import cuda_graphs, cuda_tensors, extensions, gpus, internals, storage, streams
+from memfit.simulator import cuda_graphs, cuda_tensors, data_parallel, extensions, gpus, internals, storage, streams
 from memfit.simulator.call import ANY_ELEMENTWISE, Call
 from memfit.simulator.card import LiveCard
 from memfit.simulator.compiler import compiling
@@ -52,7 +52,7 @@ def simulate_cuda(device: Device, cards: int = 1) -> Iterator[Simulation]:
         simulation.runs_script = simulation.recorder.sites.finds_script_lines = True
         simulation.rules = _checking_devices(simulation.rules)
         _replace_cuda(device, cards)
-        for part in (cuda_tensors, launch, extensions, cuda_graphs, compiling):
+        for part in (cuda_tensors, launch, extensions, cuda_graphs, data_parallel, compiling):
             part.install()
         _assume_finite()
         _watch_unmodelled_layers()
@@ -136,6 +136,8 @@ def _replace_cuda(device: Device, cards: int) -> None:
 def _device_answers(device: Device) -> dict[str, Any]:
     def set_device(device: Any) -> None:
         gpus.select(device)
+        if current().allocations_before_set_device is None:
+            current().allocations_before_set_device = len(current().recorder.allocations)
 
     def read_sensor(*_: Any, **__: Any) -> int:
         current().assume("The GPU's load, clock, temperature and power read as zero.")

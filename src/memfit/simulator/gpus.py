@@ -5,7 +5,7 @@ So the current device is kept here. Nothing is installed or checked until a seco
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -58,6 +58,16 @@ def selected(device: Any) -> Iterator[None]:
         yield
     finally:
         select(previous)
+
+
+def guarded(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """For a kernel that does not go through `run_op`: it runs on the GPU of its first argument."""
+
+    def run(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        with selected(tensor.get_device()):
+            return kernel(tensor, *args, **kwargs)
+
+    return run
 
 
 def of_op(name: str, arguments: list[Any]) -> int:

@@ -13,7 +13,7 @@ from torch.utils import backend_registration
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 from memfit.core.errors import SimulationError
-from memfit.core.patches import add, around, replace, replacing, stop_at_moved
+from memfit.core.patches import around, replace, replacing, stop_at_moved
 
 _C: Any = torch._C
 Op = torch._ops.OpOverload
@@ -148,6 +148,10 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def has_saved_tensors_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def without_autocast() -> Any:
     return _C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS)
 
@@ -227,8 +231,6 @@ def mark_cuda_initialized(current_device: Callable[[], int], exchange_device: Ca
     for name in ("_accelerator_exchangeDevice", "_accelerator_maybeExchangeDevice"):
         replace(_C, **{name: functools.partial(exchange_device)})  # Dynamo refuses one function under two names.
     replace(_C, _accelerator_getDeviceIndex=current_device)
-    # On one card, `DataParallel` only moves its input there. Any other card is refused. A CPU build has no such name.
-    add(_C, _scatter=lambda tensor, devices, *_: [tensor.to(f"cuda:{index}") for index in devices])
 
 
 def replace_allocator_calls(configure: Callable[[str], None], snapshot: Callable[..., Any]) -> None:

@@ -65,6 +65,7 @@ class Simulation:
     """Fields of the Recipe that a script's libraries have shown, such as `parallel` and `tensor_parallel`."""
     gpus: int = 1
     """How many the process is shown."""
+    allocations_before_set_device: int | None = None
     routing: Routing = field(default_factory=Routing)
 
     def device_count(self) -> int:

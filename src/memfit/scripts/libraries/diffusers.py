@@ -6,7 +6,7 @@ from typing import Any
 from memfit.core.errors import SimulationError
 from memfit.core.patches import answering
 from memfit.scripts.libraries import Script
-from memfit.scripts.libraries.transformers import check_device_map, check_quantization, keep_on_the_card
+from memfit.scripts.libraries.transformers import check_quantization
 from memfit.scripts.libraries.unsupported import unsupported_parallelism
 from memfit.simulator.imports import patch
 
@@ -17,7 +17,6 @@ def install(script: Script) -> None:
     patch(f"{_MODELS}:_fetch_index_file", f"{_MODELS}:_fetch_index_file_legacy")(answering(None))
     patch(f"{_MODELS}:_get_model_file")(answering("no weights"))
     patch(f"{_MODELS}:load_state_dict")(lambda *_, **__: {})
-    keep_on_the_card(script, "diffusers.models.model_loading_utils:_determine_device_map")
 
     @patch(f"{_MODELS}:ModelMixin._load_pretrained_model")
     def load_no_weights(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -33,13 +32,11 @@ def install(script: Script) -> None:
     def load_model(original: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("parallel_config") is not None:
             raise SimulationError(unsupported_parallelism("tensor parallelism"))
-        check_device_map(kwargs.get("device_map"))
         return original(*args, **kwargs)
 
     @patch("diffusers.pipelines.pipeline_utils:DiffusionPipeline.from_pretrained")
     def load_pipeline(original: Any, *args: Any, **kwargs: Any) -> Any:
         """It would look for the variant's files. They change no size: the dtype that is asked for does."""
-        check_device_map(kwargs.get("device_map"))
         return original(*args, **kwargs | {"variant": None})
 
     @patch("diffusers.quantizers.auto:DiffusersAutoQuantizer.from_config")

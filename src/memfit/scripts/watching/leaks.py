@@ -35,17 +35,23 @@ class _Held(NamedTuple):
 
 
 def training_leaks(pacer: Pacer) -> list[Leak]:
-    steps, trace, usable_bytes = pacer.steps, pacer.recorder.trace(), pacer.card.device.usable_bytes
-    found = (_growth(line, held, steps) for line, held in _held_by_line(trace, steps).items())
+    held = _held_by_line(pacer.recorder.trace(), pacer.steps)
+    return [leak for gpu in sorted(held) for leak in _leaks_on(gpu, held[gpu], pacer)]
+
+
+def _leaks_on(gpu: int, held_by_line: dict[str, list[_Held]], pacer: Pacer) -> list[Leak]:
+    steps = pacer.steps
+    found = (_growth(line, held, steps) for line, held in held_by_line.items())
     growths = sorted(filter(None, found), key=lambda growth: -growth.bytes_each)
     if not growths:
         return []
-    spare_bytes = usable_bytes - steps[-1].start_bytes - max(step.rise_bytes for step in steps[1:])
+    peak_bytes = steps[-1].starts_bytes.get(gpu, 0) + max(step.rise_bytes_on(gpu) for step in steps[1:])
+    spare_bytes = pacer.card.device.usable_bytes - peak_bytes
     fills_at = round(growths[0].steps_so_far) + steps_to_fill(spare_bytes, sum(each.bytes_each for each in growths))
     lasting = (each for each in growths if each.ends_at >= fills_at / 2)  # The others are emptied long before.
     ends = ((each, min(each.ends_at, pacer.planned_steps or math.inf)) for each in lasting)
     return [
-        Leak("step", each.line, math.ceil(each.bytes_each), fills_at, round(end) if math.isfinite(end) else None)
+        Leak("step", each.line, math.ceil(each.bytes_each), fills_at, round(end) if math.isfinite(end) else None, gpu)
         for each, end in ends
     ]
 
@@ -103,10 +109,11 @@ def _highs(held: list[_Held], field: str) -> Iterator[_Held]:
             yield each
 
 
-def _held_by_line(trace: Trace, steps: Sequence[Step]) -> dict[str, list[_Held]]:
-    held: dict[str, list[_Held]] = {}
-    blocks: Counter[str] = Counter()
-    sizes: Counter[str] = Counter()
+def _held_by_line(trace: Trace, steps: Sequence[Step]) -> dict[int, dict[str, list[_Held]]]:
+    """For each GPU."""
+    held: dict[int, dict[str, list[_Held]]] = {}
+    blocks: Counter[tuple[int, str]] = Counter()
+    sizes: Counter[tuple[int, str]] = Counter()
     events, starts = itertools.chain.from_iterable(trace.steps), [0, *itertools.accumulate(map(len, trace.steps))]
     done = 0
     for number, step in enumerate(steps):
@@ -114,12 +121,12 @@ def _held_by_line(trace: Trace, steps: Sequence[Step]) -> dict[str, list[_Held]]
         for event in itertools.islice(events, (end := starts[step.end[0]] + step.end[1]) - done):
             if changes.pop(index := max(event, ~event), None) is None:
                 changes[index] = 1 if event >= 0 else -1
-        done, lines = end, set()
+        done, places = end, set()
         for index, sign in changes.items():
             if (allocation := trace.allocations[index]).kind != "optimizer_state":
-                lines.add(line := allocation.site.lines)
-                blocks[line] += sign
-                sizes[line] += sign * block_bytes(allocation.size_bytes)
-        for line in lines:
-            held.setdefault(line, []).append(_Held(number, blocks[line], sizes[line]))
+                places.add(place := (allocation.gpu, allocation.site.lines))
+                blocks[place] += sign
+                sizes[place] += sign * block_bytes(allocation.size_bytes)
+        for gpu, line in places:
+            held.setdefault(gpu, {}).setdefault(line, []).append(_Held(number, blocks[gpu, line], sizes[gpu, line]))
     return held
