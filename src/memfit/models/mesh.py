@@ -12,6 +12,7 @@ _SPLIT_SIZES = {
     "num_key_value_heads": "the model's {:,} key-value heads",
     "intermediate_size": "the model's MLP width of {:,}",
 }
+_EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
 _SPLIT_BY_TOKEN = {"full_attention", "sliding_attention"}
 
 
@@ -23,6 +24,17 @@ def check_mesh(fields: Mapping[str, Any], recipe: Recipe, seq: int | None = None
         _check_tensor(text, kind, recipe.tensor_parallel)
     if recipe.context_parallel:
         _check_context(text, kind, recipe.context_parallel, seq)
+    if recipe.expert_parallel:
+        _check_experts(text, kind, recipe.expert_parallel)
+
+
+def check_expert_count(experts: int, count: int) -> None:
+    if experts % count:
+        valid = [n for n in range(1, experts + 1) if not experts % n]
+        raise InputError(
+            f"--expert-parallel {count} does not divide the model's {experts:,} experts; "
+            f"give one of {', '.join(map(str, valid))}."
+        )
 
 
 def no_plan(kind: str, count: int) -> InputError:
@@ -38,9 +50,27 @@ def not_by_token(kind: str, count: int, reason: str) -> InputError:
     )
 
 
-def _check_tensor(fields: Mapping[str, Any], kind: str, count: int) -> None:
+def _config_source(kind: str) -> str | None:
     folder = kind.removesuffix("_text")
-    code = folder.isidentifier() and source_text("transformers", "models", folder, f"configuration_{folder}.py")
+    return (
+        source_text("transformers", "models", folder, f"configuration_{folder}.py") if folder.isidentifier() else None
+    )
+
+
+def _check_experts(fields: Mapping[str, Any], kind: str, count: int) -> None:
+    given = [fields[name] for name in _EXPERT_COUNTS if isinstance(fields.get(name), int)]
+    is_dense = "expert" not in (_config_source(kind) or "expert") and "auto_map" not in fields
+    if is_dense or (given and max(given) < 2):
+        raise InputError(
+            f"--expert-parallel {count} divides a model's experts, and this {kind} model has none; "
+            "--parallel fsdp shards any model."
+        )
+    if len(set(given)) == 1:
+        check_expert_count(given[0], count)
+
+
+def _check_tensor(fields: Mapping[str, Any], kind: str, count: int) -> None:
+    code = _config_source(kind)
     if code and "tp_plan" not in code and "auto_map" not in fields:
         raise no_plan(kind, count)
     sizes = {text: fields[name] for name, text in _SPLIT_SIZES.items() if isinstance(fields.get(name), int)}

@@ -20,6 +20,12 @@ def forget_forward_order(unit: Any) -> None:
         group._post_forward_indices.clear()
 
 
+def keep_from_ddp(root: torch.nn.Module, weights: set[torch.Tensor]) -> None:
+    """DDP neither broadcasts these nor averages their gradients."""
+    names = [name for name, weight in root.named_parameters() if weight in weights]
+    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(root, names)
+
+
 def whole_gradients(unit: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Each sharded weight whose gradient waits to be reduced, with that gradient."""
     for weight in (weight for group in _groups(unit) for weight in group.fsdp_params):

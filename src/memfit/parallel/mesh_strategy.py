@@ -1,4 +1,4 @@
-"""What DDP and FSDP2 share: each is the outer axis of a mesh, round tensor and context parallelism."""
+"""What DDP and FSDP2 share: each is the outer axis of a mesh, round tensor, context and expert parallelism."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,8 +18,8 @@ with lazy_imports():
 class MeshStrategy(Strategy):
     takes_mesh = True
 
-    def spread(self, model: Any, job: Job, mesh: Any, device: Any, move: Any) -> Wrapper:
-        """Copy or shard this rank's slice of the model along the `data` and `shard` axes."""
+    def spread(self, model: Any, job: Job, mesh: Any, device: Any, move: Any, experts: Any = None) -> Wrapper:
+        """Copy or shard this rank's slice of the model along the `data` and `shard` axes, but for `experts`."""
         raise NotImplementedError
 
     @property
@@ -28,13 +28,14 @@ class MeshStrategy(Strategy):
 
     def reconcile(self, job: Job) -> Job:
         recipe = self.recipe
-        if not (name := next((n for n in ("tensor_parallel", "context_parallel") if getattr(recipe, n)), None)):
+        if not (name := next((n for n in MESH_OPTIONS if getattr(recipe, n)), None)):
             return job
+        slices = recipe.tensor_parallel or recipe.expert_parallel
         if recipe.compile:
             reason = "--compile: memfit does not trace its collectives"
-        elif recipe.tensor_parallel and job.quantize:
+        elif slices and job.quantize:
             reason = "--quantize: quantized weights are kept with their scales, and cannot be sliced"
-        elif recipe.tensor_parallel and job.optimizer in LOOP_ONLY_OPTIMIZERS:
+        elif slices and job.optimizer in LOOP_ONLY_OPTIMIZERS:
             reason = f"--optimizer {job.optimizer}: its state is not sliced as the weights are"
         else:
             return job
@@ -73,6 +74,12 @@ class MeshStrategy(Strategy):
                 f"Context parallelism gives {count} ranks one batch. They trade tokens for heads round attention, as "
                 "in DeepSpeed-Ulysses. Padding is on the right, and takes no mask."
             ) + whole * bool(job.eval_generate or job.eval_examples)
+        if count := self.recipe.expert_parallel:
+            copied = " Each rank of a tensor-parallel group has the same experts, and sends the same tokens."
+            yield (
+                f"Expert parallelism divides each layer's experts among {count} neighbouring ranks, and sends them "
+                "their tokens by all-to-all. The tokens are spread evenly, in `measure` too."
+            ) + copied * bool(self.recipe.tensor_parallel)
 
     def warnings(self, job: Job, model: Any) -> Iterator[str]:
         if count := self.recipe.tensor_parallel:

@@ -13,6 +13,7 @@ from memfit.core.errors import MemfitError
 from memfit.core.job import Job, Recipe
 from memfit.models.quantization import Move
 from memfit.parallel.context import SplitSequences
+from memfit.parallel.experts import SplitExperts
 from memfit.parallel.shards import cuts_of
 from memfit.parallel.strategy import Wrapper
 from memfit.parallel.tensor import split_matmuls
@@ -27,14 +28,16 @@ def parallelize(strategy: Any, model: Any, job: Job, device: torch.device, move:
     """The model has its savers and adapters. `strategy` is a `MeshStrategy`."""
     recipe, sizes = strategy.recipe, strategy.mesh()
     mesh = strategy.device_mesh(device)
-    plan = sequences = None
+    plan = sequences = experts = None
     if sizes.tensor > 1:
         plan = TensorPlan.of(model, recipe)
         split_matmuls(model, plan, job, mesh["tensor"])
     if sizes.context > 1:
         sequences = SplitSequences(model, job, recipe, _context_mesh(recipe, device))
-    copies = strategy.spread(model, job, mesh, device, move)
-    return _OnMesh(copies, recipe, job, sequences, plan and _SlicedGradients(model, plan, mesh))
+    if sizes.expert > 1:
+        experts = SplitExperts(model, recipe, device)
+    copies = strategy.spread(model, job, mesh, device, move, experts)
+    return _OnMesh(copies, recipe, job, sequences, (plan or experts) and _SlicedGradients(model, plan, experts, mesh))
 
 
 def _context_mesh(recipe: Recipe, device: torch.device) -> DeviceMesh:
@@ -45,20 +48,23 @@ def _context_mesh(recipe: Recipe, device: torch.device) -> DeviceMesh:
 
 
 class _SlicedGradients:
-    """Under tensor parallelism, each rank has a slice of some gradients, a term of others, and the rest whole."""
+    """Under tensor or expert parallelism a rank has a slice of some gradients, a term of others, and the rest whole."""
 
-    def __init__(self, model: Any, plan: TensorPlan, mesh: DeviceMesh) -> None:
-        summed = [module for module, style in plan.styles.items() if style == "replicated_with_grad_allreduce"]
+    def __init__(self, model: Any, plan: TensorPlan | None, experts: SplitExperts | None, mesh: DeviceMesh) -> None:
+        styles = plan.styles if plan else {}
+        summed = [module for module, style in styles.items() if style == "replicated_with_grad_allreduce"]
         self._summed = [weight for module in summed for weight in module.parameters()]
         self._sliced = cuts_of(model)
         self._unchecked = {name: weight for name, weight in model.named_parameters() if weight not in self._sliced}
-        self._group = mesh.get_group("tensor")
+        self._experts, self._group = experts, mesh.get_group("tensor") if plan else None
         self._shards = mesh.get_group("shard") if "shard" in (mesh.mesh_dim_names or ()) else None
 
     def finish(self, weights: Sequence[Tensor], may_overflow: bool) -> None:
         for gradient in _gradients(self._summed):
             dist.all_reduce(gradient, group=self._group)
-        if self._unchecked and not state.running:
+        if self._experts:
+            self._experts.average_gradients()
+        if self._group and self._unchecked and not state.running:
             self._check_copies()
         if may_overflow:  # If one slice has, the scaler must skip the update on every rank.
             nan_or_zero = 0 * self.norm(weights)
@@ -66,13 +72,18 @@ class _SlicedGradients:
                 gradient.add_(nan_or_zero)
 
     def norm(self, weights: Sequence[Tensor]) -> Tensor:
+        routed = self._experts.weights() if self._experts else set()
+        dense = [each for each in weights if each not in routed]
         sliced, whole = (
-            torch.nn.utils.get_total_norm(_gradients([each for each in weights if (each in self._sliced) == is_sliced]))
+            torch.nn.utils.get_total_norm(_gradients([each for each in dense if (each in self._sliced) == is_sliced]))
             for is_sliced in (True, False)
         )
-        square = (sliced.float().square() + whole.float().square() / self._group.size()).reshape(1)
+        slices = self._group.size() if self._group else 1
+        square = (sliced.float().square() + whole.float().square() / slices).reshape(1)
         for group in filter(None, (self._group, self._shards)):
             dist.all_reduce(square, group=group)
+        if self._experts and (gradients := _gradients([each for each in weights if each in routed])):
+            square = square + self._experts.squared_norm(gradients)
         return square.sqrt()[0]
 
     def _check_copies(self) -> None:

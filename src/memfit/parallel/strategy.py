@@ -98,6 +98,8 @@ class Strategy:
         if (data := recipe.devices // (tensor * context)) % expert:
             among = f"the {data} data-parallel ranks that {inner} leaves of " * bool(inner)
             raise InputError(f"{flags['expert_parallel']} does not divide {among}--devices {recipe.devices}.")
+        if (recipe.shard_group or expert) % expert:
+            raise InputError(f"{flags['expert_parallel']} does not divide --shard-group {recipe.shard_group}.")
         return Mesh(data=data, context=context, tensor=tensor, expert=expert)
 
     def reconcile(self, job: Job) -> Job:
@@ -107,7 +109,7 @@ class Strategy:
     @property
     def places_model(self) -> bool:
         """`wrap` gets the model on the host."""
-        return self.splits_model or bool(self.recipe.tensor_parallel)
+        return self.splits_model or bool(self.recipe.tensor_parallel or self.recipe.expert_parallel)
 
     @property
     def suits_trainer(self) -> bool:

@@ -45,7 +45,7 @@ class FSDP(MeshStrategy):
         for group, syncs, keeps in product(groups, (False, True) if accumulates else (False,), (True, False)):
             yield {"shard_group": group, "sync_each_batch": syncs, "keep_gathered": keeps}
 
-    def spread(self, model: Any, job: Job, mesh: Any, device: Any, move: Any) -> Wrapper:
+    def spread(self, model: Any, job: Job, mesh: Any, device: Any, move: Any, experts: Any = None) -> Wrapper:
         """Each unit goes to the device whole, and all but this rank's rows are dropped."""
         from torch.distributed.fsdp import fully_shard
 
@@ -55,10 +55,11 @@ class FSDP(MeshStrategy):
             )
         gc.collect()  # A saver's proof leaves cycles, in which the whole weights would outlive their sharding.
         units, options = [*_own_blocks(model), root_around(model)], self._options(job, mesh, device)
+        units[:0] = experts.stacks if experts else ()
         for unit in units:
             if move:
                 move(unit)
-            fully_shard(unit, **options)
+            fully_shard(unit, **options | (experts.fsdp_options(unit) if experts else {}))
             if device.type == "cpu":
                 use_collectives_in_place(unit)
         return _Sharded(units, self.recipe)
@@ -93,7 +94,9 @@ class FSDP(MeshStrategy):
                 "--sync-each-batch shards them after each micro-batch, at the cost of more traffic."
             )
         weights = dict(model.named_parameters())
-        short = {name: weight for name, weight in weights.items() if len(weight) < shards}
+        short = {
+            name: weight for name, weight in weights.items() if len(weight) < shards and not recipe.expert_parallel
+        }
         if 2 * sum(weight.numel() for weight in short.values()) > sum(weight.numel() for weight in weights.values()):
             name = max(short, key=lambda name: short[name].numel())
             rows = len(short[name])

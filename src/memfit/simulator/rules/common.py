@@ -33,7 +33,8 @@ def grouped_result(
 ) -> Tensor:
     """GroupedMMUtils.h. Its size does not depend on how the rows are split between experts."""
     call.simulation.assume(
-        "Routing is unknown without weights. The experts run as grouped matmuls, whose memory does not depend on it."
+        "Routing is unknown without weights. The experts on a GPU run as grouped matmuls, whose memory does not depend "
+        "on how their tokens are divided among them."
     )
     groups = (left.shape[0] if offsets is None else offsets.shape[0],) if left.dim() == right.dim() else ()
     columns = right.shape[-1]
