@@ -121,7 +121,9 @@ class World:
             )
         if self.processes > 1:
             yield f"Host RAM is for a machine with {self.local_ranks} ranks. Only the first saves a whole model."
-        elif (cards := torch.cuda.device_count()) > 1:
+        elif (cards := torch.cuda.device_count()) > 1 and not any(
+            each.gpu for each in self._simulation.recorder.allocations
+        ):
             yield f"The script sees {cards} GPUs, and uses only the first."
 
     def _order_of(self, rank: int, order: Order) -> Order:

@@ -38,7 +38,14 @@ def _on_own_rows(op: Callable[..., Any]) -> Callable[..., Any]:
     def own(value: Any) -> Any:
         return list(map(internals.local, value)) if isinstance(value, (list, tuple)) else internals.local(value)
 
-    return lambda *args, **kwargs: op(*map(own, args), **{name: own(value) for name, value in kwargs.items()})
+    def run(*args: Any, **kwargs: Any) -> Any:
+        lists = (each for each in args if isinstance(each, (list, tuple)) and each)
+        forms = {tuple(getattr(item, "placements", None) for item in each) for each in lists}
+        if len([form for form in forms if any(form)]) > 1:  # Under tensor parallelism, a gradient may be whole.
+            return op(*args, **kwargs)
+        return op(*map(own, args), **{name: own(value) for name, value in kwargs.items()})
+
+    return run
 
 
 def gather_into(tensor: torch.Tensor) -> None:
