@@ -14,6 +14,7 @@ from memfit.core.device import Device, Kernel
 from memfit.core.job import BITSANDBYTES_OPTIMIZERS, Recipe
 from memfit.core.patches import replacing
 from memfit.estimation.tracker import Tracker
+from memfit.parallel.quantized import unquantized_bytes
 from memfit.parallel.shards import cuts_of, untrimmed_bytes
 from memfit.parallel.strategy import strategy_of
 from memfit.parallel.zero import stage_of
@@ -42,7 +43,8 @@ def note_trainers_needs(
         # Embeddings load whole, and each rank copies out its state to save it.
         whole = {weight: cut.whole_shape.numel() * weight.itemsize for weight, cut in cuts_of(model).items()}
         largest_bytes = max(whole.get(weight, weight.nbytes) for weight in model.parameters())
-        note("load", sum(weights) + 2 * largest_bytes + untrimmed_bytes(model))
+        rows_bytes = sum(weights) + unquantized_bytes(model) // workload.recipe.shards
+        note("load", rows_bytes + 2 * largest_bytes + untrimmed_bytes(model))
         note("save", largest_bytes, on_every_rank=False)
         note("save", sum(state))
     else:
@@ -75,7 +77,7 @@ def _note_zeros_needs(tracker: Tracker, workload: Workload, state: list[int]) ->
     else:  # DeepSpeed casts the whole model on the host.
         widening = 2 if job.precision.startswith("amp") else 1
         note("load", widening * model_bytes + largest_bytes)
-    if not workload.recipe.offload:
+    if not (workload.recipe.offload or job.optimizer.startswith("paged")):
         note("load", tracker.simulation.host.peak_bytes)  # What the GPU had no room to flatten.
     trained_bytes = sum(size_bytes for weight, size_bytes in weights.items() if weight.requires_grad)
     saved_bytes = trained_bytes if workload.wrapper.is_sharded else min(trained_bytes, SHARD_BYTES)

@@ -92,8 +92,14 @@ class ZeRO(Strategy):
                 f"--optimizer {job.optimizer} with --offload optimizer: Trainer would run DeepSpeed's Adam for the "
                 "CPU in its place. Use adamw, or leave the offload out"
             )
+        if recipe.defers_logits:
+            flag = "--kernels cce" if recipe.kernels == "cce" else "--loss chunked"
+            yield f"{flag}: DeepSpeed watches the gradient of the logits, which that never holds. Use --kernels liger"
         if self.shards_weights and job.quantize:
             yield "--quantize, since zero.Init does not load quantized weights. Use --parallel fsdp or zero2"
+        if self.shards_weights and (recipe.tiling or recipe.compile):
+            flag, harm = ("--tiling", "for every tile") if recipe.tiling else ("--compile", "between small graphs")
+            yield f"{flag}: its hooks would gather each layer's weights {harm}. Use --parallel fsdp or zero2"
 
     @property
     def places_model(self) -> bool:

@@ -19,6 +19,7 @@ from memfit.core.trace import Phase
 from memfit.core.units import ceil_div
 from memfit.models.lora import add_adapters
 from memfit.models.quantization import Move, load_quantized, quantization_assumptions
+from memfit.parallel import quantized
 from memfit.parallel.ranks import ALONE, Ranks
 from memfit.parallel.strategy import Wrapper, strategy_of
 from memfit.parallel.zero import stage_of
@@ -66,7 +67,7 @@ class Workload:
     ) -> "Workload":
         """A real run gives the `model`, with its weights loaded. `edit` may change it before the savers go on.
 
-        A model that is to be quantized gets its adapters only in `loaded`.
+        A model that is to be quantized gets its adapters only in `loaded`, unless FSDP will shard it.
         """
         job, recipe, base_model = resolved.job, resolved.recipe, resolved.build_model() if model is None else model
         if edit:
@@ -83,7 +84,10 @@ class Workload:
                 module.layerdrop = 0.0
         check_packages(job, recipe, card, is_real=not state.running)
         apply_savers(job, _in_effect(recipe, card), model=base_model)
-        model = add_adapters(base_model, resolved.lora) if job.lora and not job.quantize else base_model
+        if _shards_quantized(job, recipe):
+            model = quantized.adapt(base_model, job, resolved.lora)
+        else:
+            model = add_adapters(base_model, resolved.lora) if job.lora and not job.quantize else base_model
         return cls(resolved, card, model, base_model, drops_layers)
 
     def loaded(self, device: torch.device, move: Move | None = None, ranks: Ranks = ALONE) -> "Workload":
@@ -92,7 +96,7 @@ class Workload:
             self._prepare_simulator()
         model, job, strategy = self.model, self.job, strategy_of(_in_effect(self.recipe, self.card))
         place = move or engine_for(device).place
-        if job.quantize:
+        if job.quantize and not _shards_quantized(job, self.recipe):
             gc.collect()  # A saver's proof leaves cycles that would keep the 16-bit weights, once they are on the card.
             model = load_quantized(self.base_model, job, self.resolved.lora, self.card, device, place)
         elif not strategy.places_model:
@@ -110,7 +114,8 @@ class Workload:
         job, assume = self.job, state.current().assume
         if job.quantize:
             bitsandbytes.register()
-            for text in quantization_assumptions(self.base_model, job, self.recipe.checkpointing, self.resolved.lora):
+            describe = quantized.assumptions if _shards_quantized(job, self.recipe) else quantization_assumptions
+            for text in describe(self.base_model, job, self.recipe.checkpointing, self.resolved.lora):
                 assume(text)
         if job.optimizer in BITSANDBYTES_OPTIMIZERS:
             bitsandbytes.register()
@@ -195,6 +200,10 @@ class Workload:
                 f"{type(self.base_model).__name__} failed in {work}. {summarise(error)} "
                 "Check the config and the lengths; --debug shows where it failed."
             ) from error
+
+
+def _shards_quantized(job: Job, recipe: Recipe) -> bool:
+    return job.quantize is not None and recipe.parallel == "fsdp"
 
 
 def _in_effect(recipe: Recipe, device: Device) -> Recipe:
