@@ -141,6 +141,7 @@ def make_forecast(run: SimulatedRun) -> Forecast:
         step_seconds=seconds,
         world_size=run.recipe.devices,
         live_tensors=tensors,
+        routed=run.routed,
     )
 
 
