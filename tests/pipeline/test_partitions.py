@@ -1,5 +1,6 @@
 """Cutting a model into stages, ordering their work, and predicting the result."""
 
+import collections
 import itertools
 import json
 import random
@@ -8,7 +9,7 @@ import pytest
 import ranked
 
 import memfit
-from memfit.core.partition import Stage, most_in_flight, timetable
+from memfit.core.partition import Delivery, Stage, most_in_flight, timetable, with_deliveries
 from memfit.pipeline.partitioners import Cutter, Graph, Placement, Unit
 
 PIPE = {"parallel": "pipeline", "devices": 2, "batch": 2, "seq": 64}
@@ -48,6 +49,24 @@ def test_a_timetable_respects_the_dataflow_and_its_limit(schedule, ranks):
         assert all(one.end_seconds <= other.start_seconds for one, other in itertools.pairwise(path))
     held = itertools.accumulate(1 if turn.phase == "forward" else -1 for turn in turns if turn.stage == 0)
     assert max(held) <= most_in_flight(schedule, len(ranks) - 1, max(ranks) + 1, 7)
+
+
+@pytest.mark.parametrize("schedule", ["sequential", "gpipe", "1f1b"])
+@pytest.mark.parametrize("seed", range(10))
+def test_each_message_is_delivered_after_the_turn_that_makes_it_and_before_the_one_that_needs_it(schedule, seed):
+    draw = random.Random(seed)
+    seconds = [{"forward_seconds": draw.randrange(3), "backward_seconds": draw.randrange(5)} for _ in range(6)]
+    stages = [Stage(number % 3, (), **each) for number, each in enumerate(seconds)]
+    made, delivered = collections.Counter(), collections.Counter()
+    for event in with_deliveries(timetable(stages, schedule, 5), len(stages)):
+        if isinstance(event, Delivery):
+            delivered[event] += 1
+            assert delivered[event] <= made[event]
+            continue
+        needed = Delivery.to(event.stage, event.phase)
+        assert delivered[needed] > event.micro_batch or needed.sender in (-1, len(stages))
+        made[Delivery(event.phase, event.stage)] += 1
+    assert delivered.total() == 2 * 5 * (len(stages) - 1)
 
 
 def test_even_stages_leave_the_textbook_bubble():

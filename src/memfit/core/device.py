@@ -73,10 +73,10 @@ def _communicators(recipe: Recipe) -> int:
     sharded = recipe.shards
     copied = mesh.data * mesh.shard * mesh.context // sharded  # The parts of a sequence sum their gradients too.
     axes = sum(size > 1 for size in (sharded, copied, mesh.pipeline, mesh.context, mesh.tensor, mesh.expert))
-    has_tied_ends = mesh.pipeline > 2
+    neighbours = min(mesh.pipeline - 1, 2)  # An end has one, and the other end if they share a weight.
     has_copied_experts = 1 < mesh.expert < recipe.copies
     # The loss and the gradients' norm are summed over all the ranks, which none of those groups then spans.
-    return axes + has_tied_ends + has_copied_experts + (1 < mesh.tensor < recipe.devices)
+    return axes + neighbours + has_copied_experts + (1 < mesh.tensor < recipe.devices)
 
 
 Family = Literal[

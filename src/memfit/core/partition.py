@@ -109,6 +109,31 @@ class Turn(NamedTuple):
     end_seconds: float
 
 
+class Delivery(NamedTuple):
+    """A message that one stage's turn has made goes to the stage that follows it in that phase."""
+
+    phase: Direction
+    sender: int
+
+    @property
+    def receiver(self) -> int:
+        return self.sender + (1 if self.phase == "forward" else -1)
+
+    @classmethod
+    def to(cls, stage: int, phase: Direction) -> "Delivery":
+        return cls(phase, stage - (1 if phase == "forward" else -1))
+
+
+def with_deliveries(turns: Sequence[Turn], stages: int) -> list[Turn | Delivery]:
+    """One order for all ranks, in which each message is delivered as the turn that makes it ends."""
+    events: list[tuple[float, int, Turn | Delivery]] = []
+    for turn in turns:
+        events.append((turn.start_seconds, len(events), turn))
+        if 0 <= (delivery := Delivery(turn.phase, turn.stage)).receiver < stages:
+            events.append((turn.end_seconds, len(events), delivery))
+    return [event for *_, event in sorted(events)]
+
+
 def most_in_flight(schedule: str, depth: int, ranks: int, micro_batches: int) -> int:
     """The micro-batches whose activations a stage may hold at once."""
     limit = {"sequential": 1, "gpipe": micro_batches, "async": 2 * depth + 1}

@@ -1,25 +1,27 @@
-"""The point-to-point channel between a pipeline's ranks. Sending never waits, so no timetable can deadlock.
+"""The point-to-point channel between a pipeline's ranks.
 
-Messages go through the host, over gloo. Cards without NVLink mostly do that anyway, and it takes none of their memory.
+Tensors go from device to device: over NCCL between GPUs, and over gloo between CPUs. Their shapes go ahead on the host.
+NCCL has no tags, and a send occupies the GPU until it is received. So every rank makes its deliveries in one order,
+which cannot deadlock even if each of them blocks.
 """
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from memfit.core.device import LINK_SHARE, Device, bytes_per_second
+from memfit.core.device import Device, Kernel
 from memfit.core.job import Recipe
-from memfit.core.units import round_up
-from memfit.estimation.timing import LOOPBACK_BYTES_PER_SECOND
+from memfit.core.partition import Delivery
+from memfit.estimation.timing import collective_seconds
 from memfit.parallel.internals import tree_map_only
 from memfit.parallel.ranks import Ranks
 
 _MESSAGE_SECONDS = 3e-4  # A guess, in round figures.
-_ALIGNMENT_BYTES = 64
 _LENGTH_BYTES = 8  # A message is the length of its header, the header, and then its tensors.
 
 Place = tuple[str, int]
@@ -59,39 +61,42 @@ def forms_in(output: Any) -> Any:
 
 @dataclass(frozen=True)
 class Channel(Ranks):
-    _sent_lately: list[tuple[Any, torch.Tensor]] = field(default_factory=list)
-    _sent_earlier: list[tuple[Any, torch.Tensor]] = field(default_factory=list)
+    _queues: dict[Delivery, deque[Message]] = field(default_factory=lambda: defaultdict(deque))
+    """On the sender, messages that wait for their delivery. On the receiver, those that wait for their turn."""
+    _sending: list[tuple[Any, torch.Tensor]] = field(default_factory=list)
     _groups: dict[tuple[int, ...], Any] = field(default_factory=dict)
 
-    def send(self, message: Message, rank: int, stage: int, phase: str) -> None:
-        """To the `stage` on that `rank`, for its turn in that `phase`."""
-        forms = {place: Form.of(tensor) for place, tensor in message.tensors.items()}
-        header = _host_bytes(pickle.dumps((forms, message.outputs)))
-        payload = _host_bytes(_payload_bytes(forms))
-        for place, slot in _slots(payload, forms):
-            slot.copy_(message.tensors[place].detach())
-        for piece in (_host_bytes(len(header).to_bytes(_LENGTH_BYTES)), header, payload):
-            self._sent_lately.append((dist.isend(piece, rank, self.group, _tag(stage, phase)), piece))
+    def put(self, delivery: Delivery, message: Message) -> None:
+        tensors = message.tensors.items()
+        detached = {place: each.detach().contiguous().requires_grad_(each.requires_grad) for place, each in tensors}
+        self._queues[delivery].append(Message(detached, message.outputs))
 
-    def receive(self, rank: int, stage: int, phase: str, device: torch.device) -> Message:
-        def next_piece(size_bytes: int) -> torch.Tensor:
-            dist.recv(piece := _host_bytes(size_bytes), rank, self.group, _tag(stage, phase))
-            return piece
+    def take(self, delivery: Delivery, device: torch.device) -> Message:
+        return self._queues[delivery].popleft()
 
-        header_bytes = int.from_bytes(next_piece(_LENGTH_BYTES).numpy())
-        forms, outputs = pickle.loads(next_piece(header_bytes).numpy().data)
-        tensors = {
-            place: forms[place].empty(device).copy_(slot).requires_grad_(forms[place].needs_gradient)
-            for place, slot in _slots(next_piece(_payload_bytes(forms)), forms)
-        }
-        return Message(tensors, outputs)
+    def send(self, delivery: Delivery, rank: int) -> None:
+        """It waits only for the message before."""
+        self.finish()
+        message = self._queues[delivery].popleft()
+        header = pickle.dumps((forms_in(message.tensors), message.outputs))
+        for piece in map(_host_bytes, (len(header).to_bytes(_LENGTH_BYTES), header)):
+            self._sending.append((dist.isend(piece, rank, self.group), piece))
+        self._sending.extend((dist.isend(each.detach(), rank), each) for each in message.tensors.values())
 
-    def finish(self, only_earlier: bool = False) -> None:
-        """Wait until all that was sent has arrived, or all that was sent before the last call of this."""
-        for work, _ in self._sent_earlier + ([] if only_earlier else self._sent_lately):
+    def receive(self, delivery: Delivery, rank: int, device: torch.device) -> None:
+        dist.recv(length := _host_bytes(_LENGTH_BYTES), rank, self.group)
+        dist.recv(header := _host_bytes(int.from_bytes(length.numpy())), rank, self.group)
+        forms, outputs = pickle.loads(header.numpy().data)
+        tensors = {place: form.empty(device).requires_grad_(form.needs_gradient) for place, form in forms.items()}
+        for tensor in tensors.values():
+            dist.recv(tensor.detach(), rank)
+        self._queues[delivery].append(Message(tensors, outputs))
+
+    def finish(self) -> None:
+        """Wait until what was sent has arrived."""
+        for work, _ in self._sending:
             work.wait()
-        self._sent_earlier[:] = self._sent_lately if only_earlier else []
-        self._sent_lately.clear()
+        self._sending.clear()
 
     def open_groups(self, groups: Sequence[tuple[int, ...]]) -> None:
         """Every rank gives every group that `add_up` will be given on any."""
@@ -103,27 +108,9 @@ class Channel(Ranks):
 
 def message_seconds(size_bytes: int, device: Device, recipe: Recipe) -> float:
     """How long one holds up the rank at either end."""
-    rate = LOOPBACK_BYTES_PER_SECOND
-    if recipe.mesh.pipeline > device.links.node_devices:
-        rate = min(rate, LINK_SHARE * bytes_per_second(device.links.network))
-    to_host = device.speed and device.speed.link_bytes_per_second
-    return _MESSAGE_SECONDS + size_bytes / (2 * rate) + (size_bytes / to_host if to_host else 0)
-
-
-def _tag(stage: int, phase: str) -> int:
-    return 2 * stage + (phase == "backward") + 1
+    kernel = Kernel("send", "", size_bytes, max(recipe.mesh.pipeline, 2))
+    return _MESSAGE_SECONDS + collective_seconds(kernel, device, recipe.devices) / 2
 
 
 def _host_bytes(content: bytes | int) -> torch.Tensor:
     return torch.frombuffer(bytearray(content), dtype=torch.uint8)
-
-
-def _payload_bytes(forms: dict[Place, Form]) -> int:
-    return sum(round_up(form.size_bytes, _ALIGNMENT_BYTES) for form in forms.values()) or _ALIGNMENT_BYTES
-
-
-def _slots(payload: torch.Tensor, forms: dict[Place, Form]) -> Iterator[tuple[Place, torch.Tensor]]:
-    start = 0
-    for place, form in forms.items():
-        yield place, payload[start : start + form.size_bytes].view(form.dtype).view(form.shape)
-        start += round_up(form.size_bytes, _ALIGNMENT_BYTES)

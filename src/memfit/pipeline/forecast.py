@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, zip_longest
 from typing import Any
@@ -14,8 +15,8 @@ from memfit.core.device import Device, Kernel
 from memfit.core.errors import InputError
 from memfit.core.forecast import Forecast, RankLoad
 from memfit.core.job import Job, Recipe
-from memfit.core.partition import Partition, Stage, Turn, timetable
-from memfit.core.trace import Allocation
+from memfit.core.partition import Delivery, Partition, Stage, Turn, timetable, with_deliveries
+from memfit.core.trace import Allocation, Site
 from memfit.core.units import format_bytes
 from memfit.estimation.estimator import simulate_job
 from memfit.estimation.findings import worse_padding
@@ -216,13 +217,16 @@ class _SimulatedChannel(Channel):
     in_training: Dataflow
     in_evaluation: Dataflow | None
 
-    def send(self, message: Message, rank: int, stage: int, phase: str) -> None:
-        state.current().recorder.synchronize()
+    def put(self, *_: Any) -> None:
+        """Messages that wait are added to the trace once the timetable is known."""
 
-    def receive(self, rank: int, stage: int, phase: str, device: torch.device) -> Message:
+    send = receive = put  # type: ignore[assignment]
+
+    def take(self, delivery: Delivery, device: torch.device) -> Message:
+        stage = delivery.receiver
         flow = self.in_training if torch.is_grad_enabled() else self.in_evaluation
         assert flow is not None
-        if phase == "backward":
+        if delivery.phase == "backward":
             sent = flow.crossing(self.starts[stage + 1]).items()
             return Message({place: _unknown(form, device) for place, form in sent if form.needs_gradient})
         crossing = flow.crossing(self.starts[stage]).items()
@@ -235,7 +239,11 @@ class _SimulatedChannel(Channel):
     def add_up(self, tensor: torch.Tensor, ranks: tuple[int, ...]) -> None:
         forget_values(tensor)
         if (kernels := state.current().recorder.kernels) is not None:
-            kernels.append(Kernel("all-reduce", "", tensor.nbytes, len(ranks)))
+            kernels.append(
+                Kernel(
+                    "all-reduce", "", tensor.nbytes, len(ranks), stride=(ranks[-1] - ranks[0]) // max(len(ranks) - 1, 1)
+                )
+            )
 
 
 def _unknown(form: Form, device: torch.device) -> torch.Tensor:
@@ -276,17 +284,46 @@ class _SimulatedRank:
     def under(self, recipe: Recipe) -> SimulatedRun:
         """The whole run. `recipe` has this one's stages, with their times."""
         assert recipe.partition is not None
-        turns = self._own(timetable(recipe.partition.stages, recipe.schedule or "1f1b", recipe.grad_accum))
+        turns = timetable(recipe.partition.stages, recipe.schedule or "1f1b", recipe.grad_accum)
+        order = with_deliveries(turns, len(self._stages))
         trace, allocations = self._run.trace, list(self._run.trace.allocations)
         steps = [trace.steps[0]]
         for number, events in enumerate(trace.steps[1:], start=1):
             starts = self._run.phase_starts[number][: len(self._turns) + 1]
             pieces = {turn[:3]: events[a:b] for turn, a, b in zip(self._turns, starts, starts[1:], strict=False)}
-            repeated = _in_order(pieces, turns, allocations)
+            repeated = self._with_messages(order, _in_order(pieces, self._own(turns), allocations), allocations, number)
             steps.append(_possible((*events[: starts[0]], *repeated, *events[starts[-1] :])))
         whole = dataclasses.replace(trace, allocations=tuple(allocations), steps=tuple(steps), sections=())
         filled = dataclasses.replace(self._run.recipe, schedule=recipe.schedule or "1f1b", partition=recipe.partition)
         return dataclasses.replace(self._run, recipe=filled, trace=whole)
+
+    def _with_messages(
+        self, order: list[Turn | Delivery], turns: Iterator[Iterable[int]], allocations: list[Allocation], step: int
+    ) -> Iterator[int]:
+        """A message waits on its receiver for its turn, and stays on its sender until the next one is sent."""
+        waiting: defaultdict[Delivery, deque[int]] = defaultdict(deque)
+        sending: list[int] = []
+
+        def allocate(delivery: Delivery) -> int:
+            size_bytes = self._flow.message_bytes(self._starts[max(delivery.sender, delivery.receiver)], delivery.phase)
+            site = Site(step, delivery.phase, "(pipeline message)", "")
+            allocations.append(Allocation(max(size_bytes, 1), "activations", site))
+            return len(allocations) - 1
+
+        for each in order:
+            if isinstance(each, Turn):
+                if self._stages[each.stage].rank == self._rank:
+                    if queue := waiting[Delivery.to(each.stage, each.phase)]:
+                        yield ~queue.popleft()  # The turn's own events allocate it.
+                    yield from next(turns)
+            elif self._stages[each.receiver].rank == self._rank:
+                waiting[each].append(index := allocate(each))
+                yield index
+            elif self._stages[each.sender].rank == self._rank:
+                yield from (~index for index in sending)
+                is_kept_anyway = each.phase == "forward" and not self._recipe.staleness  # For backward.
+                yield from (sending := [] if is_kept_anyway else [allocate(each)])
+        yield from (~index for index in sending)
 
     def _own(self, turns: list[Turn]) -> list[Turn]:
         return [turn for turn in turns if self._stages[turn.stage].rank == self._rank]
@@ -301,12 +338,14 @@ class _SimulatedRank:
         return sum(message_seconds(size_bytes, self._run.device, self._recipe) for size_bytes in sizes)
 
 
-def _in_order(pieces: dict[Any, tuple[int, ...]], turns: list[Turn], allocations: list[Allocation]) -> Iterator[int]:
-    """Later micro-batches repeat the second, with new copies of the allocations that it both makes and releases."""
+def _in_order(
+    pieces: dict[Any, tuple[int, ...]], turns: list[Turn], allocations: list[Allocation]
+) -> Iterator[Iterable[int]]:
+    """Each turn's events. Later micro-batches repeat the second, with new copies of what it both makes and releases."""
     copies: dict[tuple[int, int], dict[int, int]] = {}
     for turn in turns:
         if turn.micro_batch < _MICRO_BATCHES:
-            yield from pieces[turn[:3]]
+            yield pieces[turn[:3]]
             continue
         if turn.phase == "forward":
             both = {*pieces["forward", turn.stage, 1], *pieces["backward", turn.stage, 1]}
@@ -315,7 +354,7 @@ def _in_order(pieces: dict[Any, tuple[int, ...]], turns: list[Turn], allocations
             allocations += [allocations[index] for index in own]
         new = copies[turn[1:3]]
         events = pieces[turn.phase, turn.stage, 1]
-        yield from (new[event] if event >= 0 else ~new[~event] for event in events if max(event, ~event) in new)
+        yield [new[event] if event >= 0 else ~new[~event] for event in events if max(event, ~event) in new]
 
 
 def _possible(events: tuple[int, ...]) -> tuple[int, ...]:

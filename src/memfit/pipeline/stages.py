@@ -14,7 +14,7 @@ import torch
 
 from memfit.core.errors import MemfitError
 from memfit.core.job import Recipe
-from memfit.core.partition import Partition, Stage, Turn, module_name, timetable
+from memfit.core.partition import Delivery, Partition, Stage, Turn, module_name, timetable, with_deliveries
 from memfit.models.parts import bare_model
 from memfit.parallel.internals import tree_flatten, tree_unflatten
 from memfit.parallel.ranks import Ranks
@@ -60,7 +60,9 @@ class Pipelined(Wrapper):
         self._shared = [weight for weight, ranks in self._holders.items() if weight.requires_grad and len(ranks) > 1]
         groups = sorted({self._everyone, *(self._holders[weight] for weight in self._shared)})
         channel.open_groups(groups)
-        self.communicators = sum(channel.rank in group for group in groups)
+        beside = (n + step for n in self.own_stages for step in (-1, 1) if 0 <= n + step < len(self.stages))
+        peers = set(map(self._rank_of, beside))  # PyTorch makes a communicator for each pair that sends.
+        self.communicators = sum(channel.rank in group for group in groups) + len(peers)
         stand_ins = _StandIns(device)
         for weight in self._holders:
             if not self.holds(weight):
@@ -74,8 +76,17 @@ class Pipelined(Wrapper):
     def holds(self, weight: torch.nn.Parameter) -> bool:
         return self._channel.rank in self._holders[weight]
 
-    def _turns(self, micro_batches: int) -> list[Turn]:
-        return [turn for turn in timetable(self.stages, self._schedule, micro_batches) if turn.stage in self.own_stages]
+    def _turns(self, micro_batches: int) -> list[Turn | Delivery]:
+        events = with_deliveries(timetable(self.stages, self._schedule, micro_batches), len(self.stages))
+        return [each for each in events if isinstance(each, Delivery) or each.stage in self.own_stages]
+
+    def deliver(self, delivery: Delivery) -> None:
+        """Every rank calls this for every message, in the same order."""
+        sender, receiver = self._rank_of(delivery.sender), self._rank_of(delivery.receiver)
+        if sender == self._channel.rank != receiver:
+            self._channel.send(delivery, receiver)
+        elif receiver == self._channel.rank != sender:
+            self._channel.receive(delivery, sender, self._device)
 
     def forward(self, stage: int, micro_batch: int, loss_of: Callable[[], torch.Tensor], seed: int) -> None:
         received = self._receive(stage)
@@ -89,25 +100,27 @@ class Pipelined(Wrapper):
         received, get_result = self._in_flight.pop((stage, micro_batch))
         result = get_result()
         if isinstance(result, Message):
-            gradients = self._channel.receive(self._rank_of(stage + 1), stage, "backward", self._device).tensors
+            gradients = self._channel.take(Delivery.to(stage, "backward"), self._device).tensors
             torch.autograd.backward([result.tensors[place] for place in gradients], list(gradients.values()))
         else:
             result.backward()
         if stage:
             back = {place: tensor.grad for place, tensor in received.tensors.items() if tensor.grad is not None}
-            self._channel.send(Message(back), self._rank_of(stage - 1), stage - 1, "backward")
-
-    def wait_for_messages(self) -> None:
-        self._channel.finish()
+            self._channel.put(Delivery("backward", stage), Message(back))
 
     def predict(self, forward: Callable[[], _Result]) -> _Result | None:
-        results = [self._run_and_send(stage, forward, self._receive(stage), seed=0) for stage in self.own_stages]
+        result = None
+        for stage in range(len(self.stages)):
+            if stage:
+                self.deliver(Delivery.to(stage, "forward"))
+            if stage in self.own_stages:
+                result = self._run_and_send(stage, forward, self._receive(stage), seed=0)
         self._channel.finish()
-        return None if isinstance(results[-1], Message) else results[-1]
+        return None if isinstance(result, Message) else result
 
     def add_up_gradients(self) -> None:
         """Of weights that are tied across ranks, or that each replica holds."""
-        self._channel.finish(only_earlier=self._recomputes)
+        self._channel.finish()
         is_used = self._channel.sum([weight.grad is not None for weight in self._shared]) if self._shared else []
         for weight in filter(self.holds, itertools.compress(self._shared, is_used)):
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
@@ -124,7 +137,7 @@ class Pipelined(Wrapper):
     def _receive(self, stage: int) -> Message:
         if stage == 0:
             return Message()
-        received = self._channel.receive(self._rank_of(stage - 1), stage, "forward", self._device)
+        received = self._channel.take(Delivery.to(stage, "forward"), self._device)
         if self._recomputes and torch.is_grad_enabled():  # Its sender kept no graph, and so could not say.
             for crossing in self.stages[stage - 1].sends:
                 if (tensor := received.tensors.get((crossing.part, crossing.output))) is not None:
@@ -134,7 +147,7 @@ class Pipelined(Wrapper):
     def _run_and_send(self, stage: int, forward: Callable[[], Any], received: Message, seed: int) -> Any:
         result = self._runner.run(stage, forward, received, seed)
         if isinstance(result, Message):
-            self._channel.send(result, self._rank_of(stage + 1), stage + 1, "forward")
+            self._channel.put(Delivery("forward", stage), result)
         return result
 
     def _rank_of(self, stage: int) -> int:

@@ -3,12 +3,11 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 
-from memfit.core.partition import lags
+from memfit.core.partition import Delivery, lags
 from memfit.core.trace import Phase
 from memfit.pipeline.stages import Pipelined
 from memfit.savers.attention_kernel import pinned_kernel
@@ -47,6 +46,9 @@ class PipelineStep(TrainingStep):
 
     def _take_turns(self, work: list[_MicroBatch], on_phase: Callable[[Phase], None]) -> None:
         for turn in self.wrapper.turns(len(work)):
+            if isinstance(turn, Delivery):
+                self.wrapper.deliver(turn)
+                continue
             on_phase(turn.phase)
             if turn.phase == "forward":
                 self.wrapper.forward(turn.stage, turn.micro_batch, *work[turn.micro_batch])
@@ -108,7 +110,6 @@ class AsyncStep(PipelineStep):
         if self._entered:
             self._run_ticks(self._length, lambda _: None)
             self.update()
-            self.wrapper.wait_for_messages()
         self._copy_to_spares()  # So that a run that resumes here predicts as an unbroken one does.
 
     def update(self) -> None:
@@ -128,18 +129,29 @@ class AsyncStep(PipelineStep):
 
     def _run_ticks(self, count: int, on_phase: Callable[[Phase], None]) -> None:
         first, end, staleness = self._tick, self._tick + count, self.recipe.staleness
-        for tick, stage in product(range(first, end), self.wrapper.own_stages):
-            forward_lag, backward_lag = lags(stage, len(self.wrapper.stages))
-            if (entry := tick - forward_lag) in self._entered:
-                on_phase("forward")
-                with self._on_spares(staleness == "predict" and entry + backward_lag >= end):
-                    self.wrapper.forward(stage, entry, *self._entered[entry])
-            if (entry := tick - backward_lag) in self._entered:
-                on_phase("backward")
-                with self._on_spares(staleness == "stash" and entry + forward_lag < first):
-                    self._backward(stage, entry)
+        for tick in range(first, end):
+            for stage in self.wrapper.own_stages:
+                forward_lag, backward_lag = lags(stage, len(self.wrapper.stages))
+                if (entry := tick - forward_lag) in self._entered:
+                    on_phase("forward")
+                    with self._on_spares(staleness == "predict" and entry + backward_lag >= end):
+                        self.wrapper.forward(stage, entry, *self._entered[entry])
+                if (entry := tick - backward_lag) in self._entered:
+                    on_phase("backward")
+                    with self._on_spares(staleness == "stash" and entry + forward_lag < first):
+                        self._backward(stage, entry)
+            self._deliver(tick)
         self._tick = end
         self._entered = {entry: work for entry, work in self._entered.items() if entry + self._length >= end}
+
+    def _deliver(self, tick: int) -> None:
+        stages = len(self.wrapper.stages)
+        for stage in range(stages):
+            for delivery, lag in zip(
+                (Delivery("forward", stage), Delivery("backward", stage)), lags(stage, stages), strict=True
+            ):
+                if tick - lag in self._entered and 0 <= delivery.receiver < stages:
+                    self.wrapper.deliver(delivery)
 
     def _copy_to_spares(self) -> None:
         for weight, spare in self._spares.items():

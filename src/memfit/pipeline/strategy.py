@@ -79,9 +79,6 @@ class Pipeline(Strategy):
 
         return self.recipe.partition and (AsyncStep if self.recipe.staleness else PipelineStep)
 
-    def assumptions(self, job: Job) -> Iterator[str]:
-        yield "Messages between stages go through buffers in host RAM, which are not counted."
-
     def warnings(self, job: Job, model: Any) -> Iterator[str]:
         if self.recipe.staleness:
             yield "--schedule async updates the weights with micro-batches in flight, which changes what is learned."
