@@ -66,6 +66,12 @@ def whole_shapes(weight: torch.Tensor, module: torch.nn.Module | None = None) ->
     return getattr(weight, "whole_shapes", None) or [(weight if packing is None else packing).shape]
 
 
+def own_weights(module: torch.nn.Module) -> list[torch.Tensor]:
+    """With `use_orig_params`, the weights within an FSDP1 unit are views of one tensor, which is the unit's."""
+    flat = getattr(vars(module).get("_handle"), "flat_param", None)
+    return [*module.parameters(recurse=False), *(getattr(flat, "_params", None) or ())]
+
+
 class _Chunks:
     """FSDP cuts each weight for every rank and reads two of the pieces. This cuts only those."""
 

@@ -32,6 +32,7 @@ def install() -> None:
     patch(f"{_HANDLE}._get_unpadded_shard")(_unpadded_shard)
     patch(f"{_PACKAGE}._runtime_utils:_get_reduce_scatter_tensors")(_reduce_scatter_tensors)
     patch(f"{_PACKAGE}._runtime_utils:_share_state_and_init_handle_attrs")(_name_busiest_rank)
+    patch(f"{_PACKAGE}._limiter_utils:_FreeEventQueue._dequeue")(_wait_every_other_time)
     patch(f"{_PACKAGE}._shard_utils:_create_chunk_sharded_tensor")(_chunk)
     patch(f"{_PACKAGE}._state_dict_utils:init_from_local_shards")(_from_local_shards)
     patch(f"{_PACKAGE}._optim_utils:_convert_state_with_orig_params")(_with_other_ranks_state)
@@ -72,9 +73,11 @@ def _shard(original: Any, handle: Any) -> None:
         storage.release_data(whole)
     elif handle.uses_sharded_strategy:
         state.current().host.stop_counting(whole)
-    for weight in (handle.flat_param, *(handle.flat_param._params or ())):
-        weight.is_fsdp_shard = handle.uses_sharded_strategy
     label(handle.flat_param, "weights")
+    if handle.uses_sharded_strategy:
+        state.current().layout.update(parallel="fsdp", shard_group=handle.world_size)
+        if handle._offload_params:
+            state.current().layout["offload"] = ("optimizer",)
 
 
 def _unpadded_shard(_: Any, tensor: torch.Tensor, rank: int, world_size: int) -> tuple[torch.Tensor, int]:
@@ -90,6 +93,15 @@ def _reduce_scatter_tensors(_: Any, unit: Any, gradient: torch.Tensor) -> tuple[
     for tensor in (gradient, padded, shard):
         label(tensor, "gradients")
     return padded, shard
+
+
+def _wait_every_other_time(original: Any, queue: Any) -> Any:
+    """`limit_all_gathers` waits for the last unit but one, so the allocator cannot yet reuse the last one's blocks.
+
+    Here a wait frees every block. Leaving out every other one keeps as many waiting, at the most.
+    """
+    event, queue.has_waited = original(queue), not getattr(queue, "has_waited", False)
+    return event if queue.has_waited else None
 
 
 def _name_busiest_rank(original: Any, root: Any, module: torch.nn.Module) -> None:

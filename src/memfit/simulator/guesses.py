@@ -6,6 +6,7 @@ A plain number cannot be traced once it has been read, so what a script does wit
 import ast
 import functools
 import linecache
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -146,7 +147,7 @@ def _spread_evenly(call: Call, scores: torch.Tensor, dim: int, k: int, indices: 
             simulation.assume(f"The index found at {where} depends on the weights, and is taken as the last.")
             return torch.full((layout.size_bytes // 8,), choices - 1, device="cpu")
         simulation.assume(f"The choices made at {where} depend on the weights, and are taken to be spread evenly.")
-        picks = torch.arange(first, first + layout.size_bytes // 8, device="cpu").remainder(choices).view(picks_shape)
+        picks = simulation.routing.choose(math.prod(picks_shape[:-1]), k, choices, first).view(picks_shape)
         laid_out = torch.empty_strided(layout.shape, layout.stride, dtype=torch.int64, device="cpu")
         return laid_out.copy_(picks.movedim(-1, dim).reshape(layout.shape))
 

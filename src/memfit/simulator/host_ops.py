@@ -160,7 +160,7 @@ class _HostCall(Call):
         for tensor in written:
             if _stays_unknown(tensor) or host.is_unmaterialised(tensor):
                 host.mark_unmaterialised(tensor)
-            else:
+            elif signature.overwritten:  # One that is updated keeps its value, as a gradient scaler's flag must.
                 tensor.fill_(self._harmless(tensor))
         if signature.returned is None:
             results = tree_map_only(torch.Tensor, self._like, self._meta_results())

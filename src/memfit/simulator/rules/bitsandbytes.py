@@ -15,7 +15,7 @@ from memfit.core.device import Family, Kernel
 from memfit.core.forecast import QUANTIZED_LOADING, Finding
 from memfit.core.patches import around
 from memfit.core.units import ceil_div, format_bytes
-from memfit.simulator import internals, state
+from memfit.simulator import gpus, internals, state
 from memfit.simulator.internals import Op
 from memfit.simulator.state import RuleRegistry
 from memfit.simulator.storage import empty
@@ -35,7 +35,7 @@ def register() -> torch.library.Library:
 
     library = torch.library.Library("bitsandbytes", "IMPL")
     for name, kernel in _KERNELS.items():
-        library.impl(name, kernel, "PrivateUse1")
+        library.impl(name, gpus.guarded(kernel), "PrivateUse1")
     for name in _OPTIMIZER_OPS:
         library.impl(name, functools.partial(_update, getattr(torch.ops.bitsandbytes, name).default), "PrivateUse1")
     around(bitsandbytes, "matmul")(_choose_matmul)
