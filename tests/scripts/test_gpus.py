@@ -5,6 +5,7 @@ from forked_scripts import forked_scripts  # noqa: F401
 from script_models import LLAMA, write_model
 from scripting import line_of, run_script
 
+from memfit.core.catalogue import find_device
 from memfit.core.units import GIB, MIB
 
 pytestmark = pytest.mark.slow
@@ -202,3 +203,37 @@ def test_device_maps_place_and_train_a_model(tmp_path):
         "error": "meta",
     }
     assert "device-map-offloads" in codes(run)
+
+
+def test_a_model_that_is_too_large_for_the_gpus_is_shown_whole(tmp_path):
+    write_model(tmp_path / "model", LLAMA, hidden_size=8192, intermediate_size=32768, num_hidden_layers=10)
+    script = "import transformers; transformers.AutoModelForCausalLM.from_pretrained('model', device_map='auto')"
+    run = run_script(tmp_path, script, flags=TWO)
+    assert verdicts(run) == ["does-not-fit"] * 2 and "device-map-spills" in codes(run)
+    assert sum(peaks(run).values()) == pytest.approx(4 * 10 * 8192 * 3 * (32768 + 8192), rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("start", "stray_bytes"),
+    [
+        ("torch.save(torch.ones(2**28, device='cuda:0'), 'a.pt'); cuda.set_device(rank); torch.load('a.pt')", GIB),
+        ("early = torch.ones(2**28, device='cuda'); cuda.set_device(rank)", GIB),
+        ("cuda.set_device(rank); second = torch.ones(2**28, device=(rank + 1) % 4)", GIB),
+        ("note = 'cuda:0'", 0),
+    ],
+    ids=["load", "before set_device", "a neighbour", "none"],
+)
+def test_what_ranks_put_on_the_gpus_of_others_is_counted(tmp_path, start, stray_bytes):
+    script = f"""
+        def main(rank):
+            {start}
+            torch.distributed.init_process_group("nccl", rank=rank, world_size=4)
+            model = nn.parallel.DistributedDataParallel(half(rank), device_ids=[rank])
+            train(lambda: model(torch.ones(8, 1024).to(rank)).sum(), model.parameters(), steps=2)
+        torch.multiprocessing.spawn(main, nprocs=4)
+    """
+    run = run_script(tmp_path, START, script, flags="--device t4 --devices 4")
+    assert ("shared-gpu" in codes(run), list(peaks(run))) == (bool(stray_bytes), [0, 1])
+    context_bytes = find_device("t4").context_bytes
+    others_bytes = 3 * (stray_bytes + context_bytes) if stray_bytes else 0
+    assert run.result["device"]["context_bytes"] == context_bytes + others_bytes

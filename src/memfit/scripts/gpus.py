@@ -46,10 +46,15 @@ def worst_gpu(forecasts: dict[int, Forecast], has_died: bool) -> Forecast:
 
 def name_rank_that_may_stray(simulation: Simulation, world: World) -> None:
     """GPU 0 is rank 0's own, so only another rank can show that the script sends them all there."""
-    if simulation.rank or world.local_ranks < 2 or simulation.differing_ranks:
+    if simulation.rank or world.local_ranks < 2 or any(rank % world.local_ranks for rank in simulation.differing_ranks):
         return
     if len(simulation.recorder.gpus) > 1 or simulation.allocations_before_set_device or _may_name_gpu_0():
-        simulation.differing_ranks[1] = "may use another rank's GPU"
+        simulation.differing_ranks[1] = "it may use another rank's GPU"
+    elif simulation.allocations_before_set_device is None:
+        simulation.assume(
+            "The script never calls torch.cuda.set_device, and each rank is taken to name its own GPU. "
+            'If it says only .cuda() or "cuda", they all use GPU 0, which NCCL refuses.'
+        )
 
 
 def with_other_ranks(run: SimulatedRun, simulation: Simulation, world: World) -> SimulatedRun:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -225,6 +226,11 @@ def _warnings(watcher: Watcher) -> Iterator[str]:
         yield (
             "No fused attention kernel takes some of these inputs, so PyTorch falls back to one whose memory grows "
             "with the square of the sequence length."
+        )
+    if (named := os.environ.get("CUDA_VISIBLE_DEVICES", "").count(",") + 1) > simulation.gpus:
+        yield (
+            f"The script names {named} GPUs in CUDA_VISIBLE_DEVICES, and was shown {simulation.gpus}. If its machine "
+            f"has them all, give --devices {named}: Trainer and device_map use every GPU that they see."
         )
     if fraction := watcher.card.allocator.settings.per_process_memory_fraction % 1:
         allowed = format_bytes(int(fraction * simulation.device.memory_bytes))

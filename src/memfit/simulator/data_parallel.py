@@ -19,6 +19,8 @@ from memfit.core.device import collective_bytes
 from memfit.core.patches import add, replace
 from memfit.simulator import gpus, internals, state, streams
 from memfit.simulator.call import run_op
+from memfit.simulator.device import forget_values
+from memfit.simulator.values import tensors_in
 
 
 def install() -> None:
@@ -117,8 +119,9 @@ def _buckets(tensors: Sequence[Tensor], buffer_bytes: int) -> Iterator[list[int]
     yield from places.values()
 
 
-def _reduce(inputs: Sequence[Tensor], *_: Any) -> None:
-    """Its caller allocates the result."""
+def _reduce(inputs: Sequence[Tensor], results: Tensor | Sequence[Tensor], *_: Any) -> None:
+    for result in tensors_in([results]):
+        forget_values(result)
     _use_nccl(inputs[0])
 
 

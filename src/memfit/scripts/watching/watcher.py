@@ -298,7 +298,10 @@ class Watcher:
         if not self._sites.step:
             is_lean = os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() == "true"
             first_rank_loads = is_lean and "ACCELERATE_USE_FSDP" in os.environ
-            self.tracker.note_host("load", host.take_peak_bytes(), on_every_rank=not first_rank_loads)
+            peak_bytes = host.take_peak_bytes()
+            if first_rank_loads:  # The others hold their offloaded shards, and the copies from which those were pinned.
+                peak_bytes += 2 * host.offloaded_peak_bytes * (torch.cuda.device_count() - 1)
+            self.tracker.note_host("load", peak_bytes, on_every_rank=not first_rank_loads)
         elif self._closed:
             self.tracker.note_host("training", host.take_peak_bytes())
 
