@@ -1,4 +1,4 @@
-"""Scripts under a launcher, which run once, as rank 0."""
+"""Scripts under a launcher, whose ranks are alike, so that only the first runs."""
 
 import os
 import sys
@@ -293,35 +293,15 @@ def errors_of(folder, launcher, reasons, start, flags="--device t4"):
     return run.printed()
 
 
-def test_one_process_on_several_cards_is_refused_by_name(tmp_path):
-    write_model(tmp_path / "model", LLAMA)
+def test_what_cannot_be_followed_is_refused_by_name(tmp_path):
+    start = "import torch.distributed._symmetric_memory as symmetric"
     reasons = {
         "torch.multiprocessing.spawn(print, nprocs=4)": "Add --devices 4",
-        "AutoModelForCausalLM.from_pretrained('model', tp_plan='auto')": "tp_plan",
+        "dist.TCPStore('127.0.0.1', 0, 1, True)": "TCPStore",
+        "symmetric.empty(8, device='cuda')": "symmetric memory",
         "dist.init_process_group('nccl')": "Give its launcher too",
     }
-    errors = errors_of(tmp_path, "python train.py", reasons, TRAINER, flags="--device t4 --devices 2")
-    assert {line: reason for line, reason in reasons.items() if reason not in errors[line]} == {}, errors
-
-
-def test_ranks_that_would_differ_are_refused_by_name(tmp_path):
-    start = """
-        from torch.distributed import optim, pipelining
-        from torch.distributed.tensor.parallel import parallelize_module
-        dist.init_process_group("nccl")
-        layer, row = torch.nn.Linear(2, 2).cuda(), torch.ones(2).cuda()
-    """
-    reasons = {
-        "optim.ZeroRedundancyOptimizer(layer.parameters(), torch.optim.Adam)": "ZeroRedundancyOptimizer",
-        "pipelining.PipelineStage(layer, 0, 2, row.device)": "pipeline parallelism",
-        "parallelize_module(layer)": "tensor parallelism",
-        "dist.send(row, 1)": "send and recv",
-        "dist.batch_isend_irecv([dist.P2POp(dist.irecv, row, 1)])": "send and recv",
-        "dist.all_to_all_single(row, row)": "all_to_all",
-        "dist.broadcast(row, 1)": "root is another rank",
-        "dist.TCPStore('127.0.0.1', 0, 1, True)": "TCPStore",
-    }
-    errors = errors_of(tmp_path, "torchrun --nproc-per-node 2 train.py", reasons, start)
+    errors = errors_of(tmp_path, "python train.py", reasons, start, flags="--device t4 --devices 2")
     assert {line: reason for line, reason in reasons.items() if reason not in errors[line]} == {}, errors
 
 
@@ -332,7 +312,6 @@ def test_ranks_that_would_differ_are_refused_by_name(tmp_path):
         ("torchrun --nproc-per-node 2 train.py", "whether they share a GPU"),
         ("torchrun --oops train.py", "unrecognized arguments: --oops"),
         ("accelerate launch train.py", "--devices N"),
-        ("accelerate launch --use_deepspeed --num_processes 2 train.py", "cannot simulate DeepSpeed"),
     ],
 )
 def test_a_launch_that_cannot_be_followed_says_why(tmp_path, launcher, message):

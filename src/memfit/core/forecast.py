@@ -1,7 +1,7 @@
 """A Forecast: what a job needs on a device, where that memory goes, and whether it fits."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from memfit.core.device import Device
 from memfit.core.job import Job, Recipe
@@ -84,6 +84,8 @@ class ScriptRun:
     """By the script's own count, which includes the steps that were skipped."""
     rerun_after_errors: int | None = None
     """It ran out. A second run that raises this many OOM errors, and then no more, shows all that it needs."""
+    layout: dict[str, Any] = field(default_factory=dict, hash=False)
+    """The options that describe how it is spread over its GPUs, where its libraries show more than plain DDP."""
 
 
 Verdict = Literal["fits", "tight", "unknown", "does-not-fit"]

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterator
 
 from memfit.core.forecast import Forecast, Leak, ScriptRun
-from memfit.core.job import LAYOUT_OPTIONS, Recipe
 from memfit.core.units import format_bytes
 from memfit.reports import estimate
 from memfit.reports.flags import spell_options
@@ -38,19 +37,11 @@ def script_view(forecast: Forecast, script: ScriptRun) -> Iterator[Section]:
     model = estimate.describe_model(forecast.model) if forecast.model.parameters else None
     work = f"{count(script.optimizer_steps, 'optimizer step')}, {count(script.backward_passes, 'backward pass')}"
     work += ", an evaluation" * script.evaluated
+    layout = f"Its layout, as memfit's flags: {spell_options(script.layout)}" * bool(script.layout)
     conf = forecast.recipe.alloc_conf and f"PYTORCH_ALLOC_CONF={forecast.recipe.alloc_conf}"
-    yield Notes(
-        "Script", (script.command, model, _layout(forecast.recipe), work, conf, estimate.describe_kernels([forecast]))
-    )
+    yield Notes("Script", (script.command, model, layout, work, conf, estimate.describe_kernels([forecast])))
     yield _not_written(script)
     yield from estimate.assumption_notes([forecast])
-
-
-def _layout(recipe: Recipe) -> str | None:
-    """Several processes count as ddp unless a library has said more, so that alone is not worth a line."""
-    options = {name: value for name in (*LAYOUT_OPTIONS, "offload") if (value := getattr(recipe, name))}
-    is_plain = options.keys() <= {"devices", "parallel"} and recipe.parallel in (None, "ddp")
-    return None if is_plain else f"Its layout, as memfit's flags: {spell_options(options)}"
 
 
 def script_headline(forecast: Forecast, names_stop: bool = True) -> Headline:

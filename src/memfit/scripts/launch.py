@@ -19,6 +19,7 @@ from memfit.core.forecast import Forecast
 from memfit.core.messages import Sent
 from memfit.core.patches import refusing
 from memfit.core.storing import cache_folder
+from memfit.estimation.forecast import with_findings
 from memfit.estimation.roles import worst_of
 from memfit.estimation.routing import with_imbalance
 from memfit.process.supervised import STOPS, Stop, Stream, SupervisedWorker, WorkerStuck
@@ -90,10 +91,21 @@ def _run_ranks(
             else:
                 forecasts[rank], heard = result.answer, result.sent
                 del failures[rank]
+    forecasts[0] = _with_intruders(order, forecasts, deadline)
     forecast = worst_of(forecasts, roles, failures)
     assert forecast.script is not None
     script = dataclasses.replace(forecast.script, withheld=first.answer.script.withheld)
     return dataclasses.replace(forecast, script=script)
+
+
+def _with_intruders(order: Order, forecasts: dict[int, Forecast], deadline: float) -> Forecast:
+    """What others put on the first GPU shows in another rank's forecast. If the first needs more, it runs with that."""
+    first, crowded = forecasts[0], max(forecasts.values(), key=lambda each: each.device.context_bytes)
+    if crowded is first or first.peak_reserved_bytes <= crowded.peak_reserved_bytes:
+        return first
+    device = dataclasses.replace(order.device, context_bytes=crowded.device.context_bytes)
+    again = _run_ranks(dataclasses.replace(order, device=device), deadline, alone=True)
+    return with_findings(again, [each for each in crowded.findings if each.code == "shared-gpu"])
 
 
 def _run_other(order: Order, first_scratch: str, deadline: float) -> RankResult:

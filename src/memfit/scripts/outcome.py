@@ -16,7 +16,7 @@ from memfit.estimation.timing import links_assumption
 from memfit.scripts.command import Order
 from memfit.scripts.gpus import name_rank_that_may_stray, with_other_ranks, worst_gpu
 from memfit.scripts.guards.saving import Saves
-from memfit.scripts.ranks import World
+from memfit.scripts.ranks import World, layout_options
 from memfit.scripts.watching.leaks import may_fill, training_leaks
 from memfit.scripts.watching.watcher import Watcher
 from memfit.simulator.cuda_graph_trees import SHAPES
@@ -57,6 +57,7 @@ def script_forecast(
         leaks=leaks,
         unstepped_state_bytes=watcher.optimizers.unstepped_state_bytes(),
         withheld=withheld,
+        layout=layout_options(forecast.recipe),
         rerun_after_errors=oom_errors - 1 if needs_rerun else None,
     )
     forecasts = {gpu: _forecast_on(gpu, run, script, watcher) for gpu in run.trace.gpus}

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from memfit.core.device import Device, collective_bytes
 from memfit.core.errors import InputError, SimulationError
-from memfit.core.job import Recipe
+from memfit.core.job import LAYOUT_OPTIONS, Recipe
 from memfit.core.patches import answering, around, refusing, replace
 from memfit.scripts.command import Order
 from memfit.simulator import collectives, fsdp
@@ -195,6 +195,12 @@ class World:
         self._started, self._has_spawned = max(self._started, nprocs), True
         fn(self._simulation.rank % nprocs, *args)
         return types.SimpleNamespace(join=answering(True), pids=answering([]), processes=[])
+
+
+def layout_options(recipe: Recipe) -> dict[str, Any]:
+    """Several processes count as ddp unless a library has said more, so that alone says nothing."""
+    options = {name: value for name in (*LAYOUT_OPTIONS, "offload") if (value := getattr(recipe, name))}
+    return {} if options.keys() <= {"devices", "parallel"} and recipe.parallel in (None, "ddp") else options
 
 
 def _split_group(parent_pg: Any = None, split_ranks: Any = (), *_: Any, **__: Any) -> Any:

@@ -128,7 +128,7 @@ def _is_message(tensor: torch.Tensor) -> bool:
 
 
 def _send(topic: Topic, pieces: list[torch.Tensor]) -> None:
-    if _is_message(pieces[0]):
+    if _is_message(pieces[0]) and not (pieces[0].is_floating_point() and len(pieces) > _MESSAGE_FLOATS):
         values = [each for piece in pieces if (each := read(piece)) is not None]
         whole = torch.stack(values).detach().view(-1).view(torch.uint8) if len(values) == len(pieces) else None
         state.current().messages.send(topic, None if whole is None else whole.numpy().tobytes())

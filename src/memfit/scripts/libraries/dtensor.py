@@ -13,15 +13,19 @@ from memfit.scripts.libraries import Script
 from memfit.scripts.libraries.deepspeed import ConfigError
 from memfit.simulator.imports import patch
 from memfit.simulator.state import Simulation
+from memfit.simulator.storage import is_known
 
 _TENSOR = "torch.distributed.tensor"
 _SYMMETRIC = "torch.distributed._symmetric_memory"
+_FEW_RANKS = 8
 _HEAD_SIZES = "head_dim", "head_size", "attention_head_size"
 _HEADS_OF_LAYER = dict.fromkeys(("q_proj", "wq", "query"), "attention")
 _HEADS_OF_LAYER |= dict.fromkeys(("k_proj", "wk", "key"), "key-value")
 
 
 def install(script: Script) -> None:
+    if not dist.is_available():
+        return
     _check_meshes()
     _follow_tensor_parallelism(script.simulation)
     _follow_sharding(script.simulation)
@@ -100,6 +104,15 @@ def _follow_sharding(simulation: Simulation) -> None:
         original(info)
         # Experts may be sharded over fewer ranks than the rest.
         simulation.layout["shard_group"] = max(info.shard_mesh_size, simulation.layout.get("shard_group") or 1)
+
+    @patch(f"{_TENSOR}.placement_types:Shard._split_tensor")
+    def split(original: Any, shard: Any, tensor: torch.Tensor, num_chunks: int, **options: Any) -> Any:
+        """Loading cuts each weight for every rank. Equal views of unknown values are alike, so one serves."""
+        is_plain = num_chunks > _FEW_RANKS and type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cuda
+        if not is_plain or shard.dim or len(tensor) % num_chunks or not tensor.is_contiguous() or is_known(tensor):
+            return original(shard, tensor, num_chunks, **options)
+        pieces, paddings = original(shard, tensor[: len(tensor) // num_chunks], 1, **options)
+        return pieces * num_chunks, paddings * num_chunks
 
 
 def _follow_ring_attention(simulation: Simulation) -> None:
