@@ -14,8 +14,9 @@ from memfit.core.device import Family, Kernel
 from memfit.simulator.layout import dtype_name
 from memfit.simulator.values import tensors_in
 
+_FP8_MATMULS = "_scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2"
 _OPS_BY_FAMILY: dict[Family, str] = {
-    "product": "mm addmm bmm baddbmm addbmm _grouped_mm convolution convolution_backward",
+    "product": f"mm addmm bmm baddbmm addbmm _grouped_mm convolution convolution_backward {_FP8_MATMULS}",
     "selection": "where masked_fill eq ne lt le gt ge logical_not logical_and isneginf isinf isnan tril triu",
     "transcendental": "gelu gelu_backward silu silu_backward tanh exp exp2 log erf sigmoid sin cos mish softplus",
     "softmax": "_softmax _log_softmax _log_softmax_backward_data _safe_softmax logsumexp",
@@ -46,6 +47,8 @@ def kernel_of(name: str, arguments: Callable[[], dict[str, Any]], inputs: list[T
     if not (tensors := inputs + outputs):
         return None
     size_bytes, dtype = sum(map(touched_bytes, tensors)), dtype_name(tensors[0].dtype)
+    if family == "product" and op.startswith("_scaled"):  # GPUs are rated at twice their bf16 peak for fp8.
+        return Kernel(family, "bfloat16", size_bytes, inputs[0].numel() * inputs[1].shape[-1])
     if family == "product":
         return Kernel(family, dtype, size_bytes, _matmul_flops(op, inputs, outputs))
     if family in ("attention", "attention-backward"):

@@ -31,7 +31,8 @@ from memfit.simulator.rules.common import (
     is_masked_fill,
 )
 from memfit.simulator.state import RuleRegistry
-from memfit.simulator.storage import empty, is_known, resize
+from memfit.simulator.storage import empty, is_known, operand, resize, storage_of
+from memfit.simulator.values import assumed
 
 RULES = RuleRegistry(guesses.RULES | cuda_attention.RULES)
 COMPOSITES = RuleRegistry(attention.COMPOSITES)
@@ -53,8 +54,8 @@ def matmul(call: Call, *tensors: Tensor, **_: Any) -> None:
         _take_workspace(call)
 
 
-@RULES.add("addmv.out", "dot", "vdot")
-def matvec(call: Call, *_: Any, **__: Any) -> None:
+@RULES.add("addmv.out", "dot", "vdot", "_scaled_mm", "_scaled_mm.out", "_scaled_mm_v2", "_scaled_mm_v2.out")
+def on_cublas(call: Call, *_: Any, **__: Any) -> None:
     call.results()
     _take_workspace(call)
 
@@ -340,6 +341,15 @@ def sort(call: Call, tensor: Tensor, dim: int = -1, **_: Any) -> None:
     else:
         index_bytes = tensor.numel() * INDEX_BYTES
         call.hold(index_bytes, index_bytes + tensor.nbytes)
+
+
+@RULES.add("histc")
+def histogram(call: Call, tensor: Tensor, *bins_and_range: Any) -> None:
+    """cuda/SummaryOps.cu counts integers too, as routers do with it. The host's kernel takes only floats."""
+    counts, dtype = call.results(), tensor.dtype
+    if is_known(counts) and tensor.numel() and not tensor.is_floating_point():
+        values = operand(tensor)
+        storage_of(counts).content = assumed(lambda: values.read().double().histc(*bins_and_range).to(dtype))
 
 
 @RULES.add("cumsum.out")
