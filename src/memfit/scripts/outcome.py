@@ -57,7 +57,7 @@ def script_forecast(
         leaks=leaks,
         unstepped_state_bytes=watcher.optimizers.unstepped_state_bytes(),
         withheld=withheld,
-        layout=layout_options(forecast.recipe),
+        layout=layout_options(run.recipe),
         rerun_after_errors=oom_errors - 1 if needs_rerun else None,
     )
     forecasts = {gpu: _forecast_on(gpu, run, script, watcher) for gpu in run.trace.gpus}
