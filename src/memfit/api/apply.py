@@ -4,7 +4,7 @@ import warnings
 from typing import Any, TypeVar
 
 from memfit.core.errors import InputError, PlanWarning, suggest
-from memfit.core.job import Job, Recipe, reconcile
+from memfit.core.job import LAYOUT_OPTIONS, Job, Recipe, reconcile
 from memfit.core.plan import File, Plan, load_plan
 from memfit.process.lazy import lazy_imports
 
@@ -50,6 +50,10 @@ def apply(model: Model, plan: Plan | File | None = None, *, optimizer: Any = Non
         text = f"The plan is on the model. For it to hold, your loop or TrainingArguments must: {'; '.join(left)}."
         warnings.warn(" ".join([text, *plan.warnings]), PlanWarning, stacklevel=2)
         return model
+    for name in options.keys() & {*LAYOUT_OPTIONS}:
+        raise InputError(f"memfit.apply adds savers to a whole model, and cannot do {name}=. `memfit train` takes it.")
+    if "parameters" in (options.get("offload") or ()):
+        raise InputError('memfit.apply cannot do offload="parameters", which only FSDP and DeepSpeed\'s ZeRO-3 do.')
     for name in options.keys() - set(_OPTIONS):
         raise InputError(f"memfit.apply has no option {name!r}. {suggest(name, _OPTIONS)}")
     options = {name: value for name, value in options.items() if value is not None}

@@ -25,6 +25,7 @@ from memfit.diagnosis.snapshot_causes import diagnose_snapshot
 from memfit.diagnosis.snapshots import read_recordings
 
 File = str | os.PathLike[str]
+_OTHER_LAYOUTS = 2
 _UNREADABLE_SHARE = 0.05  # Fewer bad characters than this are stray bytes.
 
 
@@ -69,12 +70,17 @@ def explain(
         raise InputError("--device: failures are reproduced on a simulated GPU. Give one from `memfit devices`.")
     with observer(quiet) as display:
         reproducer = Reproducer(incident, request.source, request.job, flags, gpu)
-        diagnosis, planner = reproducer.run(diagnosis, fixes, lambda text: display.progress(text, 0, None))
-    if planner is None:
+        diagnosis, planners = reproducer.run(diagnosis, fixes, lambda text: display.progress(text, 0, None))
+    if not planners:
         return diagnosis
-    advice = Question(planner).advise(quiet)
+    advice = Question(planners[0]).advise(quiet)
+    results, trade_offs = advice.results, advice.trade_offs
+    for planner in planners[1:]:
+        if others := Question(planner).fitting_layouts(_OTHER_LAYOUTS, quiet):
+            results = (*(each for each in results[:_OTHER_LAYOUTS] if each.fits), *others)
+            trade_offs = trade_offs if advice.results[0].fits else ()
     notes = (*diagnosis.notes, *advice.notes)
-    return dataclasses.replace(diagnosis, results=advice.results, trade_offs=advice.trade_offs, notes=notes)
+    return dataclasses.replace(diagnosis, results=results, trade_offs=trade_offs, notes=notes)
 
 
 def _read(failure: Any, encoding: str | None, compare: File | None, device_index: Any) -> tuple[Diagnosis, Incident]:

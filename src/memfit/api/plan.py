@@ -241,6 +241,11 @@ class Question:
             advice = self.planner.advise()
         return dataclasses.replace(advice, notes=(*self.notes, *advice.notes), warnings=self.warnings)
 
+    def fitting_layouts(self, count: int, quiet: bool) -> list[Forecast]:
+        with observer(quiet) as display:
+            self.planner.report_to(lambda activity: display.progress(activity, 0, None))
+            return self.planner.fitting_layouts(count)
+
     def plan(self, quiet: bool) -> Plan:
         advice = self.advise(quiet)
         best = advice.results[0]

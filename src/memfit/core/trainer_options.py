@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from memfit.core.errors import InputError, PlanWarning
-from memfit.core.job import LOOP_ONLY_OPTIMIZERS, STRATEGIES, Recipe
-from memfit.core.plan import Plan
+from memfit.core.job import LAYOUT_OPTIONS, LOOP_ONLY_OPTIMIZERS, STRATEGIES, Recipe
+from memfit.core.options import flag_name
+from memfit.core.plan import Plan, can_train
 from memfit.core.units import round_up
 
 OPTIMIZERS = {
@@ -37,6 +38,11 @@ def suits_trainer(recipe: Recipe) -> bool:
     return recipe.parallel is None or STRATEGIES[recipe.parallel](recipe).suits_trainer
 
 
+def layout_flags(recipe: Recipe) -> str:
+    values = {name: getattr(recipe, name) for name in LAYOUT_OPTIONS[1:]}
+    return " ".join(flag_name(name) + f" {value}" * (value is not True) for name, value in values.items() if value)
+
+
 def trainer_options(plan: Plan) -> dict[str, Any]:
     """Autocast over 16-bit weights is left alone."""
     job, recipe = plan.job, plan.recipe
@@ -44,8 +50,9 @@ def trainer_options(plan: Plan) -> dict[str, Any]:
         raise InputError("Trainer cannot step in backward, as this plan does. Plan from it: memfit.plan(trainer).")
     if not suits_trainer(recipe):
         raise InputError(
-            "This plan needs a parallel strategy that Trainer does not have. Run it with `memfit train`, or "
-            "plan from the trainer, which uses only plain DDP: memfit.plan(trainer, devices=N)."
+            f"This plan needs {layout_flags(recipe)}, which memfit cannot set up in a Trainer. "
+            f"{'Run it with `memfit train`' if can_train(recipe) else 'Set that up yourself'}, or plan from the "
+            "trainer, which uses only plain DDP: memfit.plan(trainer, devices=N)."
         )
     autocast = {"bf16": job.precision == "amp-bf16", "fp16": job.precision == "amp-fp16"}
     return {

@@ -17,7 +17,7 @@ from memfit.diagnosis.logs import clean_lines, outputs_and_code, pieces_of
 from memfit.diagnosis.messages import Figures, Wording, best_message, scan, with_backend, wordings
 from memfit.diagnosis.stacks import Frame, frames_around, phase_of, traits_of
 
-_IS = r"""["']?(?: {0,30}[=:] {0,3}| {1,3})["']?"""
+_IS = r"""["']?(?: {0,30}[=:] {0,3}| {1,3}| \.{1,40} )["']?"""  # DeepSpeed prints a row of dots.
 _COUNT = r"(\d{1,3}(?:,\d{3}){1,4}|\d{1,12})(?![\d.])"
 # Later names win: the banner is what the Trainer did, after any search for a batch.
 _COUNTS = {
@@ -44,6 +44,11 @@ _ANNOUNCED = {
     # Not in a comment, nor in the backquotes of a library's advice.
     rf"^[^`#\n]{{0,2000}}?attn_implementation{_IS}flash_attention_2": {"attention": "flash-attn"},
 }
+_ZERO_STAGE = re.compile(
+    rf"(?:\bzero_(?:optimization_)?stage{_IS}|ZeRO stage |zero_optimization\W{{1,40}}[^{{}}]{{0,400}}?\bstage{_IS})"
+    r"([0-3])\b"
+)
+_OFFLOADS = {"optimizer": "offload_optimizer", "parameters": "offload_param"}
 _OLD_AMP = re.compile(r"Using (?:cuda_)?amp (?:fp16|half precision) backend")
 _EXPANDABLE = re.compile(
     r"(?<!setting\s)PYTORCH_\w{0,5}ALLOC_CONF\W{1,5}[\w:,.]{0,80}?expandable_segments:True(?!\sto\b)"
@@ -89,6 +94,8 @@ class Incident:
     has_bad_index: bool = False
     lacks_expandable_segments: bool = False
     notes: tuple[str, ...] = ()
+    rank: int = 0
+    """That of the process which failed, where the log says."""
 
 
 def read_log(pieces: Iterator[str]) -> Incident | None:
@@ -121,6 +128,7 @@ def read_log(pieces: Iterator[str]) -> Incident | None:
         has_bad_index=any(mark in excerpt.text for mark in _BAD_INDEX),
         lacks_expandable_segments="expandable_segments not supported" in earlier,
         notes=tuple(filter(None, [wording.note, several * (excerpt.requests > 1)])),
+        rank=int(rank[1]) if (rank := re.search(r"rank ?(\d+)", lines[message.line_index].speaker)) else 0,
     )
 
 
@@ -165,7 +173,22 @@ def _settings_in(text: str) -> dict[str, Any]:
     if _EXPANDABLE.search(text) and "expandable_segments not supported" not in text:
         settings["alloc_conf"] = "expandable_segments:True"
     devices, rest = divmod(settings.get("global_batch", 0), settings.get("batch", 1) * settings.get("grad_accum", 1))
-    return settings | ({"devices": devices} if devices > 1 and not rest and "batch" in settings else {})
+    return (
+        _zero_in(text) | settings | ({"devices": devices} if devices > 1 and not rest and "batch" in settings else {})
+    )
+
+
+def _zero_in(text: str) -> dict[str, Any]:
+    """From the config that DeepSpeed prints, or the JSON or YAML that it was given."""
+    if not (stages := _ZERO_STAGE.findall(text)):
+        return {}
+    settings: dict[str, Any] = {"parallel": f"zero{stages[-1]}" if int(stages[-1]) else "ddp"}
+    on_host = rf"(?:_device|\W{{1,40}}(?:\w{{0,40}}Config\()?device){_IS}(?:<?OffloadDeviceEnum\.)?cpu"
+    offloads = [name for name, key in _OFFLOADS.items() if re.search(key + on_host, text)]
+    if offload := tuple(offloads[: {"0": 0, "3": 2}.get(stages[-1], "optimizer" in offloads)]):
+        settings["offload"] = offload
+    sizes = re.findall(rf"\b(?:dist_)?world_size{_IS}([1-9]\d{{0,3}})\b", text)
+    return settings | ({"devices": int(sizes[-1])} if sizes else {})
 
 
 def _progress_in(lines: Sequence[str]) -> Progress:

@@ -85,8 +85,13 @@ def _state_bytes(survey: Survey, recipe: Recipe, offloads: bool) -> int:
     stage, whole, own = stage_of(recipe), _share(survey, recipe, 1), _share(survey, recipe, recipe.shards)
     weights, gradients, narrowing = survey.weight_bytes, survey.gradient_bytes, _narrowing(survey, recipe)
     if stage:
-        state = (survey.state_bytes + gradients * narrowing * (stage > 1)) / recipe.devices * (not offloads)
-        return int(state + narrowing * (weights * own * (stage < 3 or not offloads) + gradients * (stage == 1)))
+        is_wide, count = survey.traits.job.precision == "fp32", survey.trained_parameters
+        gradients = count * (4 if is_wide else 2)
+        moments = 8 * count if survey.traits.job.optimizer in ("adam", "adamw") else survey.state_bytes
+        state = (moments + 4 * count * (not is_wide) + gradients * (stage > 1)) / recipe.devices * (not offloads)
+        return int(
+            state + narrowing * weights * own * (stage < 3 or not offloads) + gradients * (stage == 1 and not offloads)
+        )
     if not strategy_of(recipe).shards_weights:
         has_buckets = recipe.parallel == "ddp" and not recipe.bucket_view and recipe.copies == recipe.devices
         return int(own * (weights + gradients * (1 + has_buckets) + survey.state_bytes * (not offloads)))

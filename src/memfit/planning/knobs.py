@@ -87,6 +87,8 @@ class Problem:
     """One of the runners-up uses a library if the winner does not."""
     passed_over: dict[Library, str] = field(default_factory=dict)
     """Why each was not used, for the report. All the searches on one device share it."""
+    ruled_out: Setting | None = None
+    """A layout that another search covers."""
 
     def added_libraries(self, recipe: Recipe) -> list[Library]:
         """Those of its libraries that the user did not ask for."""

@@ -71,6 +71,8 @@ def layouts_of(problem: Problem, batches: Batches, survey: Survey) -> tuple[list
             except InputError as refusal:
                 lost.append(LostLayout(setting_of(whole), "refused", str(refusal)))
                 continue
+            if setting_of(recipe) == problem.ruled_out:
+                continue
             figures = figures_of(survey, recipe, problem.device, may_offload and whole.mesh.pipeline == 1)
             layouts[recipe] = Layout(recipe, figures, handicap(problem, recipe))
             if whole.mesh.pipeline > 1:  # Its own search tries the larger micro-batches.

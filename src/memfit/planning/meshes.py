@@ -31,6 +31,7 @@ _MOST_SIZED, _MOST_MISSES = 10, 3
 _DEEP_BLOCKS = 48
 _FINALISTS, _DEEP_FINALISTS = 4, 2
 _ALIKE = 1.01
+_MOST_OFF = 1.3  # A pipeline is slow to try, so one that arithmetic expects to lose by more is not.
 _OF_THE_SURVEY = "attention", "optimizer_impl", "kernels", "lean_dropout", "no_cudnn_attention"
 
 
@@ -193,7 +194,7 @@ class MeshSearch:
         for layout in self._finalists():
             if (trial := self._trials.get(layout)) is None:
                 known_cost = min(best_cost, self.promising.cost if self.promising else math.inf)
-                if layout.figures.seconds * layout.handicap >= known_cost:
+                if max(layout.figures.seconds * layout.handicap, _likely_cost(layout) / _MOST_OFF) >= known_cost:
                     continue
                 self._trials[layout] = self._pipeline(layout, known_cost / layout.handicap)
             elif searched < (_DEEP_FINALISTS if self._is_deep else _FINALISTS):

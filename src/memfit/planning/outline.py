@@ -117,6 +117,7 @@ class Survey:
     traits: Traits
     weight_bytes: int
     gradient_bytes: int
+    trained_parameters: int
     state_bytes: int
     """The optimizer's."""
     activation_bytes: int

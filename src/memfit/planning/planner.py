@@ -88,6 +88,12 @@ class Planner:
             self._finished.append(_with_notes(advice, *library_notes(problem, advice.results[0].recipe)))
         return self._together(self._finished)
 
+    def fitting_layouts(self, count: int) -> list[Forecast]:
+        """The best recipes of the fastest layouts that fit, if any does."""
+        assert self._batches is not None
+        results = MeshSearch(self.problem, self._batches, surveyed(self.problem)).run(count - 1)
+        return [each for each in results if each.fits]
+
     def so_far(self) -> Advice | Candidate | None:
         """Confirmed results if there are any, or else a candidate that only the outlines vouch for."""
         if self._finished:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, filterfalse
 from typing import Any
 
 import torch
@@ -29,10 +29,12 @@ from memfit.estimation.forecast import roomiest_settings
 from memfit.estimation.host import SHARD_BYTES
 from memfit.estimation.labels import BUCKETS
 from memfit.estimation.timing import launching_seconds, section_times
+from memfit.estimation.zero_labels import FLAT
 from memfit.models.parts import find_blocks
 from memfit.models.positions import has_global_attention, longest_seq
 from memfit.models.sources import ModelSource
 from memfit.parallel.strategy import strategy_of
+from memfit.parallel.zero import stage_of
 from memfit.planning.outline import Outline, Probe, Stretch, Survey, Traits
 from memfit.simulator.internals import local
 from memfit.simulator.recorder import Recorder
@@ -41,6 +43,7 @@ from memfit.training.workload import Workload
 _NOTHING = Stretch(None, 0, 0, 0)
 _LISTS_BY_LAYER = ("layer_types", "attention_window")
 _EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
+_ZERO_GROUP_ELEMENTS = 10**9  # `sub_group_size` and `stage3_max_live_parameters`, in parallel/zero.py
 _LAUNCH_BOUND_SHARE = 0.8
 _MICRO_BATCHES = 2  # The second runs beside the first's gradients.
 
@@ -79,6 +82,7 @@ def survey(source: ModelSource, job: Job, recipe: Recipe, device: Device, shorte
         experts = max((getattr(config, name, None) or 0 for name in _EXPERT_COUNTS), default=0)
         weight_bytes = _total(model, left_out, lambda weight: weight.nbytes)
         gradient_bytes = _total(model, left_out, lambda weight: weight.nbytes * weight.requires_grad)
+        trained_parameters = _total(model, left_out, lambda weight: weight.numel() * weight.requires_grad)
         stacked = _total(model, left_out, lambda weight: weight.nbytes * (weight.dim() == 3 and len(weight) == experts))
         one = _timed(run, stacks, launch_seconds=0)
         rates = {"work_per_second": {}, "product_bytes_per_second": {}, "memory_bytes_per_second": math.inf}
@@ -95,6 +99,7 @@ def survey(source: ModelSource, job: Job, recipe: Recipe, device: Device, shorte
         traits=traits,
         weight_bytes=weight_bytes,
         gradient_bytes=gradient_bytes,
+        trained_parameters=trained_parameters,
         state_bytes=max(one.resident_bytes - weight_bytes, 0),
         activation_bytes=max(activation_bytes, 0) // recipe.batch,
         hidden_bytes=hidden_bytes * (4 if job.precision == "fp32" else 2),
@@ -211,8 +216,14 @@ def _mark_blocks(stacks: list[_Stack], recorder: Recorder) -> None:
 
 def _outline(run: SimulatedJob, stacks: list[_Stack], micro_batches: int) -> Outline:
     trace, recipe = run.recorder.trace(), run.workload.recipe
+    left_out = _left_out(stacks)
+    trained_bytes, scale = _trained(run.workload.model, left_out, _own_bytes)
+    resident_bytes, sections = _resident_bytes(run, trace, left_out, micro_batches, scale), trace.sections
+    if stage_of(recipe) == 3:
+        gathered_bytes, sections = _gathered_apart(trace, _total(run.workload.model, left_out, _own_bytes))
+        resident_bytes += gathered_bytes
     found: dict[tuple[int, str, str], Stretch] = {}
-    for section in trace.sections:
+    for section in sections:
         key = section.micro_batch, section.phase, section.place
         found[key] = _after(found.get(key, _NOTHING), section, trace, run.workload)
     stretches = []
@@ -225,8 +236,6 @@ def _outline(run: SimulatedJob, stacks: list[_Stack], micro_batches: int) -> Out
             number = 2 * micro_batch + (phase == "backward") + 1
             stretches.append(Stretch(block, one.kept_bytes, one.rise_bytes, *times, number))
 
-    left_out = _left_out(stacks)
-    trained_bytes, scale = _trained(run.workload.model, left_out, lambda weight: local(weight).nbytes)
     stretches.append(_update(found[recipe.grad_accum - 1, "optimizer", ""], run, left_out, scale))
 
     state_bytes, pinned_bytes = run.simulation.host.current_bytes, run.simulation.host.peak_bytes
@@ -236,7 +245,7 @@ def _outline(run: SimulatedJob, stacks: list[_Stack], micro_batches: int) -> Out
     kernels, speed = [each for section in trace.sections for each in section.kernels], run.workload.card.speed
     assert speed is not None
     return Outline(
-        resident_bytes=_resident_bytes(run, trace, left_out, micro_batches, scale),
+        resident_bytes=resident_bytes,
         stretches=tuple(stretches),
         host_bytes=int(min(trained_bytes * scale, SHARD_BYTES) + ranks * state_bytes * scale),
         offloaded_bytes=ranks * (pinned_bytes - state_bytes) // max(sum(len(stack.blocks) for stack in stacks), 1),
@@ -244,6 +253,22 @@ def _outline(run: SimulatedJob, stacks: list[_Stack], micro_batches: int) -> Out
         is_launch_bound=launching_seconds(kernels, speed)
         > _LAUNCH_BOUND_SHARE * sum(s.seconds for s in found.values()),
     )
+
+
+def _own_bytes(weight: torch.Tensor) -> int:
+    """ZeRO-3 leaves a weight empty, so there it is the whole weight's."""
+    return weight.ds_numel * weight.itemsize if hasattr(weight, "ds_numel") else local(weight).nbytes
+
+
+def _gathered_apart(trace: Trace, model_bytes: int) -> tuple[int, tuple[Section, ...]]:
+    """ZeRO-3 keeps the weights that it will soon reuse. That depends on depth, so the most counts throughout."""
+
+    def is_weight(event: int) -> bool:
+        return trace.allocations[max(event, ~event)].kind == "weights"
+
+    seen_bytes = trace.kept_and_rise_bytes(e for each in trace.sections for e in each.events if is_weight(e))[1]
+    rest = (each._replace(events=tuple(filterfalse(is_weight, each.events))) for each in trace.sections)
+    return max(seen_bytes, min(model_bytes, 2 * _ZERO_GROUP_ELEMENTS)), tuple(rest)
 
 
 def _after(earlier: Stretch, section: Section, trace: Trace, workload: Workload) -> Stretch:
@@ -278,6 +303,12 @@ def _resident_bytes(
     state = ("weights", "optimizer_state")
     held_bytes = sum(each.size_bytes * (copies.get(each.site.module, 1) if each.kind in state else 1) for each in live)
     held_bytes += int((scale - 1) * sum(each.size_bytes for each in live if each.site.module == BUCKETS))
+    flat = [each for each in live if each.site.module == FLAT]
+    share_bytes = _trained(run.workload.model, left_out, _own_bytes)[0] // run.workload.recipe.devices
+    gradient_bytes = sum(each.size_bytes for each in flat if each.kind == "gradients")  # Its buckets do not grow.
+    held_bytes += int(
+        (scale - 1) * (sum(each.size_bytes for each in flat if each.kind in state) + min(gradient_bytes, share_bytes))
+    )
     batch_bytes = sum(each.size_bytes for each in live if each.site.module == "(batch)")
     return held_bytes + batch_bytes * micro_batches // run.workload.recipe.grad_accum - batch_bytes
 
@@ -308,7 +339,11 @@ def _update(probed: Stretch, run: SimulatedJob, left_out: Counter[torch.nn.Modul
     seconds = launching * _trained(run.workload.model, left_out, lambda _: 1)[1] + (probed.seconds - launching) * scale
     # foreach holds a temporary for every weight at once. The others hold one weight's, or none.
     grows = recipe.optimizer_impl == "foreach" and not ("optimizer" in recipe.offload or recipe.step_in_backward)
-    return Stretch(None, 0, int(probed.rise_bytes * (scale if grows else 1)), seconds, probed.spare_seconds * scale)
+    growth = scale if grows or stage_of(recipe) else 1  # ZeRO widens all of a rank's gradients to fp32.
+    if stage_of(recipe) == 3:  # It does so for one group at a time.
+        own_bytes = _trained(run.workload.model, left_out, _own_bytes)[0] / recipe.devices
+        growth = min(growth, max(2 * _ZERO_GROUP_ELEMENTS / max(own_bytes, 1), 1))
+    return Stretch(None, 0, int(probed.rise_bytes * growth), seconds, probed.spare_seconds * scale)
 
 
 def _traits(run: SimulatedJob, stacks: list[_Stack]) -> Traits:

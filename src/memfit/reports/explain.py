@@ -1,6 +1,7 @@
 """The report of `memfit explain`: the cause and its evidence, what a snapshot shows, and the fixes."""
 
 import dataclasses
+import json
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -8,17 +9,18 @@ from typing import Any
 
 from memfit.core.diagnosis import Diagnosis, Match, Reproduction, SnapshotSummary
 from memfit.core.forecast import Forecast, Verdict
-from memfit.core.plan import Advice, Goal, Plan
+from memfit.core.plan import Advice, Goal, Plan, can_train
 from memfit.core.trainer_options import trainer_options
 from memfit.core.units import format_bytes
 from memfit.reports import estimate
 from memfit.reports.flags import flags_of, recipe_flags, spell_options
-from memfit.reports.plan import allocator_lines, install_lines, step_time, trade_off_table
+from memfit.reports.plan import allocator_lines, install_lines, step_time, trade_off_table, untrainable
 from memfit.reports.view import Branch, Code, Headline, Notes, OnPage, Section, Status, Table, Timeline, Tree
 
 _FIGURES = "requested", "capacity", "allocated", "reserved", "free"
 _SAVERS = "loss", "chunk_tokens", "tiling", "tile_tokens", "checkpointing", "checkpoint_blocks", "checkpoint_mode"
 _TRAINER_DEFAULTS = {"bf16": False, "fp16": False, "max_grad_norm": 1.0, "torch_compile_backend": None}
+_OFFLOADS = {"optimizer": "offload_optimizer", "parameters": "offload_param"}
 _CHANGES_SHOWN = 8
 
 
@@ -129,7 +131,9 @@ def _fixes(diagnosis: Diagnosis, kept: dict[str, Any], plan_file: str | None) ->
     yield Table(title, (">", "", "peak>", "step>", "recipe"), rows)
     yield from install_lines(diagnosis.packages)
     yield from (Code(f"Fix {place}", list(_code_of(fix))) for place, fix in enumerate(fixes, start=1))
-    if plan_file:
+    if plan_file and not can_train(best.recipe):
+        yield Notes("", [f"Fix 1 is saved in {plan_file}. {untrainable(best.recipe)}"])
+    elif plan_file:
         command = f"memfit train --plan {shlex.quote(plan_file)} --data FILE --output DIR"
         yield Code(f"Fix 1 is saved in {plan_file}. Train with it", [command])
     yield estimate.closer_look(best, "fix 1")
@@ -137,7 +141,16 @@ def _fixes(diagnosis: Diagnosis, kept: dict[str, Any], plan_file: str | None) ->
 
 def _code_of(fix: Forecast) -> Iterator[str]:
     job, recipe = fix.job, fix.recipe
-    if recipe.parallel or recipe.attention in ("flash", "efficient"):  # `apply` takes these only from a plan.
+    if str(recipe.parallel).startswith("zero"):
+        by_deepspeed: dict[str, Any] = {"stage": int(str(recipe.parallel)[-1])}
+        by_deepspeed |= {key: {"device": "cpu"} for name, key in _OFFLOADS.items() if name in recipe.offload}
+        yield f"# In DeepSpeed's config, under zero_optimization: {json.dumps(by_deepspeed)}"
+        offload = tuple(each for each in recipe.offload if each not in _OFFLOADS)
+        fix = dataclasses.replace(fix, recipe=(recipe := dataclasses.replace(recipe, parallel="ddp", offload=offload)))
+    elif recipe.expert_parallel:
+        yield f"# {untrainable(recipe)} The settings are {recipe_flags(recipe)}."
+        return
+    elif recipe.parallel or recipe.attention in ("flash", "efficient"):  # `apply` takes these only from a plan.
         flags = f"{flags_of(job, only_changed=True)} {recipe_flags(recipe)}".strip()
         yield f"memfit train {shlex.quote(job.model)} {flags} --data FILE --output DIR"
         if not recipe.parallel:
@@ -148,6 +161,8 @@ def _code_of(fix: Forecast) -> Iterator[str]:
         yield f"# Load the model in {job.precision}."
     if recipe.attention in ("eager", "sdpa"):
         yield f"model.set_attn_implementation({recipe.attention!r})"
+    if recipe.attention == "efficient":
+        yield "# Train inside torch.nn.attention.sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION)."
     if recipe.attention == "flash-attn":
         yield "model.set_attn_implementation('flash_attention_2')"
     options = trainer_options(Plan.of(Advice(Goal(), (fix,))))

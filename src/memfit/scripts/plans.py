@@ -9,11 +9,11 @@ import torch
 
 from memfit.core.allocator_settings import SETTINGS_VARIABLES
 from memfit.core.errors import InputError, summarise
-from memfit.core.job import LAYOUT_OPTIONS, Job, Recipe, reconcile
+from memfit.core.job import LAYOUT_OPTIONS, MESH_OPTIONS, Job, Recipe, reconcile
 from memfit.core.options import chosen_blocks
 from memfit.core.patches import require
-from memfit.core.plan import Plan, installed_release, naming_field
-from memfit.core.trainer_options import CHECKPOINTING_SWITCHES, trainer_optim
+from memfit.core.plan import Plan, can_train, installed_release, naming_field
+from memfit.core.trainer_options import CHECKPOINTING_SWITCHES, layout_flags, trainer_optim
 from memfit.models.config import WEIGHT_DTYPES
 from memfit.models.parts import bare_model, find_blocks
 from memfit.models.quantization import parameter_count, quantization_of
@@ -37,6 +37,12 @@ _AUTOCAST_DTYPES = {"amp-bf16": "torch.bfloat16", "amp-fp16": "torch.float16, wi
 
 def apply_plan(model: Any, plan: Plan, optimizer: Any) -> list[str]:
     """The plan replaces earlier savers. Returns what is left to the caller."""
+    if not can_train(plan.recipe) or any(getattr(plan.recipe, name) for name in MESH_OPTIONS):
+        how = "Run it with `memfit train --plan`, or set" if can_train(plan.recipe) else "Set"
+        raise InputError(
+            f"The plan needs {layout_flags(plan.recipe)}, and memfit.apply only adds savers to a whole model. "
+            f"{how} that up in your own trainer, and give apply the plan's savers as keywords."
+        )
     check_targets(model, optimizer)
     bare = bare_model(model)
     _check_class(bare, plan)

@@ -125,6 +125,8 @@ def refuse_unsupported(trainer: Trainer) -> None:
     if trainer.is_fsdp_enabled or args.world_size > 1:
         kind = "FSDP" if trainer.is_fsdp_enabled else "DDP"
         refuse_several_cards(f"{kind} over {args.world_size} processes", "Check it in a single process.")
+    if (getattr(trainer.model, "tp_size", None) or 1) > 1:
+        refuse_several_cards("tensor parallelism", "Give the model and its job as flags, with --tensor-parallel.")
     if args.n_gpu > 1:
         refuse_several_cards(f"DataParallel over {args.n_gpu} GPUs", "Set CUDA_VISIBLE_DEVICES to one of them.")
     if len(places := set(map(str, (getattr(trainer.model, "hf_device_map", None) or {}).values()))) > 1:

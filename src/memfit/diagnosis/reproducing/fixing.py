@@ -9,9 +9,9 @@ from typing import Any
 from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.device import Device
 from memfit.core.diagnosis import STAGE_OF_PHASE, Cause, Diagnosis, Match, Reproduction, Stage
-from memfit.core.job import LAYOUT_OPTIONS, Job, Recipe
-from memfit.core.packages import packages_of
-from memfit.core.plan import Goal, Library
+from memfit.core.job import MESH_OPTIONS, Job, Recipe
+from memfit.core.packages import DEEPSPEED, packages_of
+from memfit.core.plan import Goal, Library, can_train
 from memfit.core.trace import Phase
 from memfit.core.units import MIB, format_bytes
 from memfit.diagnosis.causes import Clue, conclusion
@@ -21,8 +21,11 @@ from memfit.diagnosis.reproducing.matching import Target
 from memfit.diagnosis.reproducing.search import Search
 from memfit.diagnosis.reproducing.setups import ModelFacts, Sizes, job_and_recipe
 from memfit.estimation.forecast import judge
+from memfit.estimation.workers import simulate_in_worker
 from memfit.models.sources import ModelSource
+from memfit.parallel.zero import stage_of
 from memfit.planning.knobs import Bounds, Problem
+from memfit.planning.layouts import setting_of
 from memfit.planning.libraries import liger_may_know
 from memfit.planning.planner import Planner
 from memfit.process.lazy import lazy_imports
@@ -31,6 +34,7 @@ from memfit.reports.flags import spell_options
 
 with lazy_imports():
     from memfit.diagnosis.reproducing.sampling import describe
+    from memfit.estimation.estimator import forecast_job
 
 _PHASES: dict[Stage, Phase | None] = {stage: phase for phase, stage in STAGE_OF_PHASE.items() if stage != "eval"}
 _PHASES |= {"loss": "forward", "unknown": None}
@@ -58,22 +62,22 @@ class Reproducer:
 
     def run(
         self, diagnosis: Diagnosis, plans: bool, progress: Callable[[str], None]
-    ) -> tuple[Diagnosis, Planner | None]:
-        """There is no planner unless it `plans`, and a fix could be trusted."""
+    ) -> tuple[Diagnosis, list[Planner]]:
+        """There are no planners unless it `plans`, and a fix could be trusted. The first keeps the run's layout."""
         device, settings = self._gpu(diagnosis), self._settings
         if device is None:
-            return self._added_to(diagnosis, None, []), None
+            return self._added_to(diagnosis, None, []), []
         facts = call_simulator(describe, self.source, self.job, settings.get("trainable_parameters"))
-        known = setups.stated_options(settings, facts) | self.flags
+        known = setups.stated_options(settings, facts) | setups.stated_layout(settings, self.flags) | self.flags
         self.warnings += _doubts(settings, known, facts)
         search, choices = self._search(device, facts, known, progress), setups.setups(known, settings, facts, device)
         matches = self._matches(search, choices)
         failed = self.failed_run(search, matches, choices[0].options)
-        gpu, planner = self._gpu_for_fixes(device, matches), None
+        gpu, planners = self._gpu_for_fixes(device, matches), []
         diagnosis = _revised(diagnosis, matches[0]) if matches else diagnosis
         if failed and plans and self._fails_too(search, failed, gpu):
-            planner = self._planner(failed, facts, gpu, diagnosis.candidates)
-        return self._added_to(diagnosis, gpu, matches), planner
+            planners = list(self._planners(failed, facts, gpu, diagnosis.candidates))
+        return self._added_to(diagnosis, gpu, matches), planners
 
     @property
     def libraries(self) -> dict[str, Any]:
@@ -93,7 +97,10 @@ class Reproducer:
             self.warnings.append(f"Nothing was simulated: no recipe fixes a failure of this kind ({diagnosis.cause}).")
             return None
         packages = packages_of(Recipe(**self.libraries))
-        if missing := [each for each in packages if not (each.has_stand_in or each.is_installed)]:
+        known = self._settings | setups.stated_layout(self._settings, self.flags) | self.flags
+        is_zero = str(known.get("parallel", "zero" * ("deepspeed" in known))).startswith("zero") and "devices" in known
+        used = [*packages, *[DEEPSPEED["zero2"]] * is_zero]
+        if missing := [each for each in used if not (each.has_stand_in or each.is_installed)]:
             # Without it, the same request would be matched at a length that is too short.
             needs = f"the run used {missing[0].name}, which is not installed here"
             self.warnings.append(f"Nothing was simulated: {needs}. Run `{missing[0].install_command}`.")
@@ -117,7 +124,8 @@ class Reproducer:
         target = Target(incident.figures, _PHASES.get(incident.phase), frame, room_bytes, settings)
         named_seq = incident.settings.get("max_seq") if facts.job.seq else None
         named_seq = named_seq if named_seq and named_seq <= (facts.longest_seq or named_seq) else None
-        return Search(self.source, device, facts, known, target, Sizes(facts, known, named_seq), progress)
+        sizes = Sizes(facts, known, named_seq)
+        return Search(self.source, device, facts, known, target, sizes, progress, incident.rank)
 
     def _matches(self, search: Search, choices: list[setups.Setup]) -> list[Match]:
         if (phase := self.incident.phase) not in _PHASES:
@@ -180,25 +188,34 @@ class Reproducer:
         if self.device and figures.capacity and not setups.has_logged_capacity(self.device, figures):
             self.assumptions.append(f"The fixes are for {gpu.name}, whose memory differs from the GPU in the log.")
             return True
-        recipe = job_and_recipe(search.facts.job.model, options)[1]
+        job, recipe = job_and_recipe(search.facts.job.model, options)
         if judge(search.whole_trace(options), gpu.in_layout(recipe), search.target.settings).verdict != "fits":
             return True
+        if not can_train(recipe) and not simulate_in_worker(forecast_job, self.source, job, recipe, gpu).fits:
+            return True  # Under ZeRO or with experts, another rank needs more.
         self.warnings.append(
             f"No fix is given: with {spell_options(options)} the simulated job fits, so the real one held something "
             "more. Look for a leak, a longer batch or evaluation, with `memfit estimate --device D -- python train.py`."
         )
         return False
 
-    def _planner(self, failed: dict[str, Any], facts: ModelFacts, gpu: Device, causes: tuple[Cause, ...]) -> Planner:
+    def _planners(
+        self, failed: dict[str, Any], facts: ModelFacts, gpu: Device, causes: tuple[Cause, ...]
+    ) -> Iterator[Planner]:
         if facts.job.target_seq and "target_seq" not in failed:
             failed = failed | {"target_seq": max(min(_SAFE_TARGET_SEQ, failed["seq"]), facts.job.target_seq)}
             self.warnings.append(f"The fixes hold for targets of up to {failed['target_seq']} tokens (--target-seq).")
         job, recipe = job_and_recipe(facts.job.model, failed)
-        layout = {name: failed[name] for name in LAYOUT_OPTIONS if name in failed}
+        layout = setting_of(recipe) if recipe.parallel else {}
         libraries = frozenset(library for cause in causes for library in _LIBRARIES_FOR.get(cause, ()))
         source, bounds = self.source.without_checkpointing(), dataclasses.replace(_IN_OWN_CODE, libraries=libraries)
         problem = Problem(source, job, gpu, layout | self.libraries, bounds, offers_libraries=True)
-        return Planner(problem, [gpu], Goal(global_batch=recipe.global_batch))
+        yield Planner(problem, [gpu], goal := Goal(global_batch=recipe.global_batch))
+        if recipe.devices > 1:  # Other layouts of the same stack: DeepSpeed's stages, or PyTorch's meshes.
+            strategies = tuple(DEEPSPEED) if stage_of(recipe) else ("ddp", "fsdp")
+            bounds = dataclasses.replace(bounds, may_choose_layout=True, strategies=strategies)
+            pinned = {"devices": recipe.devices} | self.libraries
+            yield Planner(Problem(source, job, gpu, pinned, bounds, ruled_out=layout), [gpu], goal)
 
     def _added_to(self, diagnosis: Diagnosis, gpu: Device | None, matches: list[Match]) -> Diagnosis:
         reproduction = Reproduction(gpu, tuple(matches), tuple(self.assumptions), tuple(self.warnings), self.libraries)
@@ -217,7 +234,7 @@ def _revised(diagnosis: Diagnosis, match: Match) -> Diagnosis:
 
 def _doubts(settings: dict[str, Any], known: dict[str, Any], facts: ModelFacts) -> Iterator[str]:
     if settings.get("foreign_engine"):
-        yield "The stack shows DeepSpeed, Megatron, Unsloth or vLLM. The fixes are for plain PyTorch and transformers."
+        yield "The stack shows Megatron, Unsloth or vLLM. The fixes are for plain PyTorch and transformers."
     if known.get("compile") and not known.keys() >= {"batch", "seq", "precision"}:
         yield "Compiling is slow, so only the likeliest settings were tried. Give --batch, --seq and --precision."
     if "lora" in known and not (facts.adapters or facts.job.lora or "lora" in settings):
@@ -226,7 +243,15 @@ def _doubts(settings: dict[str, Any], known: dict[str, Any], facts: ModelFacts) 
         yield f"The log's count of trainable parameters is assumed to mean {spell_options(facts.adapters)}."
     if facts.is_partly_trained and "lora" not in known:
         yield f"The run trained only {settings['trainable_parameters']:,} parameters. memfit trains all. Give --lora."
-    if "parallel" in settings and "devices" not in known:
-        yield "The stack shows FSDP but not how many GPUs, so one is assumed. Give --devices and --parallel fsdp."
+    if settings.keys() & {"parallel", "deepspeed"} and "devices" not in known:
+        name = "FSDP" if settings.get("parallel") == "fsdp" else "DeepSpeed"
+        yield f"The log shows {name} but not how many GPUs, so one is assumed, without it. Give --devices."
+    elif setups.has_unknown_stage(settings, known) or str(known.get("parallel")).startswith("zero"):
+        yield (
+            "DeepSpeed is simulated with the config of transformers' docs. For other bucket sizes, simulate the "
+            "script itself: memfit estimate --device D -- deepspeed train.py"
+        )
+    if "mesh" in settings and known.keys().isdisjoint(MESH_OPTIONS):
+        yield "The stack shows a mesh but not its sizes. Give --devices, and --tensor-parallel or --context-parallel."
     if "global_tokens" in known and facts.job.global_tokens is None:
         yield "The stack shows global tokens but not how many, so one is assumed. Give --global-tokens."

@@ -10,7 +10,7 @@ from memfit.core.errors import InputError
 from memfit.core.job import Job, Recipe
 from memfit.core.trace import Trace
 from memfit.diagnosis.reproducing.setups import ModelFacts
-from memfit.estimation.estimator import simulate_job, simulating
+from memfit.estimation.estimator import Role, simulate_job, simulating
 from memfit.models.lora import add_adapters
 from memfit.models.positions import has_global_attention, longest_seq
 from memfit.models.sources import ModelSource
@@ -35,15 +35,15 @@ def describe(source: ModelSource, job: Job, trainable_parameters: int | None) ->
     )
 
 
-def sample_trace(source: ModelSource, job: Job, recipe: Recipe, device: Device) -> Trace:
-    with simulating(source, job, recipe, device.in_layout(recipe)) as run:
+def sample_trace(source: ModelSource, job: Job, recipe: Recipe, device: Device, rank: int) -> Trace:
+    with simulating(source, job, recipe, device.in_layout(recipe), role=Role(rank)) as run:
         for _ in range(MIN_STEPS):
             run.train(_MICRO_BATCHES)
         return dataclasses.replace(run.recorder.trace(), sections=())
 
 
-def full_trace(source: ModelSource, job: Job, recipe: Recipe, device: Device) -> Trace:
-    return dataclasses.replace(simulate_job(source, job, recipe, device).trace, sections=())
+def full_trace(source: ModelSource, job: Job, recipe: Recipe, device: Device, rank: int) -> Trace:
+    return dataclasses.replace(simulate_job(source, job, recipe, device, role=Role(rank)).trace, sections=())
 
 
 def _adapters(source: ModelSource, job: Job, trainable_parameters: int) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from memfit.diagnosis.reproducing.matching import NEAR_SHARE, SCALING_ERROR_BYTE
 from memfit.diagnosis.reproducing.setups import AGAINST_THE_STACK, ModelFacts, Setup, Sizes, job_and_recipe
 from memfit.estimation.workers import simulate_in_worker
 from memfit.models.sources import ModelSource
+from memfit.parallel.zero import stage_of
 from memfit.process.lazy import lazy_imports
 from memfit.reports.flags import spell_options
 
@@ -28,7 +29,7 @@ with lazy_imports():
     from memfit.diagnosis.reproducing.sampling import full_trace, sample_trace
 
 _LISTED = 5
-_SEARCHED = "batch", "seq", "precision", "attention", "checkpointing", "kernels", "compile"
+_SEARCHED = "batch", "seq", "precision", "attention", "checkpointing", "parallel", "kernels", "compile"
 _PROBE_SEQ = 1024
 _ALIGNED_SEQ = 8
 _MOST_CONFIRMED = 3
@@ -63,6 +64,7 @@ class Search:
     target: Target
     sizes: Sizes
     progress: Callable[[str], None]
+    rank: int = 0
     _found: dict[tuple[str, int, int | None], _Found] = field(default_factory=dict)
     _traces: dict[str, Trace] = field(default_factory=dict)
 
@@ -72,7 +74,9 @@ class Search:
         for setup in setups:
             if setup.cost >= AGAINST_THE_STACK and self._found:
                 break
-            if (is_16_bit := setup.options["precision"] in ("fp16", "bf16")) in too_heavy:
+            if (
+                weights := (setup.options["precision"] in ("fp16", "bf16"), setup.options.get("parallel"))
+            ) in too_heavy:
                 continue
             try:
                 scaling = self._scaling(setup)
@@ -81,14 +85,14 @@ class Search:
                 continue
             close = self._follow_leads(setup, scaling)
             if self.target.cannot_load(scaling.trace):  # No other setting or length changes how that ends.
-                too_heavy.add(is_16_bit)
+                too_heavy.add(weights)
                 continue
             followed.append((setup, scaling, close))
             if self._replay(setup, scaling, [each for each in close if self.sizes.is_round(each.seq)], _ROUND_EVENTS):
                 return self._ranked()
         if not followed and not too_heavy:
             raise errors[0]
-        if len(self.sizes.lengths(1)) > 1 and not self.facts.window:
+        if len(lengths := self.sizes.lengths(1)) > 1 and lengths.step == 1:
             for each in followed:
                 if self._try_other_lengths(*each):
                     break
@@ -117,7 +121,8 @@ class Search:
     def _simulated(self, function: Callable[..., Trace], options: dict[str, Any]) -> Trace:
         self.progress(f"Simulating {spell_options({name: options.get(name) for name in _SEARCHED})}")
         job, recipe = job_and_recipe(self.facts.job.model, options)
-        return simulate_in_worker(function, self.source, job, recipe, self.device)
+        rank = self.rank if stage_of(recipe) in (1, 2) and self.rank < recipe.devices else 0  # Only their ranks differ.
+        return simulate_in_worker(function, self.source, job, recipe, self.device, rank)
 
     def _scaling(self, setup: Setup, is_aligned: bool = True) -> Scaling:
         facts, batch = self.facts, self.known.get("batch", 2)
@@ -126,7 +131,7 @@ class Search:
         if is_free:
             longest = self.sizes.lengths(1)[-1]
             seq = min(2 * facts.window or _PROBE_SEQ, 1 << (longest.bit_length() - 2), MAX_TOKENS // (4 * batch))
-            seq -= not is_aligned
+            seq += -seq % (self.known.get("context_parallel") or 1) - (not is_aligned)
         options = self.known | setup.options | {"batch": batch} | ({"seq": seq} if is_free else {})
         trace = self._simulated(sample_trace, options)
         longer = self._simulated(sample_trace, options | {"seq": 2 * seq}) if is_free else None

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from memfit.core.catalogue import devices, find_device
 from memfit.core.device import Device
-from memfit.core.job import Job, Recipe
+from memfit.core.errors import InputError
+from memfit.core.job import LAYOUT_OPTIONS, Job, Recipe
 from memfit.core.limits import MAX_TOKENS
 from memfit.core.packages import Package, packages_of
 from memfit.core.units import MIB, format_bytes
@@ -20,6 +21,7 @@ from memfit.diagnosis.messages import Figures
 
 _TAKEN_AS_THEY_ARE = "batch", "grad_accum", "devices", "optimizer", "optimizer_impl", "alloc_conf", "lora", "quantize"
 _USUAL_RANK = 16
+_LIKELIEST_STAGES = "zero2", "zero3", "zero1"
 # A setup's cost is about the logarithm of the odds against it.
 _LESS_USUAL, AGAINST_THE_STACK = 0.5, 4.0
 _MOST_COMPILED = 3  # Each setup is compiled at two or three sizes.
@@ -51,15 +53,26 @@ class Setup(NamedTuple):
     cost: float
 
 
+def stated_layout(settings: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """The log's strategy and offloads. They need the number of GPUs, and give way to flags for another strategy."""
+    if "devices" not in settings | flags or "parallel" not in settings:
+        return {}
+    layout = {name: settings[name] for name in ("parallel", "offload") if name in settings}
+    given = {name: value for name, value in flags.items() if name in LAYOUT_OPTIONS}
+    try:
+        recipe = Recipe(**{"devices": settings.get("devices")} | layout | given)
+    except InputError:
+        return {}
+    return layout if recipe.parallel == layout["parallel"] else {}
+
+
 def stated_options(settings: dict[str, Any], facts: ModelFacts) -> dict[str, Any]:
-    """The options that the log settles, of those that mean something for this model."""
+    """The other options that the log settles, of those that mean something for this model."""
     options = {name: settings[name] for name in _TAKEN_AS_THEY_ARE if name in settings}
     if facts.adapters or settings.get("adapters"):
         options = {"lora": _USUAL_RANK} | options | facts.adapters
     elif "trainable_parameters" in settings and not facts.is_partly_trained:
         options.pop("lora", None)  # Scripts print a default rank whether or not they use it.
-    if "devices" in options and "parallel" in settings:
-        options["parallel"] = settings["parallel"]
     if facts.window and "global_tokens" in settings:
         options["global_tokens"] = settings["global_tokens"]
     if facts.job.target_seq and "target_seq" in settings:
@@ -81,10 +94,18 @@ def setups(known: dict[str, Any], settings: dict[str, Any], facts: ModelFacts, d
             found.append(Setup(plain.options | {"checkpointing": True}, plain.cost + cost))
         if "attention" not in known and not facts.is_eager:  # As it was for most models until 2024.
             found.append(Setup(plain.options | {"attention": "eager"}, plain.cost + 4 * _LESS_USUAL))
+    if has_unknown_stage(settings, known):
+        stages = list(enumerate(_LIKELIEST_STAGES))
+        found = [Setup(each.options | {"parallel": name}, each.cost + cost) for each in found for cost, name in stages]
     packages = packages_of(Recipe(**libraries_in(known)))
     jobs = (dataclasses.replace(facts.job, precision=setup.options["precision"]) for setup in found)
     possible = list(compress(found, (not any(each.obstacle(job, device) for each in packages) for job in jobs)))
     return sorted(possible or found, key=lambda setup: setup.cost)[: _MOST_COMPILED if known.get("compile") else None]
+
+
+def has_unknown_stage(settings: dict[str, Any], known: dict[str, Any]) -> bool:
+    """The stack shows DeepSpeed, and only the number of GPUs is known of its layout."""
+    return "deepspeed" in settings and known.keys() & {*LAYOUT_OPTIONS} == {"devices"}
 
 
 def _precisions(known: dict[str, Any], settings: dict[str, Any], facts: ModelFacts, device: Device) -> Iterator[str]:
@@ -120,7 +141,7 @@ class Sizes:
         """An image model has none, and 1 stands for that."""
         if self.facts.job.seq is None or "seq" in self.known:
             return range(seq := self.known.get("seq", 1), seq + 1)
-        step = self.facts.window or 1
+        step = self.facts.window or self.known.get("context_parallel") or 1
         return range(step, min(self.facts.longest_seq or _LONGEST_SEQ, MAX_TOKENS // batch) + 1, step)
 
     def batches(self) -> Sequence[int]:
