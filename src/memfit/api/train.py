@@ -218,7 +218,7 @@ def _planned(
     installed = tuple(name for name, package in PACKAGES.items() if package.is_installed and name != "compile")
     goal = dataclasses.replace(goal, libraries=installed or ("none",))
     question = Question.about_request(
-        request.sized_by_data(), [budget.on(hardware.modelled_as, request.recipe)], goal, pinned
+        request.sized_by_data(), [budget.on(hardware.modelled_as, request.recipe)], goal, pinned, trains=True
     )
     question.planner.explains = False
     recipe = question.advise(quiet).results[0].recipe  # If even that does not fit, the forecast before the run says so.

@@ -32,7 +32,8 @@ from memfit.tasks.base.batches import IGNORED_LABEL
 from memfit.tasks.base.task import task_of
 
 _NAME = "context_parallel"
-_POSITIONS = "position_ids", "cache_position"
+_NOT_FOR_KERNELS = "position_ids", "cache_position", "labels", "shift_labels", "num_items_in_batch"
+_OWN_ATTENTION = "some of their blocks do not use transformers' attention functions"
 _running: list["SplitSequences"] = []
 """transformers finds attention by a name alone, and on a GPU backward recomputes it in another thread."""
 
@@ -44,7 +45,7 @@ class SplitSequences:
         self._group, self._rank, self._count = mesh.get_group(), mesh.get_local_rank(), mesh.size()
         # With no mask transformers leaves heads grouped, which in fp32 or on an older GPU only the math kernel takes.
         self._ungroups = recipe.attention == "sdpa"
-        self._blocks, self._calls = len(find_blocks(model)), 0
+        self._blocks, self._calls = len(find_blocks(model.get_decoder())), 0
         self._positions = torch.empty(0)
         self._examples: list[list[int]] = []
         """For each packed row, the length of each of its examples."""
@@ -88,7 +89,7 @@ class SplitSequences:
         share = (targets != IGNORED_LABEL).sum() / self._count
         output = inner(*args, **inputs | own, num_items_in_batch=share, use_cache=False)
         if self._calls < max(self._blocks, 1):
-            raise self._refusal("some of their blocks do not use transformers' attention functions")
+            raise self._refusal(_OWN_ATTENTION)
         return output
 
     def _rotary_by_length(self, _: Any, inner: Any, hidden: Tensor, position_ids: Tensor, *args: Any, **kw: Any) -> Any:
@@ -102,24 +103,32 @@ class SplitSequences:
         """None for plain causal attention, unless it is eager."""
         length = self._positions.shape[1]
         whole = {"batch_size": 1, "q_length": length, "kv_length": length, "attention_mask": None}
-        return ALL_MASK_ATTENTION_FUNCTIONS[self._kernel](**options | whole)
+        try:
+            return ALL_MASK_ATTENTION_FUNCTIONS[self._kernel](**options | whole)
+        except IndexError as error:
+            raise self._refusal("their mask depends on the tokens") from error
 
     def _attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
     ) -> tuple[Tensor, None]:
         """It takes (batch, heads, this rank's tokens, width), and returns (batch, those tokens, heads, width)."""
         self._calls += 1
-        options = {name: option for name, option in options.items() if name not in (*_POSITIONS, *_LOSS_INPUTS)}
+        options = {name: option for name, option in options.items() if name not in _NOT_FOR_KERNELS}
+        sinks = options.pop("s_aux", None)
+        if not getattr(module, "is_causal", False):
+            raise self._refusal("their attention is not causal")
         has_own_mask = attention_mask is not None and attention_mask.shape[-1] != self._positions.shape[1]
         if has_own_mask or any(map(torch.is_tensor, options.values())):
-            raise self._refusal("their attention has a mask, a bias or sinks of its own")
+            raise self._refusal("their attention has a mask or a bias of its own")
         heads, spare = query.shape[1], -query.shape[1] % self._count
         copies = heads // key.shape[1] if spare else self._count // math.gcd(key.shape[1], self._count)
         query = self._to_heads(query, spare)
         key, value = (self._to_heads(_repeated(each, copies), spare) for each in (key, value))
         if self._ungroups:
             key, value = (_repeated(each, query.shape[1] // each.shape[1]) for each in (key, value))
-        attend = functools.partial(self._kernel_for(module, query.shape[1] // key.shape[1]), **options)
+        if sinks is not None:
+            options["s_aux"] = pad(sinks, (0, spare)).chunk(self._count)[self._rank]
+        attend = self._kernel_for(module, query.shape[1] // key.shape[1], options)
         if self._examples:
             output = _by_example(attend, query, key, value, attention_mask, self._examples)
         else:
@@ -134,24 +143,24 @@ class SplitSequences:
         parts = _AllToAll.apply(tensor.unflatten(1, (self._count, -1)).permute(1, 3, 0, 2, 4), self._group)
         return parts.flatten(0, 1).permute(1, 2, 0, 3)
 
-    def _kernel_for(self, module: Any, group_size: int) -> Callable[..., Any]:
-        """Kernels read their own name and the grouping of heads from the module, so they get a copy."""
+    def _kernel_for(self, module: Any, group_size: int, options: dict[str, Any]) -> Callable[..., Any]:
+        """Kernels read their own name, the grouping of heads and their sinks from the module, so they get a copy."""
         eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
         stand_in = copy.copy(module)
-        stand_in.num_key_value_groups, stand_in.config = group_size, copy.copy(module.config)
+        vars(stand_in).update(num_key_value_groups=group_size, sinks=options.get("s_aux"))
+        stand_in.config = copy.copy(getattr(module, "config", self._config))
         stand_in.config._attn_implementation = self._kernel
-        return functools.partial(ALL_ATTENTION_FUNCTIONS.get_interface(self._kernel, eager), stand_in)
-
-
-_LOSS_INPUTS = "labels", "shift_labels", "num_items_in_batch"
+        return functools.partial(ALL_ATTENTION_FUNCTIONS.get_interface(self._kernel, eager), stand_in, **options)
 
 
 def _obstacle(model: Any, job: Job) -> str | None:
-    modules = list(model.modules())
+    modules = list(model.get_decoder().modules())
     if not task_of(job).is_causal:
         return f"it serves causal-lm, and the task is {job.task}"
     if not takes_loss_function(model) or "position_ids" not in inspect.signature(type(model).forward).parameters:
         return "their forward does not take positions and shifted labels"
+    if not hasattr(sys.modules[type(model.get_decoder()).__module__], "ALL_ATTENTION_FUNCTIONS"):
+        return _OWN_ATTENTION
     if any(isinstance(module, torch.nn.Conv1d) for module in modules):
         return "they have convolutions or state-space layers, which run along the sequence"
     if any(hasattr(module, "create_position_ids_from_input_ids") for module in modules):

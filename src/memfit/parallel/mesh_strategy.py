@@ -11,6 +11,7 @@ from memfit.process.lazy import lazy_imports
 
 with lazy_imports():
     from memfit.parallel.parallelize import parallelize
+    from memfit.parallel.ranks import mesh_of
     from memfit.parallel.shards import Rows, cuts_of
     from memfit.parallel.tensor_plan import splits_head
 
@@ -43,12 +44,10 @@ class MeshStrategy(Strategy):
 
     def device_mesh(self, device: Any) -> Any:
         """The axes along which the weights lie. Context ranks are part of `shard` if there is one, or of `data`."""
-        from torch.distributed.device_mesh import init_device_mesh
-
         recipe, tensor = self.recipe, self.mesh().tensor
         axes = {"data": recipe.devices // (recipe.shards * tensor), "shard": recipe.shards, "tensor": tensor}
         axes = {name: size for name, size in axes.items() if size > 1 or (name == "shard" and self.shards_weights)}
-        return init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        return mesh_of(device, axes)
 
     def holding(self, ranks: Any) -> Any:
         return Rows(ranks, self.recipe.shards, self.recipe) if self.places_model else None

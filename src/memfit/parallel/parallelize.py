@@ -7,13 +7,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from memfit.core.errors import MemfitError
 from memfit.core.job import Job, Recipe
 from memfit.models.quantization import Move
 from memfit.parallel.context import SplitSequences
 from memfit.parallel.experts import SplitExperts
+from memfit.parallel.ranks import mesh_of
 from memfit.parallel.shards import cuts_of
 from memfit.parallel.strategy import Wrapper
 from memfit.parallel.tensor import split_matmuls
@@ -43,8 +44,7 @@ def parallelize(strategy: Any, model: Any, job: Job, device: torch.device, move:
 def _context_mesh(recipe: Recipe, device: torch.device) -> DeviceMesh:
     """For the weights, these ranks are part of the data or shard axis."""
     axes = {"copy": recipe.copies, "context": recipe.mesh.context, "tensor": recipe.mesh.tensor}
-    axes = {name: size for name, size in axes.items() if size > 1}
-    return init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))["context"]
+    return mesh_of(device, {name: size for name, size in axes.items() if size > 1})["context"]
 
 
 class _SlicedGradients:

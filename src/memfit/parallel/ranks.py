@@ -1,8 +1,9 @@
 """The processes of one run: how they join, and the little that they exchange outside the training step."""
 
 import datetime
+import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,12 +13,14 @@ import torch.distributed as dist
 
 from memfit.core.errors import InputError, MemfitError, summarise
 from memfit.process.ranks import RankInfo
+from memfit.simulator import state
 
 _Result = TypeVar("_Result")
 
 # The others wait here while the first rank tokenizes or saves. A rank that dies ends the wait at once.
 _PATIENCE = datetime.timedelta(hours=24)
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
+_made: dict[Hashable, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,7 @@ def joined(rank_info: RankInfo | None, device_kind: str) -> Iterator[Ranks]:
         ) from error
     if not is_callers:
         dist.destroy_process_group()
+        _made.clear()
 
 
 def join(rank_info: RankInfo, device_kind: str) -> Ranks:
@@ -115,7 +119,27 @@ def join(rank_info: RankInfo, device_kind: str) -> Ranks:
         raise InputError(f"--devices and --parallel run on cuda and on the CPU, not on {device_kind}. Leave them out.")
     if not dist.is_initialized():
         _start(rank_info, _BACKENDS[device_kind])
-    return Ranks(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_PATIENCE))
+    return Ranks(
+        dist.get_rank(), dist.get_world_size(), _once("host", lambda: dist.new_group(backend="gloo", timeout=_PATIENCE))
+    )
+
+
+def mesh_of(device: torch.device, axes: dict[str, int]) -> Any:
+    """A DeviceMesh over all the ranks."""
+    from torch.distributed.device_mesh import init_device_mesh
+
+    make = functools.partial(init_device_mesh, device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+    return make() if state.running else _once((device.type, *axes.items()), make)
+
+
+def _once(key: Hashable, make: Callable[[], _Result]) -> _Result:
+    """A group keeps its threads and buffers until the world's ends, and a caller's may serve many runs."""
+    if _made.get("world") is not dist.group.WORLD:
+        _made.clear()
+        _made["world"] = dist.group.WORLD
+    if key not in _made:
+        _made[key] = make()
+    return _made[key]
 
 
 def _start(rank_info: RankInfo, backend: str) -> None:

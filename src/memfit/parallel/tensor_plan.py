@@ -19,6 +19,8 @@ DIM_OF_STYLE = {"colwise": 0, "colwise_gather_output": 0, "embedding_rowwise": 0
 DIM_OF_STYLE |= {"rowwise": 1, "rowwise_split_input": 1}
 _WHOLE_STYLES = "replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj"
 _OLDER_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
+# These weights see only a rank's own heads or features. Some plans leave them out, which inference does not notice.
+_AMONG_SLICES, _WIDENING = ("q_norm", "k_norm", "act_fn"), ("q_proj", "up_proj")
 _PART_OF_BLOCK = re.compile(r".*?\.\d+\.[^.]+")
 
 
@@ -78,6 +80,12 @@ def _named_styles(model: Any, recipe: Recipe) -> dict[str, str]:
             named.setdefault(name, "embedding_rowwise")
         elif module is model.get_output_embeddings() and not splits_head(recipe):
             named.pop(name, None)
+        elif getattr(module, "activation_sparsity", 0):  # Gemma 3n's MLP takes the mean of a whole row.
+            named[name] = "whole rows"
+        elif "colwise" in (named.get(f"{name}.{each}") for each in _WIDENING):
+            for part in _AMONG_SLICES:
+                if isinstance(child := getattr(module, part, None), Module) and [*child.parameters()]:
+                    named.setdefault(f"{name}.{part}", "replicated_with_grad_allreduce")
     return named
 
 

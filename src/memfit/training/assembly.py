@@ -78,10 +78,11 @@ def assemble(
             start = Start(resolved.build_model(), resolved.job, (), ())
     on_start(start)
     workload = Workload.build(resolved, card, start.model)
-    if checkpoint and job.lora and not job.quantize:  # Before they are sharded.
+    is_adapted = workload.model is not workload.base_model
+    if checkpoint and is_adapted:  # Before they are sharded.
         load_adapters(workload.model, checkpoint)
     workload = workload.loaded(torch.device(hardware.torch_name), ranks=ranks)
-    if checkpoint and job.quantize:  # Only now has it any.
+    if checkpoint and job.lora and not is_adapted:  # Only now has it any.
         load_adapters(workload.model, checkpoint)
     return workload
 

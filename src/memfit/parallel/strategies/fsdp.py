@@ -17,6 +17,7 @@ from memfit.process.lazy import lazy_imports
 
 with lazy_imports():
     from memfit.parallel.internals import forget_forward_order, use_collectives_in_place
+    from memfit.parallel.quantized import quantize
     from memfit.parallel.shards import repeated_blocks
 
 
@@ -31,8 +32,8 @@ class FSDP(MeshStrategy):
         return mesh._replace(data=mesh.data // shards, shard=shards)
 
     def reconcile(self, job: Job) -> Job:
-        if job.quantize:
-            reason = "--quantize: quantized weights are kept with their scales, and cannot be split by rows"
+        if job.quantize == "int8":
+            reason = "--quantize int8: its layers keep their weights outside the parameters that FSDP gathers"
         elif job.optimizer in LOOP_ONLY_OPTIMIZERS:
             reason = f"--optimizer {job.optimizer}: its state spans a weight's rows, which lie on different devices"
         else:
@@ -57,6 +58,8 @@ class FSDP(MeshStrategy):
         units, options = [*_own_blocks(model), root_around(model)], self._options(job, mesh, device)
         units[:0] = experts.stacks if experts else ()
         for unit in units:
+            if job.quantize:
+                quantize(unit, mesh.get_group("shard"), device)
             if move:
                 move(unit)
             fully_shard(unit, **options | (experts.fsdp_options(unit) if experts else {}))
