@@ -6,8 +6,8 @@ import torch
 from meshes import CPU, LENGTH, _loaded, _source
 
 from memfit.core.errors import MemfitError
+from memfit.parallel.cuts import cuts_of
 from memfit.parallel.ranks import ALONE, join
-from memfit.parallel.shards import cuts_of
 from memfit.training.assembly import quiet_libraries
 
 

@@ -73,7 +73,7 @@ def test_the_report_names_the_worst_rank_and_counts_nccl(run, model_folder):
     [
         ({"devices": 6, "shard_group": 4}, "4 does not divide --devices 6"),
         ({"parallel": "ddp", "keep_gathered": True}, "--keep-gathered is for --parallel fsdp"),
-        ({"parallel": "fsdp", "quantize": "nf4", "lora": 4}, "cannot take --quantize"),
+        ({"parallel": "fsdp", "quantize": "int8", "lora": 4}, "cannot take --quantize"),
         ({"parallel": "fsdp", "optimizer": "adafactor"}, "cannot take --optimizer adafactor"),
         ({"devices": 2, "step_in_backward": True, "max_grad_norm": 0}, "before the other devices"),
         ({"devices": 10**6}, "past memfit's limit"),

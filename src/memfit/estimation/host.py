@@ -10,20 +10,21 @@ from typing import Any
 
 import torch
 
-from memfit.core.device import Device, Kernel
+from memfit.core.device import Device
 from memfit.core.job import BITSANDBYTES_OPTIMIZERS, Recipe
 from memfit.core.patches import replacing
 from memfit.estimation.tracker import Tracker
+from memfit.parallel.cuts import cuts_of
 from memfit.parallel.quantized import unquantized_bytes
-from memfit.parallel.shards import cuts_of, untrimmed_bytes
+from memfit.parallel.shards import untrimmed_bytes
 from memfit.parallel.strategy import strategy_of
 from memfit.parallel.zero import stage_of
 from memfit.savers import devices
+from memfit.simulator import host_ops
 from memfit.simulator.device import record_tensor, unrecorded
 from memfit.simulator.internals import local
 from memfit.simulator.rules.bitsandbytes import PAGED_OPTIMIZER
 from memfit.simulator.state import Simulation
-from memfit.training.optimizers import make_optimizer
 from memfit.training.step import TrainingStep
 from memfit.training.workload import Workload
 
@@ -65,8 +66,7 @@ def note_trainers_needs(
 
 
 def _note_zeros_needs(tracker: Tracker, workload: Workload, state: list[int]) -> None:
-    """The first rank saves the model, and each its own share of the optimizer, one flat buffer at a time."""
-    job, note, ranks = workload.job, tracker.note_host, workload.card.local_ranks(workload.recipe)
+    job, note = workload.job, tracker.note_host
     weights = {
         weight: weight.ds_numel * weight.element_size() if hasattr(weight, "ds_numel") else weight.nbytes
         for weight in workload.model.parameters()
@@ -79,10 +79,12 @@ def _note_zeros_needs(tracker: Tracker, workload: Workload, state: list[int]) ->
         note("load", widening * model_bytes + largest_bytes)
     if not (workload.recipe.offload or job.optimizer.startswith("paged")):
         note("load", tracker.simulation.host.peak_bytes)  # What the GPU had no room to flatten.
-    trained_bytes = sum(size_bytes for weight, size_bytes in weights.items() if weight.requires_grad)
-    saved_bytes = trained_bytes if workload.wrapper.is_sharded else min(trained_bytes, SHARD_BYTES)
-    buffer_bytes = 0 if "optimizer" in workload.recipe.offload else max(state, default=0)
-    note("save", max(saved_bytes, ranks * buffer_bytes), on_every_rank=False)
+    if workload.wrapper.is_sharded:  # The first rank gathers all the trained weights.
+        note("save", sum(size_bytes for each, size_bytes in weights.items() if each.requires_grad), on_every_rank=False)
+    else:  # Every rank copies the whole state dict: accelerate/accelerator.py, `get_state_dict`, 1.16.
+        note("save", sum(_sizes(workload.model.state_dict().values())))
+    if "optimizer" not in workload.recipe.offload:  # Each saves its share of the state, one flat buffer at a time.
+        note("save", max(state, default=0))
     if job.resume:
         masters_bytes = 4 * tracker.labels.summary().trainable_parameters // workload.recipe.devices
         note("resume", sum(state) + masters_bytes + model_bytes // workload.recipe.shards)
@@ -100,38 +102,13 @@ def offloads_shards(recipe: Recipe, device: Device) -> bool:
 
 
 @contextmanager
-def simulating_offload(simulation: Simulation, step: TrainingStep) -> Iterator[None]:
-    """The simulated device cannot pin memory, so offload's buffers are made here, and counted as pinned."""
+def simulating_offload(simulation: Simulation) -> Iterator[None]:
+    """Under FSDP's CPU offload, shards, gradients and the optimizer live on the host. The savers only park there."""
     host = simulation.host
     with (
         replacing(devices, host_buffer=lambda tensor, _: host.mark_pinned(host.unmaterialised_like(tensor))),
-        _updating_on_host(simulation, step) if simulation.offloads_shards else nullcontext(),
+        host_ops.offloading() if simulation.offloads_shards else nullcontext(),
     ):
-        yield
-
-
-@contextmanager
-def _updating_on_host(simulation: Simulation, step: TrainingStep) -> Iterator[None]:
-    """Under FSDP's CPU offload, shards, gradients and the optimizer live on the host."""
-    host = simulation.host
-    shards = [torch.nn.Parameter(torch.empty_like(local(weight), device="meta")) for weight in step.parameters]
-    for shard in shards:
-        shard.grad = torch.empty_like(shard)
-    optimizer = make_optimizer(shards, step.job, "single")
-    optimizer.step()
-    state = [host.unmaterialised_like(tensor) for values in optimizer.state.values() for tensor in values.values()]
-    # Weights and state are read and written, and gradients are read.
-    moved_bytes = 3 * sum(shard.nbytes for shard in shards) + 2 * sum(tensor.nbytes for tensor in state)
-
-    def update() -> None:
-        if simulation.recorder.kernels is not None:
-            simulation.recorder.kernels.append(Kernel("on-host", "", moved_bytes, 0))
-        step.optimizer.zero_grad()
-
-    def add(target: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-        return target if host.is_unmaterialised(target) else target.add_(other)
-
-    with replacing(step, update=update), replacing(torch.Tensor, __iadd__=add):
         yield
 
 

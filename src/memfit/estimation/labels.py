@@ -14,10 +14,10 @@ from memfit.core.patches import replacing, wrapping
 from memfit.core.trace import Allocation, Trace
 from memfit.core.units import round_up
 from memfit.estimation import zero_labels
+from memfit.parallel.cuts import cuts_of
 from memfit.parallel.internals import whole_gradients
-from memfit.parallel.shards import cuts_of
 from memfit.simulator.device import forget_values, label
-from memfit.simulator.fsdp import whole_shapes
+from memfit.simulator.fsdp import own_weights, whole_shapes
 from memfit.simulator.internals import local
 from memfit.simulator.recorder import Recorder
 
@@ -69,10 +69,10 @@ class Labels:
             name = f".{path}".replace("._checkpoint_wrapped_module", "").replace("._fsdp_wrapped_module", "")
             name = name.removeprefix(".base_model.model").lstrip(".")
             name = self.names[module] = name or ("" if list(model.children()) else type(model).__name__)
-            for weight in module.parameters(recurse=False):
+            for weight in own_weights(module):
                 self._owners[id(weight)] = name
                 self._weight_shapes.update(map(tuple, _shapes(weight, module)))
-                self.is_sharded |= local(weight) is not weight or getattr(weight, "is_fsdp_shard", False)
+                self.is_sharded |= local(weight) is not weight
                 forget_values(local(weight))
             for tensor in _stored_tensors(module):
                 label(tensor, "weights", name)
@@ -177,7 +177,7 @@ def optimizer_state(optimizer: torch.optim.Optimizer, weight: torch.Tensor) -> I
 def _stored_tensors(module: Module) -> Iterator[torch.Tensor]:
     """bitsandbytes keeps a weight's scales beside it, as neither parameters nor buffers."""
     yield from module.buffers(recurse=False)
-    for weight in module.parameters(recurse=False):
+    for weight in own_weights(module):
         yield weight
         if (share := getattr(weight, "ds_tensor", None)) is not None:
             yield share

@@ -19,7 +19,7 @@ from torch.nn import Module
 from memfit.core.errors import InputError
 from memfit.core.job import Recipe
 from memfit.models.mesh import check_expert_count
-from memfit.parallel.shards import Cut, note_cut, span_of
+from memfit.parallel.cuts import Cut, note_cut, span_of
 from memfit.savers.forwards import replace_forward
 from memfit.simulator import state
 from memfit.simulator.device import unrecorded

@@ -10,9 +10,10 @@ from memfit.parallel.strategy import Strategy, Wrapper
 from memfit.process.lazy import lazy_imports
 
 with lazy_imports():
+    from memfit.parallel.cuts import cuts_of
     from memfit.parallel.parallelize import parallelize
     from memfit.parallel.ranks import mesh_of
-    from memfit.parallel.shards import Rows, cuts_of
+    from memfit.parallel.shards import Rows
     from memfit.parallel.tensor_plan import splits_head
 
 

@@ -13,9 +13,9 @@ from memfit.core.errors import MemfitError
 from memfit.core.job import Job, Recipe
 from memfit.models.quantization import Move
 from memfit.parallel.context import SplitSequences
+from memfit.parallel.cuts import cuts_of
 from memfit.parallel.experts import SplitExperts
 from memfit.parallel.ranks import mesh_of
-from memfit.parallel.shards import cuts_of
 from memfit.parallel.strategy import Wrapper
 from memfit.parallel.tensor import split_matmuls
 from memfit.parallel.tensor_plan import TensorPlan

@@ -13,13 +13,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 from unittest import mock
 
 import torch
 
 from memfit.core.job import Recipe
-from memfit.core.units import ceil_div
+from memfit.parallel.cuts import Cut, cuts_of, span_of
 from memfit.parallel.internals import TorchDispatchMode, mesh_without_groups, tree_leaves
 from memfit.parallel.ranks import Ranks
 from memfit.process.lazy import lazy_imports
@@ -32,7 +32,6 @@ from memfit.simulator.internals import local
 
 CONTAINERS = torch.nn.ModuleList, torch.nn.ModuleDict
 _DEEPEST = 32  # A module may hold its own parent.
-_CUTS = "_memfit_cuts"
 
 
 def repeated_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
@@ -44,30 +43,6 @@ def _listed_modules(module: torch.nn.Module) -> list[torch.nn.Module]:
     if isinstance(module, torch.nn.ModuleList):
         return [child for child in module if not isinstance(child, CONTAINERS)]
     return [block for child in module.children() for block in _listed_modules(child)]
-
-
-def span_of(part: int, parts: int, count: int) -> slice:
-    """As `torch.chunk` splits them."""
-    each = ceil_div(count, parts)
-    return slice(min(part * each, count), min((part + 1) * each, count))
-
-
-class Cut(NamedTuple):
-    """How tensor parallelism has sliced a weight."""
-
-    dim: int
-    whole_shape: torch.Size
-
-
-def note_cut(module: torch.nn.Module, name: str, cut: Cut) -> None:
-    """On the module, since FSDP replaces the weight."""
-    vars(module).setdefault(_CUTS, {})[name] = cut
-
-
-def cuts_of(model: torch.nn.Module) -> dict[torch.Tensor, Cut]:
-    return {
-        getattr(module, name): cut for module in model.modules() for name, cut in vars(module).get(_CUTS, {}).items()
-    }
 
 
 class Holding(Protocol):

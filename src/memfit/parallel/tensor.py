@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from memfit.core.job import Job
 from memfit.models.parts import bare_model
-from memfit.parallel.shards import Cut, note_cut, span_of
+from memfit.parallel.cuts import Cut, note_cut, span_of
 from memfit.parallel.tensor_plan import DIM_OF_STYLE, TensorPlan, takes_loss_function
 from memfit.savers.forwards import replace_forward
 from memfit.simulator import state

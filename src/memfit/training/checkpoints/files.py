@@ -20,8 +20,9 @@ from safetensors.torch import load_file, save_file
 from memfit.core.errors import InputError
 from memfit.core.units import GIB
 from memfit.models.parts import has_adapters
+from memfit.parallel.cuts import cuts_of
 from memfit.parallel.ranks import Ranks
-from memfit.parallel.shards import Holding, cuts_of
+from memfit.parallel.shards import Holding
 from memfit.parallel.strategy import strategy_of
 from memfit.training.devices import engine_for
 from memfit.training.step import TrainingStep
