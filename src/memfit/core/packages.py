@@ -102,10 +102,12 @@ def check_packages(job: Job, recipe: Recipe, device: Device, is_real: bool) -> N
             package.require()
     if is_real and recipe.compile:
         require_compiler(on_cpu=device.backend == "cpu")
+    if is_real and recipe.parallel in DEEPSPEED and "optimizer" in recipe.offload and device.backend != "cpu":
+        require_compiler(on_cpu=True, flag="--offload optimizer")
 
 
-def require_compiler(on_cpu: bool) -> None:
-    """Inductor builds C++ for the CPU, and Triton builds its launchers in C."""
+def require_compiler(on_cpu: bool, flag: str = "--compile") -> None:
+    """Inductor and DeepSpeed build C++ for the CPU, and Triton builds its launchers in C."""
     variable, usual = ("CXX", ("g++", "clang++")) if on_cpu else ("CC", ("gcc", "clang"))
     if not (os.environ.get(variable) or any(map(shutil.which, usual))):
-        raise InputError(f"--compile needs {' or '.join(usual)} to run. Install one, set {variable}, or leave it out.")
+        raise InputError(f"{flag} needs {' or '.join(usual)} to run. Install one, set {variable}, or leave it out.")

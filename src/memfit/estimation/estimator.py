@@ -200,8 +200,9 @@ def simulating(
                 workload = Workload.build(resolved, device, edit=edit)
             cleanup.callback(liger.remove, workload.base_model)  # Or the next job would run on what it patched.
             simulation.offloads_shards = host.offloads_shards(recipe, device)
+            cleanup.enter_context(host.simulating_offload(simulation))
             run = SimulatedJob(tracker, workload.loaded(simulation.torch_device, move_to_device, ranks))
-            with _blaming_guesses(simulation), host.simulating_offload(simulation, run.step):
+            with _blaming_guesses(simulation):
                 if workload.job.resume and not simulation.offloads_shards:
                     host.load_optimizer_state(simulation, run.step)
                 yield run

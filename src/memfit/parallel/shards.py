@@ -19,14 +19,11 @@ from unittest import mock
 import torch
 
 from memfit.core.job import Recipe
+from memfit.models.parts import find_blocks
+from memfit.models.pretrained import holds_positions
 from memfit.parallel.cuts import Cut, cuts_of, span_of
 from memfit.parallel.internals import TorchDispatchMode, mesh_without_groups, tree_leaves
 from memfit.parallel.ranks import Ranks
-from memfit.process.lazy import lazy_imports
-
-with lazy_imports():  # A script's process imports this file before it may import transformers.
-    from memfit.models.parts import find_blocks
-    from memfit.models.pretrained import holds_positions
 from memfit.parallel.tensor_plan import TensorPlan
 from memfit.simulator.internals import local
 

@@ -43,7 +43,7 @@ def deepspeed_config(recipe: Recipe, on_cpu: bool = False) -> dict[str, Any]:
     return {"zero_optimization": zero, **precision, **dict.fromkeys(batch, "auto")}
 
 
-def filled(config: dict[str, Any], job: Job, recipe: Recipe, hidden_size: int) -> dict[str, Any]:
+def _filled(config: dict[str, Any], job: Job, recipe: Recipe, hidden_size: int) -> dict[str, Any]:
     """With each "auto" replaced as `HfTrainerDeepSpeedConfig` does, in transformers/integrations/deepspeed.py, 5.27."""
     values = {
         "train_micro_batch_size_per_gpu": recipe.batch,
@@ -114,7 +114,8 @@ class ZeRO(Strategy):
 
     def wrap(self, model: Any, job: Job, device: Any, ranks: Any, move: Any) -> Wrapper:
         config = deepspeed_config(self.recipe, on_cpu=device.type != "cuda")
-        return Engine(model, job, filled(config, job, self.recipe, _hidden_size(model.config)), device, move)
+        hidden_size = _hidden_size(model.config) if "auto" in config["zero_optimization"].values() else 0
+        return Engine(model, job, _filled(config, job, self.recipe, hidden_size), device, move)
 
     def assumptions(self, job: Job) -> Iterator[str]:
         if job.precision != "fp32":

@@ -3,7 +3,7 @@
 import importlib
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -15,7 +15,7 @@ from memfit.models.config import WEIGHT_DTYPES
 from memfit.models.quantization import Move
 from memfit.parallel.strategy import Wrapper
 from memfit.simulator import deepspeed as simulated_deepspeed
-from memfit.simulator import host_ops, state, storage, zero_loops
+from memfit.simulator import host_ops, state, storage
 from memfit.simulator.device import unrecorded
 from memfit.simulator.values import filled
 
@@ -30,7 +30,6 @@ def isolated(device: torch.device) -> Iterator[None]:
     with mock.patch.dict(os.environ, variables), ExitStack() as job:
         if state.is_simulated(device):
             simulated_deepspeed.install()
-            zero_loops.install()
             job.enter_context(host_ops.offloading())  # Even without offload, it flattens on the host what is large.
         import deepspeed
         from deepspeed.runtime.zero import parameter_offload, stage_1_and_2
@@ -73,6 +72,7 @@ class Engine(Wrapper):
         self._dtype = WEIGHT_DTYPES.get(job.precision.removeprefix("amp-"), torch.float32)
         self._announced = HfDeepSpeedConfig(config)  # While it lives, models and `generate` know that they are sharded.
         self.is_sharded = config["zero_optimization"]["stage"] == 3
+        self.communicators = 1 if self.is_sharded else 2  # The engine's own copy of the group, which ZeRO-3 never uses.
         if self.is_sharded:
             self._partition()
         elif move and not job.quantize:  # A real engine casts the model on the host, and then moves it.
@@ -101,20 +101,22 @@ class Engine(Wrapper):
 
         init = deepspeed.zero.Init(module=torch.nn.Module(), config_dict_or_path=self.config)
         require(init, "_post_init_method")
-        for module in _children_first(self._model):
+        # peft makes its adapters afterwards, in fp32, and the engine shards them as they are.
+        adapters = {module for name, module in self._model.named_modules() if ".lora_" in name}
+        for module in (module for module in _children_first(self._model) if module not in adapters):
             if self._move:
                 whole = [weight for weight in module.parameters(recurse=False) if not hasattr(weight, "ds_id")]
                 self._cast(whole)
                 self._move(torch.nn.ParameterList(whole))
             init._post_init_method(module)
-        for module in self._model.modules():  # Only buffers are left.
+        for module in self._model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(init.local_device))
         if self._move:
             self._move(self._model)
 
     def _cast(self, weights: Any) -> None:
-        with unrecorded() if self._move else nullcontext():
+        with unrecorded():
             for weight in weights:
                 weight.data = weight.data.to(self._dtype) if weight.is_floating_point() else weight.data
 
