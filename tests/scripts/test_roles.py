@@ -90,6 +90,16 @@ def test_a_chain_of_sends_runs_its_ends_and_one_between_and_each_hears_the_last(
     assert (run.result["verdict"], run.result["worst_rank"], run.output.count("speaks")) == ("does-not-fit", 15, 1)
 
 
+def test_the_first_rank_runs_again_once_a_later_one_has_told_it_a_size(tmp_path):
+    script = """
+        sizes = [2**30 * rank]
+        dist.broadcast_object_list(sizes, 1)
+        kept = torch.empty(sizes[0] if rank == 0 else 1, dtype=torch.uint8, device=gpu)
+    """
+    run = launch(tmp_path, 2, START, script)
+    assert (peaks(run)[0] // MIB, run.result["verdict"]) == (1024, "fits")
+
+
 def test_a_rank_that_cannot_be_run_leaves_the_verdict_open(tmp_path):
     script = """
         assert rank == 0

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.simulates
 @contextmanager
 def as_rank(rank, earlier=None, device="a100-40gb", size=4):
     with on(device) as simulation, among_ranks(size, rank):
-        simulation.messages = Messages(earlier.messages.for_next_rank() if earlier else {})
+        simulation.messages = Messages(earlier.messages.own if earlier else {})
         yield simulation
 
 

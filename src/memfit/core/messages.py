@@ -24,6 +24,3 @@ class Messages:
             self._heard[topic] += 1
             return sent[min(self._heard[topic], len(sent)) - 1]
         return self.own.get(topic, [None])[-1]
-
-    def for_next_rank(self) -> Sent:
-        return self.earlier | self.own

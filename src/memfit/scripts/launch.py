@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -79,33 +80,38 @@ def _run_ranks(
         first = _run_whole(order, scratch, deadline, stdout, stderr)
         if alone or not first.others:
             return first.answer
-        roles, heard = {rank: role for rank, (role, _) in first.others.items()}, first.sent
+        roles, sent = {rank: role for rank, (role, _) in first.others.items()}, [first.sent]
         forecasts, failures = {0: first.answer}, dict.fromkeys(roles, "It was interrupted.")
         for rank, (_, other) in sorted(first.others.items()):
-            try:
-                result = _run_other(dataclasses.replace(other, heard=heard), scratch, deadline)
+            try:  # It hears the nearest rank before it.
+                result = _run_other(dataclasses.replace(other, heard=dict(ChainMap(*sent[::-1]))), scratch, deadline)
             except MemfitError as error:
                 failures[rank] = str(error)
             except KeyboardInterrupt:
                 raise Interrupted(worst_of(forecasts, roles, failures)) from None
             else:
-                forecasts[rank], heard = result.answer, result.sent
+                forecasts[rank] = result.answer
+                sent.append(result.sent)
                 del failures[rank]
-    forecasts[0] = _with_intruders(order, forecasts, deadline)
+    forecasts[0] = _first_again(dataclasses.replace(order, heard=dict(ChainMap(*sent[1:]))), forecasts, deadline)
     forecast = worst_of(forecasts, roles, failures)
     assert forecast.script is not None
     script = dataclasses.replace(forecast.script, withheld=first.answer.script.withheld)
     return dataclasses.replace(forecast, script=script)
 
 
-def _with_intruders(order: Order, forecasts: dict[int, Forecast], deadline: float) -> Forecast:
-    """What others put on the first GPU shows in another rank's forecast. If the first needs more, it runs with that."""
+def _first_again(order: Order, forecasts: dict[int, Forecast], deadline: float) -> Forecast:
+    """Only the other ranks' runs show what they send to the first, and what they put on its GPU."""
     first, crowded = forecasts[0], max(forecasts.values(), key=lambda each: each.device.context_bytes)
-    if crowded is first or first.peak_reserved_bytes <= crowded.peak_reserved_bytes:
+    is_crowded = crowded is not first and first.peak_reserved_bytes > crowded.peak_reserved_bytes
+    has_guessed = any(each.code in ("unknown-message", "guessed-size") for each in first.findings)
+    if is_crowded:
+        device = dataclasses.replace(order.device, context_bytes=crowded.device.context_bytes)
+        order = dataclasses.replace(order, device=device)
+    elif not (has_guessed and order.heard):
         return first
-    device = dataclasses.replace(order.device, context_bytes=crowded.device.context_bytes)
-    again = _run_ranks(dataclasses.replace(order, device=device), deadline, alone=True)
-    return with_findings(again, [each for each in crowded.findings if each.code == "shared-gpu"])
+    again = _run_ranks(order, deadline, alone=True)
+    return with_findings(again, [each for each in crowded.findings if is_crowded and each.code == "shared-gpu"])
 
 
 def _run_other(order: Order, first_scratch: str, deadline: float) -> RankResult:

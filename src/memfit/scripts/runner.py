@@ -148,7 +148,7 @@ class _Run:
         forecast, simulation = self._forecast(stop, error), self._watcher.simulation
         if stop is None:
             atexit._run_exitfuncs()  # Last, because PyTorch's own unregisters the simulator's kernels.
-        return RankResult(forecast, self._world.others(self._order), simulation.messages.for_next_rank())
+        return RankResult(forecast, self._world.others(self._order), simulation.messages.own)
 
     def _forecast(self, stop: Ending | None, error: BaseException | None) -> Forecast:
         watcher, skipped = self._watcher, tuple(self._guard.skipped)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from memfit.core.device import Family, Kernel
 from memfit.simulator import fsdp, internals, peers, state, storage, streams
+from memfit.simulator.device import forget_values
 
 BACKEND = "memfit"
 Tensors = list[torch.Tensor]
@@ -196,6 +197,7 @@ class SimulatedGroup(_ProcessGroup):  # type: ignore[misc]
     def recv(self, tensors: Tensors, source: int, tag: int = 0) -> Work:
         """The values arrive with the wait, by when a rank in a ring has sent its own."""
         self._share_with_own_stream(tensors[0])
+        forget_values(tensors[0])
         work = self._enqueue(Work(tensors, source))
         work.on_wait.append(functools.partial(self.peers.receive, tensors[0], source))
         return work

@@ -69,7 +69,6 @@ class Peers:
 
     def receive(self, tensor: torch.Tensor, source: int) -> None:
         self.note_neighbour(source)
-        forget_values(tensor)
         _receive(self.topic("send", (self.own - source) % self.size, str(tensor.dtype), *tensor.shape), tensor, 0)
 
     def topic(self, *details: str | int) -> Topic:

@@ -51,6 +51,7 @@ def _name_roles(peers: Any, simulation: Simulation) -> None:
     """Of the ranks in the middle, the earliest holds the most micro-batches."""
     replicas = dist.get_world_size() // peers.size
     simulation.layout.update(parallel="pipeline", replicas=replicas if replicas > 1 else None)
+    simulation.assume("The step time is the busiest stage's own work, without its waits for the others.")
     for rank in range(1, peers.size) if peers.size <= _ALL_STAGES else (1, peers.size - 1):
         peers.note_role(rank, f"it is rank {rank + 1} of {peers.size} in the pipeline")
     if peers.size > _ALL_STAGES:
