@@ -76,7 +76,8 @@ def _communicators(recipe: Recipe) -> int:
     neighbours = min(mesh.pipeline - 1, 2)  # An end has one, and the other end if they share a weight.
     has_copied_experts = 1 < mesh.expert < recipe.copies
     # The loss and the gradients' norm are summed over all the ranks, which none of those groups then spans.
-    return axes + neighbours + has_copied_experts + (1 < mesh.tensor < recipe.devices)
+    has_world = 1 < mesh.tensor < recipe.devices or recipe.parallel in ("zero1", "zero2")  # Their engine clones it.
+    return axes + neighbours + has_copied_experts + has_world
 
 
 Family = Literal[

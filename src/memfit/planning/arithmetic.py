@@ -22,6 +22,8 @@ _MOST_STAGES_ON_A_GPU = 3
 class Figures(NamedTuple):
     lacking_bytes: int
     """A bound: what the weights, gradients and optimizer state alone need beyond the GPU, with any offload."""
+    lacking_host_bytes: int
+    """A bound: what the ranks of one machine lack to load a whole model each."""
     seconds: float
     """A bound, for a step without kernel libraries."""
     offloads: bool
@@ -49,11 +51,14 @@ def figures_of(survey: Survey, recipe: Recipe, device: Device, may_offload: bool
     checkpointed_bytes = activation_bytes / blocks + examples * survey.hidden_bytes * blocks
     crowding = max(checkpointed_bytes / room_bytes, 1)
 
+    loads_whole = not (strategy_of(recipe).splits_model or survey.traits.job.quantize or mesh.tensor * mesh.expert > 1)
+    loaded_bytes = device.local_ranks(recipe) * survey.weight_bytes * (loads_whole and device.backend != "cpu")
     step = _Step(survey, recipe, device)
     update_seconds = step.update_seconds(offloads)
     fixed_seconds = recipe.grad_accum * survey.fixed_seconds / (mesh.tensor * mesh.pipeline)
     return Figures(
         lacking_bytes=max(least_bytes - budget_bytes, 0),
+        lacking_host_bytes=max(loaded_bytes - (device.host_memory_bytes or loaded_bytes), 0),
         seconds=step.seconds(0) + update_seconds,
         offloads=offloads,
         state_bytes=state_bytes,

@@ -45,6 +45,10 @@ class Layout:
         return tuple(getattr(self.recipe, name) or 1 for name in MESH_OPTIONS)
 
     @property
+    def is_too_large(self) -> bool:
+        return bool(self.figures.lacking_bytes or self.figures.lacking_host_bytes)
+
+    @property
     def is_pipeline(self) -> bool:
         return self.recipe.mesh.pipeline > 1
 

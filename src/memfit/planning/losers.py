@@ -107,6 +107,8 @@ def _untried(layout: Layout, best: Forecast, cost: float) -> LostLayout:
     if figures.lacking_bytes:
         text = f"Weights, gradients and optimizer state alone are {format_bytes(figures.lacking_bytes)} too large."
         return LostLayout(options, "does-not-fit", text, "bound", lacking_bytes=figures.lacking_bytes)
+    if figures.lacking_host_bytes:
+        return _too_large(layout.recipe, 0, figures.lacking_host_bytes, "bound")
     if best.fits and figures.seconds * layout.handicap >= cost:
         how = ", since it must offload the optimizer" * figures.offloads
         return _slower(layout.recipe, figures.seconds, "bound", best, how)

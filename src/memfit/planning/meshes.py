@@ -143,7 +143,7 @@ class MeshSearch:
 
     def _size_the_likeliest(self) -> None:
         """After a miss the leanest comes next, since nothing fits if that does not."""
-        left = [each for each in self.layouts if not (each.figures.lacking_bytes or each.is_pipeline)]
+        left = [each for each in self.layouts if not (each.is_too_large or each.is_pipeline)]
         sized = misses = 0
         while sized < _MOST_SIZED and (self.promising or misses <= _MOST_MISSES):
             to_beat = self.promising.cost if self.promising else math.inf
@@ -210,7 +210,7 @@ class MeshSearch:
         """A pipeline cannot be sized on a shortened model, so arithmetic gives it its place."""
         costs = {layout: trial.cost for layout, trial in self._trials.items() if trial.cost < math.inf}
         pipelines = (each for each in self.layouts if 1 < each.recipe.mesh.pipeline <= MOST_STAGES)
-        possible = sorted((each for each in pipelines if not each.figures.lacking_bytes), key=_likely_cost)
+        possible = sorted((each for each in pipelines if not each.is_too_large), key=_likely_cost)
         costs |= {each: _likely_cost(each) for each in possible[: 1 if self._is_deep else 2]}
         return sorted(costs, key=costs.__getitem__)
 

@@ -104,6 +104,9 @@ class Search:
                 return self.confirmed
             if forecast.verdict == "unknown":  # No other recipe would settle it.
                 return [forecast]
+            host_bytes = forecast.device.host_memory_bytes or math.inf
+            if forecast.recipe.parallel and forecast.host_bytes_by_stage.get("load", 0) > host_bytes:
+                return [forecast]  # Only another layout would.
             self._learn(ranked[0], forecast)
             if forecast.peak_site.phase != "evaluation":
                 least_tried_bytes = min(least_tried_bytes, ranked[0].peak_bytes + self._unseen_bytes[ranked[0].recipe])

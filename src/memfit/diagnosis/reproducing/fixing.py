@@ -210,7 +210,8 @@ class Reproducer:
         libraries = frozenset(library for cause in causes for library in _LIBRARIES_FOR.get(cause, ()))
         source, bounds = self.source.without_checkpointing(), dataclasses.replace(_IN_OWN_CODE, libraries=libraries)
         problem = Problem(source, job, gpu, layout | self.libraries, bounds, offers_libraries=True)
-        yield Planner(problem, [gpu], goal := Goal(global_batch=recipe.global_batch))
+        goal = Goal(global_batch=recipe.global_batch)
+        yield Planner(problem, [gpu], goal, explains=not stage_of(recipe))  # There each runner-up runs several ranks.
         if recipe.devices > 1:  # Other layouts of the same stack: DeepSpeed's stages, or PyTorch's meshes.
             strategies = tuple(DEEPSPEED) if stage_of(recipe) else ("ddp", "fsdp")
             bounds = dataclasses.replace(bounds, may_choose_layout=True, strategies=strategies)
