@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from memfit.core.errors import SimulationError
 from memfit.core.patches import add, refusing
-from memfit.simulator import state
+from memfit.simulator import state, zero_loops
 from memfit.simulator.imports import patch, when_imported
 
 ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
@@ -54,11 +54,22 @@ def install() -> None:
         patch(f"{owner}.__init__")(refusing(f"memfit cannot simulate DeepSpeed's {what}. It simulates ZeRO 0 to 3."))
     _never_overflow()
     _compare_partitions()
+    zero_loops.install()
 
     @patch("deepspeed.runtime.zero.utils:assert_ints_same_as_other_ranks")
     def compare_traces(original: Any, ints: list[int]) -> None:
         """Every rank calls its modules in the same order."""
         return state.current().recorder.synchronize() if dist.get_rank() else original(ints)
+
+    @when_imported("deepspeed.sequence.cross_entropy")
+    def join_vocabulary(module: Any) -> None:
+        """From 0.20, AutoTP asks each rank where its part begins, and here all would give the same answer."""
+        add(module, _validate_vocab_shard_bounds=_whole_vocabulary)
+
+
+def _whole_vocabulary(size: int, _start: int, _end: int, group: Any, _device: Any) -> int:
+    """The first part is the longest, so no label is out of this range."""
+    return size * (1 if group is None else dist.get_world_size(group))
 
 
 def refuse_unsupported(config: Mapping[str, Any]) -> None:

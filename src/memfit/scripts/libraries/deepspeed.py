@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class ConfigError(InputError):
 def install(script: Script) -> None:
     _follow_engine(script)
     _count_host_memory(script)
+    _complete_checkpoints(script)
     _check_configs()
     patch("deepspeed.launcher.runner:main")(refusing(_OWN_LAUNCH))
 
@@ -58,6 +60,8 @@ def _follow_engine(script: Script) -> None:
         if engine.basic_optimizer is None:  # A reference model or a teacher.
             return
         watcher.optimizers.copied.update(id(weight) for weight in engine.module.parameters() if weight.requires_grad)
+        degrees = {"tensor_parallel": engine.autotp_size(), "context_parallel": engine.sequence_parallel_size}
+        simulation.layout.update({name: degree for name, degree in degrees.items() if degree > 1})
         if stage := int(engine.zero_optimization_stage()):
             parts = {
                 "optimizer": engine.zero_offload_optimizer(),
@@ -93,10 +97,28 @@ def _count_host_memory(script: Script) -> None:
         with host.on_first_rank():
             return original(*args, **kwargs)
 
+
+def _complete_checkpoints(script: Script) -> None:
+    """A script may load what it has saved, and only one rank has written its part."""
+
+    @patch(f"{ENGINE}._configure_checkpointing")
+    def choose_writers(original: Any, engine: Any) -> None:
+        original(engine)
+        engine.save_non_zero_checkpoint = True
+
     @patch(f"{ENGINE}._save_zero_checkpoint")
-    def save_partition(original: Any, *args: Any, **kwargs: Any) -> None:
+    def save_partition(original: Any, engine: Any, save_path: Any, tag: str) -> None:
         with script.saves.on_ranks(_local_ranks()):
-            original(*args, **kwargs)
+            original(engine, save_path, tag)
+        if script.simulation.rank:
+            Path(save_path, "latest").write_text(tag)
+
+    @patch(f"{ENGINE}._get_mp_rank_zero_checkpoint_names")
+    def name_partitions(original: Any, engine: Any, *args: Any, **kwargs: Any) -> list[str]:
+        """It requires every rank's file, and reads only its own."""
+        names = original(engine, *args, **kwargs)
+        own = names[torch.distributed.get_rank(engine.optimizer.dp_process_group) % len(names)]
+        return [name if Path(name).exists() else own for name in names]
 
 
 def _local_ranks() -> int:
@@ -154,7 +176,7 @@ def _reading(config: Any) -> Iterator[None]:
     except Exception as error:
         is_path = isinstance(config, (str, os.PathLike)) and not str(config).startswith("{")
         if is_path and not os.path.exists(config):  # noqa: PTH110 (Path raises on a long name)
-            raise ConfigError(f"There is no DeepSpeed config {str(config)[:200]!r} in {os.getcwd()}.") from None  # noqa: PTH109
+            raise ConfigError(f"There is no DeepSpeed config {str(config)[:200]!r} in {Path.cwd()}.") from None
         name = f"The DeepSpeed config {config}" if is_path else "The DeepSpeed config"
         raise ConfigError(f"{name} is not valid: {_problem(error).rstrip('.')}.") from None
 

@@ -14,7 +14,7 @@ import torch
 
 from memfit.core.errors import SimulationError
 from memfit.core.patches import add, answering, replace
-from memfit.simulator import deepspeed, host_ops, state
+from memfit.simulator import deepspeed, host_ops, state, streams
 from memfit.simulator.extensions.deepspeed import fused_adam
 from memfit.simulator.extensions.packages import DEEPSPEED
 from memfit.simulator.extensions.tables import FP32_BYTES, Table, Work, entry_point
@@ -36,14 +36,20 @@ def install() -> None:
     @when_imported("deepspeed.ops.op_builder.builder")
     def compile_nothing(builder: Any) -> None:
         replace(builder.OpBuilder, load=_load, jit_load=_load, has_function=answering(False))
-        replace(builder, probe_is_compatible=lambda op, verbose=False: op.name in _OPS)
         # Before 0.20, its Triton kernels for inference keep a table in the user's home from the moment of import.
         add(sys.modules["deepspeed"], HAS_TRITON=False)
 
+    @when_imported("deepspeed.ops.op_builder.all_ops")
+    def probe_nothing(module: Any) -> None:
+        for name, builder in module.ALL_OPS.items():
+            replace(type(builder), is_compatible=answering(name in _OPS))
+
     @when_imported("deepspeed.accelerator.cuda_accelerator")
     def ask_no_driver(module: Any) -> None:
-        replace(module.CUDA_Accelerator, _init_pynvml=answering(None))
+        replace(module.CUDA_Accelerator, _init_pynvml=answering(None), Event=_Event)
         replace(module.CUDA_Accelerator, available_memory=lambda *_, **__: torch.cuda.mem_get_info()[0])
+
+    patch("deepspeed.runtime.activation_checkpointing.checkpointing:_set_cuda_rng_state")(answering(None))
 
     @patch("cpuinfo:get_cpu_info")
     def describe_cpu(original: Any) -> Any:
@@ -59,6 +65,27 @@ def install() -> None:
     def may_be_engine(original: Any) -> bool:
         """Unwrapping any model would import DeepSpeed, which takes seconds. Before that, nothing is an engine."""
         return "deepspeed.runtime.engine" in sys.modules and original()
+
+
+class _Event(streams.Event):
+    """ZeRO-3 lets the host run only a few gathers ahead of the GPU, and the host is taken to be that far ahead.
+
+    If every event were over at once it would never wait, and no block that another stream has used would be reused.
+    """
+
+    _waits = 0
+    _waits_before = -1
+
+    def record(self, stream: Any = None) -> None:
+        super().record(stream)
+        self._waits_before = _Event._waits
+
+    def query(self) -> bool:
+        return self._waits_before < _Event._waits
+
+    def synchronize(self) -> None:
+        super().synchronize()
+        _Event._waits += 1
 
 
 @contextmanager
