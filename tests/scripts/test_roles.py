@@ -94,7 +94,7 @@ def test_the_first_rank_runs_again_once_a_later_one_has_told_it_a_size(tmp_path)
     script = """
         sizes = [2**30 * rank]
         dist.broadcast_object_list(sizes, 1)
-        kept = torch.empty(sizes[0] if rank == 0 else 1, dtype=torch.uint8, device=gpu)
+        kept = torch.empty(1 + sizes[0] * (rank == 0), dtype=torch.uint8, device=gpu)
     """
     run = launch(tmp_path, 2, START, script)
     assert (peaks(run)[0] // MIB, run.result["verdict"]) == (1024, "fits")
