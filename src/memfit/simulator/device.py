@@ -198,11 +198,6 @@ def _copy_to_host(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     is_floats = source.is_floating_point() and source.numel() > 1
     if is_floats and host_ops.is_offloaders_call() and not storage.is_known(source):
         return simulation.host.mark_unmaterialised(target)
-    if simulation.offloads_shards and source.is_floating_point() and source.dim():
-        if not simulation.host.is_unmaterialised(target):  # It is new, and its own pages would count under `ulimit -v`.
-            pages = simulation.host.unmaterialised_like(target).untyped_storage()
-            internals.set_storage(target, pages, 0, target.shape, target.stride())
-        return simulation.host.mark_pinned(target)
     is_bulk = source.nbytes >= MIN_UNMATERIALISED_BYTES and source.is_floating_point()
     if not (simulation.host.is_unmaterialised(target) or (is_bulk and read(source) is None)):
         return target.copy_(host_copy(source))
