@@ -1,6 +1,6 @@
 """fms-acceleration's benchmark, on its own releases of transformers, peft and Accelerate, and with its own kernels.
 
-`memfit estimate` refuses transformers 4 and FSDP1, so this puts the simulated GPU in place itself. Arguments: the
+`memfit estimate` refuses transformers 4, so this puts the simulated GPU in place itself. Arguments: the
 options of points that differ only in their batch, and the card.
 """
 
@@ -18,7 +18,7 @@ from measured_runs import CONFIGS
 
 from memfit.core.catalogue import find_device
 from memfit.scripts.ranks import World
-from memfit.simulator import imports, storage
+from memfit.simulator import fsdp1, imports
 
 SEQ = 4096
 FSDP = {
@@ -66,19 +66,6 @@ def train(model: str, lora: bool, loss: str, batches: list[int], folder: str) ->
     transformers.Trainer(network, arguments, packed, range(1000), callbacks=[Meter()]).train()
 
 
-def let_fsdp1_resize_storages() -> None:
-    """As simulator/collectives.py does for FSDP2."""
-    from torch.distributed.fsdp import _flat_param
-
-    _flat_param._alloc_storage, _flat_param._free_storage = (
-        lambda tensor, _: storage.record(tensor),
-        storage.release_data,
-    )
-    _flat_param._storage_size_allocated = is_allocated = lambda tensor: storage.storage_of(tensor).index is not None
-    _flat_param._same_storage_size = lambda tensor, elements: is_allocated(tensor) == bool(elements)
-    torch.TypedStorage._resize_ = lambda *_: None  # The whole weight is dropped as soon as it is sharded.
-
-
 def main(points: list[dict[str, Any]], card: str) -> None:
     options, patch, version = points[0], imports.patch, importlib.metadata.version
     devices = options["devices"]
@@ -94,7 +81,7 @@ def main(points: list[dict[str, Any]], card: str) -> None:
     with simulate_cuda(find_device(card), devices) as simulation, versions, tempfile.TemporaryDirectory() as folder:
         simulation.recorder.card.grows = True  # The batches share a process, and so a fragmented cache.
         World(simulation, devices).install()
-        let_fsdp1_resize_storages()
+        fsdp1.install()
         train(options["model"], options["lora"], options["loss"], [point["batch"] for point in points], folder)
 
 
