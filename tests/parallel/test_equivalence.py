@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 TOLERANCE = 1e-4
 DDP, FSDP = {"parallel": "ddp"}, {"parallel": "fsdp"}
 SAVERS = {"checkpointing": True, "chunk_tokens": 8, "tile_tokens": 8}
+TP, CP = {"tensor_parallel": 2}, {"context_parallel": 2}
 PIPE = {"parallel": "pipeline"}
 CONTIGUOUS = PIPE | {"partitioner": "contiguous"}
 _STACKS = {"encoder_layers": 2, "decoder_layers": 2}
@@ -56,6 +57,18 @@ CASES = {
     "fsdp on 4, unclipped": ("unclipped", 4, FSDP),
     "fsdp on 4, classes": ("classes", 4, FSDP),
     "hybrid": ("adamw", 4, {"shard_group": 2, "sync_each_batch": True, "batch": 1}),
+    "tp": ("wide", 2, TP),
+    "tp, lora on a new head": ("wide lora on a new head", 2, TP | {"checkpointing": True}),
+    "tp, dropout": ("wide dropout", 2, TP),
+    "cp, packed": ("wide packed", 2, CP | SAVERS),
+    "tp x cp": ("wide", 4, TP | CP),
+    "ddp x tp": ("wide lora", 4, TP | SAVERS),
+    "ddp x cp": ("wide lora", 4, CP),
+    "fsdp x tp": ("wide", 4, FSDP | TP),
+    "fsdp x tp, lora": ("wide lora", 4, FSDP | TP | {"checkpointing": True}),
+    "fsdp x tp, from scratch": ("wide from scratch", 4, FSDP | TP | {"sync_each_batch": True}),
+    "fsdp x cp": ("wide", 4, FSDP | CP | {"shard_group": 1}),
+    "fsdp x tp x cp": ("wide lora", 4, FSDP | TP | CP),
     **{f"{job} in a pipeline": (job, 2, CONTIGUOUS) for job in (*DEEP, "lora", "lora on a new head", "adamw")},
     **{f"{job}, interleaved": (job, 2, PIPE | {"schedule": "interleaved"}) for job in DEEP},
     "gpipe with savers": ("t5", 2, PIPE | SAVERS | {"schedule": "gpipe"}),
@@ -76,6 +89,11 @@ RESUMED = {
     "fsdp to ddp": ("adamw", (2, FSDP), (4, DDP)),
     "ddp to hybrid": ("adamw", (2, DDP), (4, {"shard_group": 2})),
     "adapters to more": ("lora", (2, FSDP), (4, FSDP)),
+    "one to tp": ("wide", (1, {}), (2, TP)),
+    "tp to fsdp x cp": ("wide", (2, TP), (4, FSDP | CP)),
+    "tp to fsdp x tp": ("wide", (2, TP), (4, FSDP | TP)),
+    "fsdp x tp to one": ("wide", (4, FSDP | TP), (1, {})),
+    "adapters of fsdp x tp to one": ("wide lora", (4, FSDP | TP), (1, {})),
     "one to a pipeline": ("adamw", (1, {}), (2, PIPE)),
     "fsdp to a pipeline": ("adamw", (2, FSDP), (4, PIPE)),
     "a pipeline to a longer one": ("adamw", (2, PIPE), (4, PIPE)),
@@ -119,7 +137,16 @@ def jobs_in(folder):
         | {"model": ranked.model_folder(folder, kind, head, **fields)}
         for name, (kind, head, fields) in DEEP.items()
     }
+    # A row of its MLP spans several pages, so that there are columns to trim.
+    shape = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 4098, "num_hidden_layers": 1}
+    sliced = tied | {"model": ranked.model_folder(folder, "llama", "CausalLM", **wide | shape)}
     return deep | {
+        "wide": sliced | {"optimizer": "adamw", "optimizer_arg": {"eps": 1e-5}, "lr": 1e-2, "weight_decay": 0.1},
+        "wide lora": sliced | {"lora": 1, "lora_targets": "all-linear", "lr": 1.0},
+        "wide lora on a new head": classes | {"model": sliced["model"], "lora": 3},
+        "wide dropout": sliced | {"lora": 3, "lora_targets": "q_proj,up_proj", "lora_dropout": 0.5, "lr": 1.0},
+        "wide packed": sliced | {"packing": True, "seq": 16},
+        "wide from scratch": sliced | {"from_scratch": True},
         "dropout": deep["t5"] | {"set": {"dropout_rate": 0.3}},
         "tied": tied,
         "fp16": tied | {"precision": "amp-fp16"},
@@ -156,6 +183,7 @@ class Runs:
     def _options(self, job, name, count, layout):
         batch = layout.get("batch", 2)
         copies = layout.get("replicas", 1) if layout.get("parallel") == "pipeline" else count
+        copies //= layout.get("tensor_parallel", 1) * layout.get("context_parallel", 1)
         sizes = {"batch": batch, "grad_accum": GLOBAL_BATCH // (batch * copies), "save_every": 2, "save_limit": 3}
         return self.jobs[job] | layout | sizes | {"output": str(self.folder / name)}
 
@@ -176,7 +204,7 @@ class Runs:
 
     def error(self, job, name):
         """A run that has new weights is measured from its second step, since its start is in no file."""
-        has_own_start = job in ("lora", "lora on a new head", "from scratch", "classes")
+        has_own_start = any(word in job for word in ("lora", "from scratch", "classes", "wide dropout"))
         start = self.folder / f"alone {job}" / "checkpoint-2" if has_own_start else self.jobs[job]["model"]
         return ranked.update_error(start, self.alone[job].output, self.folder / name)
 
