@@ -26,6 +26,7 @@ from memfit.estimation.routing import with_imbalance
 from memfit.estimation.tracker import Tracker
 from memfit.models.sources import ModelSource
 from memfit.parallel.ranks import ALONE, Ranks
+from memfit.parallel.zero import stage_of
 from memfit.process.ranks import threads_per_rank
 from memfit.savers import liger
 from memfit.simulator.collectives import among_ranks
@@ -116,6 +117,8 @@ def _settle(run: "SimulatedJob", recipe: Recipe, device: Device, micro_batches: 
     if workload.job.eval_batch:
         kept_outputs = run.evaluate()
         run.train(micro_batches)  # Training goes on in the cache that evaluation leaves.
+        if stage_of(recipe) == 3 and not tracker.has_settled():  # It gathers again what evaluation released.
+            run.train(micro_batches)
     if device.backend != "cpu":
         host.note_trainers_needs(tracker, workload, run.step.optimizer, kept_outputs)
     trace = run.recorder.trace()
