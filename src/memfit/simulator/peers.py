@@ -173,7 +173,7 @@ def install() -> None:
 
 def _objects(original: Any, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
-    group = given.get("group") or dist.group.WORLD
+    group: Any = given.get("group") or dist.group.WORLD
     if (peers := getattr(group, "peers", None)) is None:
         return original(*args, **kwargs)
     operation, objects = original.__name__.partition("_")[0], next(iter(given.values()))

@@ -27,7 +27,8 @@ def _follow_stages(module: Any, simulation: Simulation) -> None:
     @around(module._PipelineStageBase, "__init__")
     def make(original: Any, stage: Any, *args: Any, **kwargs: Any) -> None:
         original(stage, *args, **kwargs)
-        _name_roles((stage.group or dist.group.WORLD).peers, simulation)
+        group: Any = stage.group or dist.group.WORLD
+        _name_roles(group.peers, simulation)
 
     if not is_at_least("torch", 2, 12):  # Until then, shapes pass only forward, from ranks that have already run.
         return
@@ -88,7 +89,8 @@ def _follow_optimizer_shards(simulation: Simulation) -> None:
 
 def _state_of(optimizer: Any, rank: int) -> dict[str, Any]:
     """Another rank's state dict: each of its weights has what one of this rank's does."""
-    sample, numbers = next(iter(optimizer.optim.state.values()), {}), itertools.count()
+    sample: dict[str, Any] = next(iter(optimizer.optim.state.values()), {})
+    numbers = itertools.count()
     groups = [{next(numbers): each for each in group["params"]} for group in optimizer._partition_parameters()[rank]]
     state = {
         number: {
