@@ -29,6 +29,9 @@ def test_an_optimizer_steps_a_huge_weight_in_no_ram(kind):
         simulation.recorder.kernels = []
         assert torch.nn.utils.clip_grad_norm_([weight], 0.5).item() == 1
         assert weight.grad.isfinite().all() and not weight.grad.isnan().any()
+        overflow = torch.zeros(())
+        torch._amp_foreach_non_finite_check_and_unscale_([weight.grad], overflow, torch.ones(()))
+        assert not overflow
         optimizer.step()
         assert host.current_bytes == 4 * 64 * GIB
         assert optimizer.state[weight]["step"] == 1
@@ -42,6 +45,7 @@ def test_only_a_library_that_offloads_gets_large_tensors_without_values():
             host = simulation.host
             made = as_library("torch.zeros(2**36), torch.ones(4), torch.ones(2**16, dtype=torch.int64)")
             assert list(map(host.is_unmaterialised, made)) == [True, False, False]
+            assert torch.empty_like(made[0][:8], device="sim").device.type == "sim"
             assert made[0].new_full((3,), 2.0).tolist() == [2, 2, 2]
             assert (torch.ones(2**16) * 2.5).sum() == 2.5 * 2**16
             assert (torch.arange(3) / 2).dtype == (torch.tensor(1.0) * 2.0).dtype == torch.float32

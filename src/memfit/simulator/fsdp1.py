@@ -31,6 +31,7 @@ def install() -> None:
     patch(f"{_HANDLE}.shard")(_shard)
     patch(f"{_HANDLE}._get_unpadded_shard")(_unpadded_shard)
     patch(f"{_PACKAGE}._runtime_utils:_get_reduce_scatter_tensors")(_reduce_scatter_tensors)
+    patch(f"{_PACKAGE}._runtime_utils:_accumulate_sharded_grad")(_label_gradient)
     patch(f"{_PACKAGE}._runtime_utils:_share_state_and_init_handle_attrs")(_name_busiest_rank)
     patch(f"{_PACKAGE}._limiter_utils:_FreeEventQueue._dequeue")(_wait_every_other_time)
     patch(f"{_PACKAGE}._shard_utils:_create_chunk_sharded_tensor")(_chunk)
@@ -93,6 +94,12 @@ def _reduce_scatter_tensors(_: Any, unit: Any, gradient: torch.Tensor) -> tuple[
     for tensor in (gradient, padded, shard):
         label(tensor, "gradients")
     return padded, shard
+
+
+def _label_gradient(original: Any, *args: Any) -> torch.Tensor:
+    """Even under offload, it stays on the GPU until the backward pass ends."""
+    label(gradient := original(*args), "gradients")
+    return gradient
 
 
 def _wait_every_other_time(original: Any, queue: Any) -> Any:
