@@ -298,7 +298,7 @@ def test_what_cannot_be_followed_is_refused_by_name(tmp_path):
     reasons = {
         "torch.multiprocessing.spawn(print, nprocs=4)": "Add --devices 4",
         "dist.TCPStore('127.0.0.1', 0, 1, True)": "TCPStore",
-        "symmetric.empty(8, device='cuda')": "symmetric memory",
+        "symmetric.get_backend('cuda')": "symmetric memory",
         "dist.init_process_group('nccl')": "Give its launcher too",
     }
     errors = errors_of(tmp_path, "python train.py", reasons, start, flags="--device t4 --devices 2")

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 from memfit.core.errors import SimulationError
-from memfit.core.patches import refusing
 from memfit.scripts.libraries import Script
 from memfit.scripts.libraries.deepspeed import ConfigError
 from memfit.simulator.imports import patch
@@ -16,7 +15,6 @@ from memfit.simulator.state import Simulation
 from memfit.simulator.storage import is_known
 
 _TENSOR = "torch.distributed.tensor"
-_SYMMETRIC = "torch.distributed._symmetric_memory"
 _FEW_RANKS = 8
 _HEAD_SIZES = "head_dim", "head_size", "attention_head_size"
 _HEADS_OF_LAYER = dict.fromkeys(("q_proj", "wq", "query"), "attention")
@@ -30,12 +28,6 @@ def install(script: Script) -> None:
     _follow_tensor_parallelism(script.simulation)
     _follow_sharding(script.simulation)
     _follow_ring_attention(script.simulation)
-    reason = (
-        "memfit cannot simulate symmetric memory, on which asynchronous tensor parallelism runs: its buffers lie "
-        "outside PyTorch's allocator. Switch it off to size the rest."
-    )
-    symmetric = (f"{_SYMMETRIC}:{name}" for name in ("empty", "rendezvous", "get_symm_mem_workspace"))
-    patch(*symmetric, "torch._inductor.fx_passes.micro_pipeline_tp:micro_pipeline_tp_pass")(refusing(reason))
 
 
 def _check_meshes() -> None:
