@@ -97,7 +97,7 @@ def job_warnings(workload: Workload, kernels: Collection[str]) -> Iterator[str]:
         yield "--offload moves nothing on the CPU, whose memory is the host's."
     if recipe.lean_dropout and device.backend != "cpu":
         yield "--lean-dropout changes nothing on a GPU, whose fused dropout already keeps at most a byte per element."
-    if recipe.parallel and recipe.devices == 1:
+    if recipe.parallel and recipe.devices == 1 and {"optimizer", "parameters"}.isdisjoint(recipe.offload):
         yield f"--parallel {recipe.parallel} saves nothing on one device. --devices says how many there are."
     yield from strategy_of(recipe).warnings(asked, workload.base_model)
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 from torch.nn import Module
 
@@ -20,6 +19,7 @@ from memfit.core.errors import InputError
 from memfit.core.job import Recipe
 from memfit.models.mesh import check_expert_count
 from memfit.parallel.cuts import Cut, note_cut, span_of
+from memfit.parallel.ranks import mesh_of
 from memfit.savers.forwards import replace_forward
 from memfit.simulator import state
 from memfit.simulator.device import unrecorded
@@ -35,7 +35,7 @@ class SplitExperts:
         axes = {"data": ranks // (shards * self._count), "shard": shards, "expert": self._count}
         axes["tensor"] = recipe.mesh.tensor
         axes = {name: size for name, size in axes.items() if size > 1 or (name == "shard" and is_sharded)}
-        mesh = init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        mesh = mesh_of(device, axes)
         self._fsdp_mesh = mesh[tuple(name for name in axes if name in ("data", "shard"))] if is_sharded else None
         self._replicas = mesh.get_group("data") if "data" in axes and not is_sharded else None
         self._holders = [mesh.get_group(name) for name in ("expert", "shard") if axes.get(name, 1) > 1]

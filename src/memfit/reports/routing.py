@@ -6,7 +6,7 @@ from memfit.core.routing import Imbalance
 def describe_imbalance(imbalance: Imbalance) -> str:
     opening, most = "That is with evenly loaded experts.", f"{imbalance.most:.3g}"
     if imbalance.fits_up_to is None:
-        return f"{opening} It fits at any imbalance: a rank can receive at most {most} times its share of the tokens."
+        return f"{opening} It has room for any imbalance: no rank can get over {most} times its share of the tokens."
     if imbalance.fits_up_to > 1:
         limit = f"It stops fitting once a rank receives over {imbalance.fits_up_to:.3g} times its share of the tokens"
     else:

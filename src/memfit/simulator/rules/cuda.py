@@ -176,7 +176,7 @@ def norm_backward(call: Call, gradient: Tensor, tensor: Tensor, normalized_shape
 def foreach_norm(call: Call, tensors: list[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
     """cuda/ForeachReduceOp.cu: one fp32 partial sum per chunk of 65,536, at the longest tensor's length for all."""
     call.hold(len(tensors) * max(ceil_div(tensor.numel(), 2**16) for tensor in tensors) * 4)
-    return [empty((), dtype or tensor.dtype) for tensor in tensors]
+    return [empty((), dtype or tensor.dtype, device=tensor.device) for tensor in tensors]
 
 
 @RULES.add("_chunk_cat.out")
