@@ -7,8 +7,10 @@ from memfit.core.catalogue import find_device
 from memfit.core.job import Job
 from memfit.core.plan import Advice, FoundJob, Goal
 from memfit.core.trainer_options import changes_to_learning
-from memfit.models.sources import ModelSource
-from memfit.planning.knobs import Problem, layouts
+from memfit.models.sources import find_model
+from memfit.planning.knobs import Batches, Problem
+from memfit.planning.layouts import layouts_of
+from memfit.planning.meshes import surveyed
 from memfit.planning.planner import on_fewest_devices
 
 WIDE = {"hidden_size": 1024, "intermediate_size": 8192, "num_hidden_layers": 8}  # 3.4 GiB with AdamW.
@@ -17,16 +19,22 @@ EXPERTS |= {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 
 JOB = {"seq": 32, "quiet": True, "offload": (), "tiling": False, "checkpointing": False}
 
 
-def layouts_for(job=None, **pinned):
-    problem = Problem(ModelSource({}), job or Job("model"), find_device("a10"), pinned)
-    return [each.pinned for each in layouts(problem, accumulates=True)]
+@pytest.mark.slow
+def test_the_layouts_respect_the_job_the_flags_and_the_machines(model_folder):
+    folder = model_folder()
+    problem = Problem(find_model(folder), Job(folder, seq=32), find_device("a10"))
+    survey = surveyed(problem)
 
+    def recipes(job=None, **pinned):
+        changed = problem.with_job(**job or {}).pinning(pinned)
+        return [each.recipe for each in layouts_of(changed, Batches(16), survey)[0]]
 
-def test_the_layouts_respect_the_job_the_flags_and_the_machines():
-    assert {each.get("shard_group") for each in layouts_for(devices=16)} == {None, 8}
-    assert {each.get("shard_group") for each in layouts_for(devices=8)} == {None}
-    assert {each["parallel"] for each in layouts_for(devices=8, keep_gathered=True)} == {"fsdp"}
-    assert {each["parallel"] for each in layouts_for(Job("model", optimizer="adafactor"), devices=8)} == {"ddp"}
+    assert {each.shard_group for each in recipes(devices=16)} == {None, 2, 4, 8}
+    assert {each.tensor_parallel for each in recipes(devices=8)} == {None, 2}  # It has two key-value heads.
+    assert {each.mesh.context for each in recipes(devices=8, context_parallel=4)} == {4}
+    assert {each.parallel for each in recipes(devices=8, keep_gathered=True)} == {"fsdp"}
+    assert {each.parallel for each in recipes({"optimizer": "adafactor"}, devices=8)} == {"ddp", "pipeline"}
+    assert {each.global_batch for each in recipes(devices=8)} == {16}
 
 
 @pytest.mark.slow
@@ -82,5 +90,5 @@ def test_a_trainers_kept_outputs_grow_with_the_devices_up_to_its_data():
 
 def test_a_step_in_backward_is_named_as_what_rules_out_more_devices():
     problem = Problem(None, Job("any"), None, {"step_in_backward": True})
-    advice = on_fewest_devices(problem, [(8, 1)], Advice(Goal(8), ()), fastest=None)
+    advice = on_fewest_devices(problem, Batches(8), Advice(Goal(8), ()), fastest=None)
     assert advice.notes == ("--step-in-backward keeps the job on one device. Leave it out to try more.",)

@@ -169,7 +169,7 @@ class MeshSearch:
     def _is_new(self, layout: Layout) -> bool:
         """Not if one with the same mesh was sized, and this has neither less traffic nor room that that one lacked."""
         for other, trial in self._trials.items():
-            if (other.recipe.parallel, other.axes) == (layout.recipe.parallel, layout.axes) and not trial.refusal:
+            if _family(other) == _family(layout) and not trial.refusal:
                 mine, theirs = layout.figures, other.figures
                 has_no_more_room = mine.state_bytes >= theirs.state_bytes and layout.split[0] >= other.split[0]
                 is_no_faster = mine.seconds * _ALIKE >= theirs.seconds and layout.split[0] <= other.split[0]
@@ -251,6 +251,12 @@ class MeshSearch:
         if refusal := next((trial.refusal for trial in self._trials.values() if trial.refusal), None):
             return refusal
         return InputError(self._lost[0].text if self._lost else "No layout agrees with these flags. Give fewer.")
+
+
+def _family(layout: Layout) -> tuple[object, ...]:
+    """Two flags also save copies on the GPU. That is worth a probe only in the simplest layouts."""
+    recipe = layout.recipe
+    return recipe.parallel, layout.axes, max(layout.axes) == 1 and (recipe.bucket_view, recipe.keep_gathered)
 
 
 def _likely_cost(layout: Layout) -> float:

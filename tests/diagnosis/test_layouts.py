@@ -1,0 +1,43 @@
+"""Failures under ZeRO and on a mesh: what the log tells of the layout, and fixes in other layouts."""
+
+import pytest
+from memory_errors import message, predicted_message, traceback
+
+import memfit
+from memfit.reports.render import plain_text
+
+PRINTED = """  gradient_accumulation_steps .. 4
+  train_micro_batch_size_per_gpu  2
+  world_size ................... 8
+  zero_config .................. stage=3 offload_param=None offload_optimizer=DeepSpeedZeroOffloadOptimizerConfig(device='cpu', nvme_path=None)
+  zero_optimization_stage ...... 3
+"""  # noqa: E501
+JSON = '"zero_optimization": {\n "stage": 2,\n "offload_optimizer": {\n "device": "none"}}\n'
+YAML = "  offload_optimizer_device: cpu\n  offload_param_device: cpu\n  zero_stage: 3\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "settings"),
+    [
+        (PRINTED, {"parallel": "zero3", "offload": ("optimizer",), "devices": 8, "batch": 2, "grad_accum": 4}),
+        (JSON, {"parallel": "zero2"}),
+        (YAML, {"parallel": "zero3", "offload": ("optimizer", "parameters")}),
+        (traceback("deepspeed/runtime/zero/stage3.py step x"), {"parallel": "zero3", "deepspeed": True}),
+    ],
+)
+def test_the_stage_and_offloads_are_read_from_the_log(text, settings):
+    assert memfit.explain(text + message()).settings == settings
+
+
+@pytest.mark.slow
+def test_an_oom_under_zero_is_reproduced_and_a_higher_stage_or_offload_fixes_it(model_folder):
+    pytest.importorskip("deepspeed")
+    folder = model_folder(hidden_size=2048, intermediate_size=16384)
+    job = {"memory": "4.5GiB", "precision": "amp-bf16", "seq": 64, "batch": 1}
+    failed = memfit.estimate(folder, "a10", devices=4, parallel="zero1", **job)
+    log = f"ZeRO stage 1 optimizer\n[rank{failed.worst_rank}]: {predicted_message(failed)}"
+    diagnosis = memfit.explain(log, folder, "a10", devices=4, quiet=True, **job)
+    assert diagnosis.reproduction.matches[0].is_exact
+    assert all(fix.fits and fix.recipe.global_batch == 4 for fix in diagnosis.results)
+    assert "zero3" in {fix.recipe.parallel for fix in diagnosis.results}
+    assert 'under zero_optimization: {"stage": 3' in plain_text(diagnosis)
