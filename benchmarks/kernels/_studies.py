@@ -18,7 +18,8 @@ def install(releases: dict[str, str]) -> Path | None:
     if not releases:
         return None
     wanted = [f"{name}=={release}" for name, release in releases.items()]
-    folder = ROOT / "out" / "releases" / wanted[0].replace("==", "-")
+    # Under any other name, memfit would take their files for the script's own.
+    folder = ROOT / "out" / "releases" / wanted[0].replace("==", "-") / "site-packages"
     if not folder.exists():
         subprocess.run(
             [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, *wanted], check=True
