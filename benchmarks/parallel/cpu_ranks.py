@@ -1,4 +1,4 @@
-"""Predictions beside `memfit measure` on real CPU ranks, for the worst rank of small models."""
+"""Predictions beside `memfit measure` on real CPU ranks, for each rank of small models."""
 
 import json
 import tempfile
@@ -21,6 +21,17 @@ _JOBS: list[tuple[str, dict[str, Any]]] = [
     ("t5", _FSDP | {"devices": 2, "checkpointing": True, "grad_accum": 2, "sync_each_batch": True}),
     ("gpt2", _FSDP | {"devices": 2, "lora": 4, "keep_gathered": True}),
     ("mixtral", _FSDP | {"devices": 4, "shard_group": 2, "loss": "chunked"}),
+    ("llama", {"devices": 2, "tensor_parallel": 2}),
+    ("qwen3", {"devices": 4, "tensor_parallel": 2, "lora": 4, "precision": "amp-bf16"}),
+    ("llama", _FSDP | {"devices": 4, "tensor_parallel": 2, "grad_accum": 2}),
+    ("llama", _FSDP | {"devices": 4, "tensor_parallel": 2, "context_parallel": 2, "checkpointing": True}),
+    ("llama", {"parallel": "zero1", "devices": 2, "grad_accum": 3, "precision": "amp-bf16"}),
+    ("bert", {"parallel": "zero1", "devices": 4, "task": "sequence-classification"}),
+    ("gpt2", {"parallel": "zero2", "devices": 2, "lora": 4, "precision": "amp-fp16"}),
+    ("qwen3", {"parallel": "zero2", "devices": 4, "grad_accum": 2, "precision": "bf16"}),
+    ("t5", {"parallel": "zero3", "devices": 2, "checkpointing": True, "eval_batch": 2}),
+    ("mixtral", {"parallel": "zero3", "devices": 2, "precision": "bf16"}),
+    ("llama", {"parallel": "zero3", "devices": 4, "grad_accum": 2, "precision": "amp-bf16"}),
 ]
 
 
@@ -31,8 +42,10 @@ def run(options: Options) -> Lines:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(small_config(model_type)))
             result = memfit.measure(folder, "cpu", batch=2, seq=32, **layout)
-        errors.append(abs(result.error))
-        return f"{model_type} {spell_options(layout)}", result.peak_allocated_bytes, signed(result.error)
+        errors.extend(map(abs, result.errors_by_rank))
+        peaks, by_rank = result.peak_allocated_bytes_by_rank, map(signed, result.errors_by_rank)
+        return f"{model_type} {spell_options(layout)}", ", ".join(map(str, peaks)), ", ".join(by_rank)
 
-    yield from table("Peak memory", "job | measured bytes | error", (row(*job) for job in options.some(_JOBS)))
+    rows = (row(*job) for job in options.some(_JOBS))
+    yield from table("Peak memory of each rank", "job | measured bytes | error", rows)
     yield target("Worst error", max(errors), at_most=0.02)

@@ -9,6 +9,7 @@ import memfit
 from memfit.core.catalogue import find_device
 from memfit.core.device import collective_bytes
 from memfit.core.units import MIB
+from memfit.measurement.trials import on_all_ranks
 
 WIDE = {"hidden_size": 1024, "intermediate_size": 4096}
 JOB = {"batch": 1, "seq": 16}
@@ -18,15 +19,22 @@ JOB = {"batch": 1, "seq": 16}
 def test_every_real_rank_is_within_two_percent(model_folder):
     fsdp = {"parallel": "fsdp"}
     cases = [
+        {"parallel": "zero3", "precision": "amp-bf16"},  # First, so that the others show what DeepSpeed leaves behind.
+        {"parallel": "zero2", "grad_accum": 2},
+        {"parallel": "zero1", "precision": "amp-fp16"},
         {"grad_accum": 2},
         {"bucket_view": True, "task": "sequence-classification"},
         fsdp | {"grad_accum": 3, "precision": "amp-fp16"},
         fsdp | {"grad_accum": 2, "sync_each_batch": True, "keep_gathered": True, "eval_batch": 8},
         fsdp | {"lora": 4, "checkpointing": True, "loss": "chunked"},
+        {"tensor_parallel": 2, "seq": 128, "lora": 4, "loss": "chunked"},
+        {"tensor_parallel": 2, "seq": 128, "precision": "amp-fp16", "eval_generate": 2},
+        fsdp | {"context_parallel": 2, "seq": 128, "checkpointing": True},
     ]
     measured = ranked.measured_on_ranks(2, model_folder(vocab_size=1001), [JOB | case for case in cases])
     for case, ranks in zip(cases, measured, strict=True):
-        assert all(abs(rank.error) < 0.02 for rank in ranks), (case, [rank.error for rank in ranks])
+        errors = on_all_ranks(ranks).errors_by_rank
+        assert len(errors) == 2 and max(map(abs, errors)) < 0.02, (case, errors)
 
 
 def test_shards_shrink_with_their_group_and_not_beyond_it(model_folder):

@@ -247,7 +247,8 @@ class Tracker:
         """The caller's assumptions and findings are joined by those of the device and of the simulation."""
         simulation = self.simulation
         timed, untimed = (self.steps[-1], None) if self._has_equal_steps else self._step_to_time()
-        software = _software_assumption(recipe, is_plain=simulation.torch_device.type != "cuda" and not recipe.compile)
+        is_plain = simulation.torch_device.type != "cuda" and not packages_of(recipe)
+        software = _software_assumption(recipe, is_plain)
         assumptions = [software, *assumptions, *_device_assumptions(device), *simulation.assumptions]
         if device.speed and not self._has_equal_steps:
             assumptions.append(

@@ -13,7 +13,8 @@ from memfit.simulator import state
 from memfit.simulator.device import label
 from memfit.simulator.imports import patch
 
-FLAT = "(ZeRO's flat buffers)"
+_FLAT = "(ZeRO's flat buffers)"
+_GATHERED = "(ZeRO's gathered weights)"  # The module that fetches one ahead is not its owner.
 IS_MASTER = "memfit_is_master"
 """An attribute of the fp32 copies that ZeRO gives its optimizer in place of the weights."""
 
@@ -33,7 +34,7 @@ def install() -> None:
     def label_own_gradients(original: Any, zero: Any, *args: Any, **kwargs: Any) -> Any:
         for master in _masters(zero):
             if master.grad is not None:
-                label(master.grad, "gradients", FLAT)
+                label(master.grad, "gradients", _FLAT)
         return original(zero, *args, **kwargs)
 
     @patch(f"{_STAGE_2}.process_gradients", f"{_STAGE_3}.reduce_ready_partitions_and_remove_grads")
@@ -41,19 +42,19 @@ def install() -> None:
         """It is gone by the end of backward."""
         if weight.grad is not None and not weight.grad.is_sparse:
             label(weight.grad, "gradients")
-        return _making("gradients", FLAT, original, zero, weight, *args)
+        return _making("gradients", _FLAT, original, zero, weight, *args)
 
     epilogues = f"{_STAGE_2}.reduce_gradients", f"{_STAGE_2}.independent_gradient_partition_epilogue"
     patch(*epilogues, f"{_STAGE_3}.independent_gradient_partition_epilogue")(
-        functools.partial(_making, "gradients", FLAT)
+        functools.partial(_making, "gradients", _FLAT)
     )
     patch(
         "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator.fetch_sub_module",
         "deepspeed.runtime.zero.partition_parameters:Init._all_gather",
-    )(functools.partial(_making, "weights", None))
+    )(functools.partial(_making, "weights", _GATHERED))
 
 
-def _making(kind: Kind, module: str | None, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _making(kind: Kind, module: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     recorder = state.current().recorder
     first = len(recorder.allocations)
     try:
@@ -76,13 +77,13 @@ def _label_partitions(zero: Any) -> None:
     for master in _masters(zero):
         setattr(master, IS_MASTER, True)
         for tensor in filter(torch.is_tensor, (master, *zero.optimizer.state.get(master, {}).values())):
-            label(tensor, "optimizer_state", FLAT)
+            label(tensor, "optimizer_state", _FLAT)
     if _is_stage_3(zero):
         gradients = zero.grad_partitions_flat_buffer, *(bucket.buffer for bucket in zero.ipg_buckets.values())
         weights = zero.fp16_partitioned_groups_flat
     else:
         gradients, weights = (getattr(zero, "temp_grad_buffer_for_gpu_offload", None),), zero.bit16_groups_flat
     for tensor in filter(torch.is_tensor, gradients):
-        label(tensor, "gradients", FLAT)
+        label(tensor, "gradients", _FLAT)
     for tensor in filter(torch.is_tensor, weights):
-        label(tensor, "weights", FLAT)
+        label(tensor, "weights", _FLAT)

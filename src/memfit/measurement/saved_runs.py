@@ -18,6 +18,7 @@ from memfit.core.job import Job, Recipe
 from memfit.core.measurement import Hardware, Measurement
 from memfit.core.partition import Partition
 from memfit.parallel.strategy import strategy_of
+from memfit.parallel.zero import stage_of
 
 Row = dict[str, Any]
 
@@ -111,7 +112,7 @@ def run_row(measurement: Measurement, config: dict[str, Any]) -> Row:
         "parallel": strategy_of(recipe).saved_fields() if recipe.parallel else None,
         "attention": recipe.attention,
         "quantize": job.quantize,
-        "loop": _loop(job),
+        "loop": _loop(job, recipe),
         "measured": _measured(measurement),
         "notes": " ".join((*measurement.notes, *measurement.warnings)),
         "job": dataclasses.asdict(job),
@@ -159,14 +160,15 @@ def _check_format(row: Row) -> None:
         raise InputError(f"The run {row.get('id')} has format {row.get('format')}, and this memfit reads {FORMAT}.")
 
 
-def _loop(job: Job) -> Row:
+def _loop(job: Job, recipe: Recipe) -> Row:
+    autocasts = job.precision.startswith("amp-") and not stage_of(recipe)
     return {
         "zero_grad": "after_step",
         "use_cache": bool(job.set.get("use_cache")),
         "mask": job.padding,
         "clip": job.max_grad_norm > 0,
         "grad_scaler": job.precision == "amp-fp16",
-        "autocast": job.precision.removeprefix("amp-") if job.precision.startswith("amp-") else None,
+        "autocast": job.precision.removeprefix("amp-") if autocasts else None,
         "previous_output_alive": job.keep_previous_output,
         "peak_covers": "all steps",
         "keeps_output": job.keep_outputs,

@@ -4,6 +4,7 @@ Stage 1 divides the optimizer's state among the ranks, stage 2 the gradients too
 """
 
 from collections.abc import Iterator
+from importlib.metadata import version
 from typing import Any, ClassVar
 
 from memfit.core.errors import InputError
@@ -129,7 +130,7 @@ class ZeRO(Strategy):
             yield "On resuming, DeepSpeed loads the same optimizer state that the first step makes here."
 
     def saved_fields(self) -> dict[str, Any]:
-        return super().saved_fields() | {"kind": "deepspeed", "stage": self.stage}
+        return super().saved_fields() | {"kind": "deepspeed", "stage": self.stage, "release": version("deepspeed")}
 
 
 def _hidden_size(config: Any) -> int:

@@ -3,9 +3,8 @@
 import importlib
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -26,34 +25,55 @@ _jobs: list[ExitStack] = []
 def isolated(device: torch.device) -> Iterator[None]:
     """An `Engine` lives in this. DeepSpeed expects one job in a process, and a worker runs many."""
     is_cpu = device.type != "cuda"
-    variables = {"LOCAL_RANK": str(device.index or 0), "DS_ACCELERATOR": "cpu" if is_cpu else "cuda"}
-    with mock.patch.dict(os.environ, variables), ExitStack() as job:
+    os.environ["DS_ACCELERATOR"] = "cpu" if is_cpu else "cuda"  # It is read once, and a process has one kind of device.
+    with ExitStack() as job:
+        if "LOCAL_RANK" not in os.environ:
+            job.callback(os.environ.pop, "LOCAL_RANK")
+        os.environ["LOCAL_RANK"] = str(device.index or 0)
         if state.is_simulated(device):
             simulated_deepspeed.install()
             job.enter_context(host_ops.offloading())  # Even without offload, it flattens on the host what is large.
         import deepspeed
-        from deepspeed.runtime.zero import parameter_offload, stage_1_and_2
+        from deepspeed.runtime.zero import parameter_offload, partition_parameters
         from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
         replace(deepspeed.DeepSpeedEngine, __del__=answering(None))  # It would wait for the GPU in some later job.
-        job.callback(deepspeed.zero.partition_parameters.AllGatherCoalescedHandle.free_buffer)
+        job.callback(partition_parameters.AllGatherCoalescedHandle.free_buffer)
         job.callback(unset_hf_deepspeed_config)
         job.enter_context(replacing(deepspeed.comm.comm, cdb=None))
         job.enter_context(replacing(deepspeed.utils.groups, _WORLD_GROUP=None))
         job.enter_context(replacing(parameter_offload, FWD_MODULE_STACK=[]))
         job.enter_context(replacing(torch.nn.functional, linear=torch.nn.functional.linear))  # zero.Init replaces it.
-        if is_cpu:
-            backend = importlib.import_module("deepspeed.comm.torch")  # As an attribute, that is PyTorch.
-            job.enter_context(replacing(backend, build_shm_op=answering(None)))  # It needs a compiler.
-            names = dict.fromkeys(("device_name", "current_device_name"), answering(str(device)))
-            abilities = {"_communication_backend_name": "gloo", "is_fp16_supported": answering(True)}
-            job.enter_context(replacing(deepspeed.get_accelerator(), **names, **abilities))
-        if is_cpu and state.is_simulated(device):  # On a GPU, the CUDA shim takes all values as finite.
-            job.enter_context(wrapping(stage_1_and_2.DeepSpeedZeroOptimizer, "_has_inf_or_nan", _finding_none))
+        for patch in _on_cpu(device) if is_cpu else ():
+            job.enter_context(patch)
         deepspeed.init_distributed()  # It takes the process group that is there.
         _jobs.append(job)
         job.callback(_jobs.pop)
         yield
+
+
+def _on_cpu(device: torch.device) -> Iterator[AbstractContextManager[None]]:
+    """DeepSpeed's accelerator for the CPU, over gloo and with nothing to compile."""
+    from deepspeed import get_accelerator
+    from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+    backend = importlib.import_module("deepspeed.comm.torch")  # As an attribute of its package, that is PyTorch.
+    yield replacing(backend, build_shm_op=answering(None))
+    yield replacing(get_accelerator(), _communication_backend_name="gloo", is_fp16_supported=answering(True))
+    if state.is_simulated(device):  # On a GPU, the CUDA shim does the like of these.
+        name = answering(str(device))
+        yield replacing(get_accelerator(), device_name=name, current_device_name=name)
+        yield wrapping(DeepSpeedZeroOptimizer, "_has_inf_or_nan", _finding_none)
+        yield replacing(torch.nn.Parameter, __repr__=answering("Parameter"))  # ZeRO-3 formats them for its log.
+    else:
+        yield wrapping(backend.TorchBackend, "all_gather_into_tensor", _gathering_now)
+
+
+def _gathering_now(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """gloo gathers in a copy. In its own threads that would add to the peak by a different amount in each run."""
+    if (work := original(*args, **kwargs)) is not None:
+        work.wait()
+    return work
 
 
 def _finding_none(original: Any, *args: Any) -> torch.Tensor:
@@ -81,7 +101,9 @@ class Engine(Wrapper):
         if move:
             simulation = state.current()
             simulation.assume(_config_assumption(config["zero_optimization"]))
-            if simulation.device.backend == "cpu" and not self.is_sharded:  # There, each rank can be measured too.
+            if simulation.device.backend == "cpu" and self.is_sharded:
+                simulation.assume("Each gather ends before the work goes on, as `memfit measure` runs it on the CPU.")
+            elif simulation.device.backend == "cpu":  # There, each rank can be measured too.
                 simulation.differing_ranks[torch.distributed.get_world_size() - 1] = "its partition differs"
 
     def start(self, optimizer: torch.optim.Optimizer) -> Any:

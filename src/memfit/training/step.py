@@ -9,8 +9,9 @@ import torch
 
 from memfit.core.job import Job, Recipe
 from memfit.core.trace import Phase
-from memfit.models.config import AUTOCAST_DTYPES
+from memfit.models.config import AUTOCAST_DTYPES, WEIGHT_DTYPES
 from memfit.parallel.strategy import Wrapper
+from memfit.parallel.zero import stage_of
 from memfit.savers.attention_kernel import pinned_kernel
 from memfit.savers.order import apply_savers
 from memfit.tasks.base.batches import Batch
@@ -26,6 +27,8 @@ def forward_context(job: Job, recipe: Recipe, device: torch.device) -> Iterator[
 
 
 def model_inputs(batch: Batch, job: Job, recipe: Recipe) -> Batch:
+    if stage_of(recipe) and (dtype := WEIGHT_DTYPES.get(job.precision)):  # As Trainer does under DeepSpeed.
+        batch = {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in batch.items()}
     if recipe.attention == "flash" and task_of(job).is_causal:
         # Flash takes no mask, and needs none: no token attends to the padding that follows it.
         return {name: tensor for name, tensor in batch.items() if name != "attention_mask"}
