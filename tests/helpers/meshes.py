@@ -35,6 +35,18 @@ def errors_of_steps(cases, rank_info):
     return results
 
 
+def weights_after_an_overflow(rank_info):
+    """Whether each has changed, in an fp16 step in which only the last rank's slice of one gradient is inf."""
+    ranks = join(rank_info, "cpu")
+    workload = _loaded(_source("llama", {}), {"tensor_parallel": 2, "precision": "amp-fp16", "max_grad_norm": 0}, ranks)
+    step, start = workload.training_step(CPU), [weight.detach().clone() for weight in workload.model.parameters()]
+    step.start_unscaled()
+    if not ranks.is_first:
+        workload.model.lm_head.weight.register_hook(lambda gradient: gradient + torch.inf)
+    step([_batch(False)])
+    return [not weight.equal(before) for weight, before in zip(workload.model.parameters(), start, strict=True)]
+
+
 def _source(model_type, fields):
     def without_dropout(config):
         return {

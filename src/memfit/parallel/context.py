@@ -26,6 +26,7 @@ from memfit.core.errors import InputError
 from memfit.core.job import Job, Recipe
 from memfit.models.mesh import not_by_token
 from memfit.models.parts import bare_model, find_blocks
+from memfit.parallel.internals import unowned
 from memfit.parallel.tensor_plan import takes_loss_function
 from memfit.savers.forwards import replace_forward
 from memfit.tasks.base.batches import IGNORED_LABEL
@@ -193,7 +194,8 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parts: Tensor, group: Any) -> Tensor:
         ctx.group, parts = group, parts.contiguous()
-        dist.all_to_all_single(received := torch.empty_like(parts), parts, group=group)
+        received = torch.empty_like(parts)
+        dist.all_to_all_single(unowned(received), unowned(parts), group=group)
         return received
 
     @staticmethod

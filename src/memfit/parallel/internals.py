@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -63,16 +64,33 @@ class _Collective:
 class _AllGather(_Collective):
     def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, **_: Any) -> None:
         """FSDP has already put this rank's input in its place in the output."""
-        for rank, piece in enumerate(_unowned(output_tensor).view(torch.uint8).chunk(group.size())):
+        for rank, piece in enumerate(unowned(output_tensor).view(torch.uint8).chunk(group.size())):
             dist.broadcast(piece, group=group, group_src=rank)
 
 
 class _ReduceScatter(_Collective):
     def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, op: Any, **_: Any) -> None:
-        dist.all_reduce(_unowned(input_tensor), op, group)
+        dist.all_reduce(unowned(input_tensor), op, group)
         output_tensor.copy_(input_tensor.chunk(group.size())[group.rank()])
 
 
-def _unowned(tensor: torch.Tensor) -> torch.Tensor:
-    """The same bytes, in a tensor that does not keep them alive."""
+@contextmanager
+def freeing_sums_at_once() -> Iterator[None]:
+    """DTensor's all-reduce on the CPU, whose result one of gloo's threads would otherwise hold a while longer."""
+
+    def all_reduce(tensor: torch.Tensor, op: str, group: Any) -> torch.Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+        dist.all_reduce(unowned(total), getattr(dist.ReduceOp, op.upper()), group)
+        return total
+
+    with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
+        library.impl("all_reduce", all_reduce, "CPU")
+        yield
+
+
+def unowned(tensor: torch.Tensor) -> torch.Tensor:
+    """On the CPU, the same bytes in a flat tensor that does not keep them alive."""
+    if not (tensor.is_cpu and tensor.numel()):
+        return tensor.view(-1)
     return torch.frombuffer((ctypes.c_byte * tensor.nbytes).from_address(tensor.data_ptr()), dtype=tensor.dtype)

@@ -15,6 +15,7 @@ from memfit.models.quantization import Move
 from memfit.parallel.context import SplitSequences
 from memfit.parallel.cuts import cuts_of
 from memfit.parallel.experts import SplitExperts
+from memfit.parallel.internals import freeing_sums_at_once
 from memfit.parallel.ranks import mesh_of
 from memfit.parallel.strategy import Wrapper
 from memfit.parallel.tensor import split_matmuls
@@ -38,7 +39,8 @@ def parallelize(strategy: Any, model: Any, job: Job, device: torch.device, move:
     if sizes.expert > 1:
         experts = SplitExperts(model, recipe, device)
     copies = strategy.spread(model, job, mesh, device, move, experts)
-    return _OnMesh(copies, recipe, job, sequences, (plan or experts) and _SlicedGradients(model, plan, experts, mesh))
+    gradients = (plan or experts) and _SlicedGradients(model, plan, experts, mesh)
+    return _OnMesh(copies, recipe, job, device, sequences, gradients)
 
 
 def _context_mesh(recipe: Recipe, device: torch.device) -> DeviceMesh:
@@ -112,10 +114,12 @@ class _OnMesh(Wrapper):
         copies: Wrapper,
         recipe: Recipe,
         job: Job,
+        device: torch.device,
         sequences: SplitSequences | None,
         gradients: _SlicedGradients | None,
     ) -> None:
         self._copies, self._job, self._sequences, self._gradients = copies, job, sequences, gradients
+        self._summing = freeing_sums_at_once if device.type == "cpu" else nullcontext
         self.is_sharded, self.communicators = copies.is_sharded, copies.communicators
         self.ranks_per_copy = self.ranks_per_result = recipe.mesh.context * recipe.mesh.tensor
         self.seeds_per_copy = recipe.mesh.context
@@ -125,7 +129,7 @@ class _OnMesh(Wrapper):
 
     @contextmanager
     def micro_batch(self, is_last: bool) -> Iterator[None]:
-        with self._copies.micro_batch(is_last), self._splitting():
+        with self._copies.micro_batch(is_last), self._splitting(), self._summing():
             yield
 
     def train(self, forward: Callable[[], Tensor]) -> Tensor:

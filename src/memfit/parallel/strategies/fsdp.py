@@ -19,6 +19,7 @@ with lazy_imports():
     from memfit.parallel.internals import forget_forward_order, use_collectives_in_place
     from memfit.parallel.quantized import quantize
     from memfit.parallel.shards import repeated_blocks
+    from memfit.savers.devices import is_cpu
 
 
 class FSDP(MeshStrategy):
@@ -63,7 +64,7 @@ class FSDP(MeshStrategy):
             if move:
                 move(unit)
             fully_shard(unit, **options | (experts.fsdp_options(unit) if experts else {}))
-            if device.type == "cpu":
+            if is_cpu(device):
                 use_collectives_in_place(unit)
         return _Sharded(units, self.recipe)
 
@@ -80,7 +81,7 @@ class FSDP(MeshStrategy):
         if dtype := AUTOCAST_DTYPES.get(job.precision):  # Gathering in 16 bits halves the traffic.
             options["mp_policy"] = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         if "optimizer" in self.recipe.offload:
-            options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type != "cpu")
         return options
 
     def assumptions(self, job: Job) -> Iterator[str]:
