@@ -60,7 +60,7 @@ def test_commands_are_read_as_python_reads_them(here, words, expected):
         ("--device t4 -- accelerate config", "only `accelerate launch`"),
         ("--device t4 -- /nowhere/torchrun train.py", "no launcher"),
         ("--device t4 --devices 0 -- torchrun train.py", "--devices"),
-        ("--device t4 -- deepspeed train.py", "DeepSpeed"),
+        ("--device t4 -- python -m deepspeed.launcher.launch train.py", "DeepSpeed"),
         ("--device t4 python train.py", "follows `--`"),
         ("--device t4 --batch 4 -- python train.py", "--batch has no meaning"),
         ("gpt2 --device t4 -- python train.py", "loads its own model"),

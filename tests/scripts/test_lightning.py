@@ -157,11 +157,11 @@ def test_fabric(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launch", ["L.Trainer(devices=2)", "L.Fabric(strategy='deepspeed')"])
-def test_missing_cards_and_deepspeed_are_refused_by_name(tmp_path, launch):
+@pytest.mark.parametrize("launch", ["L.Trainer(devices=2)", "L.Fabric(devices=2)"])
+def test_missing_cards_are_refused_by_name(tmp_path, launch):
     run = run_script(tmp_path, "import lightning as L", launch)
     assert run.status == 2
-    assert ("Add --devices 2" if "devices" in launch else "cannot simulate DeepSpeed") in run.output
+    assert "Add --devices 2" in run.output
 
 
 @pytest.mark.slow

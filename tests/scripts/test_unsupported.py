@@ -10,23 +10,21 @@ pytestmark = pytest.mark.slow
 def test_importing_a_library_of_kernels(tmp_path):
     script = """
         try:
-            import deepspeed
+            import vllm
         except ImportError as error:
             print("caught:", error)
-        import deepspeed
+        import vllm
     """
     run = run_script(tmp_path, script)
     assert (run.status, run.result) == (2, None)
-    assert "caught: No module named 'deepspeed'" in run.output
-    assert "error: memfit cannot simulate DeepSpeed" in run.output
+    assert "caught: No module named 'vllm'" in run.output
+    assert "error: The script needs vllm" in run.output
 
 
 def test_options_that_ask_for_such_kernels(tmp_path):
     write_model(tmp_path / "model", LLAMA)
     write_model(tmp_path / "gptq", LLAMA, quantization_config={"quant_method": "gptq", "bits": 4})
     reasons = {
-        'TrainingArguments("out", deepspeed={"zero_optimization": {"stage": 2}})': "DeepSpeed",
-        "accelerate.DeepSpeedPlugin()": "DeepSpeed",
         'load("gptq")': "gptq quantization",
         'load("model", attn_implementation="flash_attention_4")': "kernels of flash_attention_4",
         'load("model", attn_implementation="someone/attention")': "kernels of someone/attention",

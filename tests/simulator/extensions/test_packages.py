@@ -96,11 +96,10 @@ def test_who_gets_a_stand_in(tmp_path):
         import causal_conv1d
         from flash_attn.layers.rotary import AUTHOR
         found |= {"after the script's import": finds("causal_conv1d"), "installed Python": AUTHOR}
-        for name in ("flash_attn_interface", "deepspeed"):
-            try:
-                __import__(name)
-            except ImportError:
-                found[name] = "absent"
+        try:
+            import flash_attn_interface
+        except ImportError:
+            found["flash_attn_interface"] = "absent"
         hub = kernels.get_kernel("kernels-community/flash-attn3", version=1).flash_attn_interface
         try:
             hub.flash_attn_func(*torch.empty(3, 1, 8, 2, 64).half().cuda())
@@ -122,7 +121,6 @@ def test_who_gets_a_stand_in(tmp_path):
         "after the script's import": "1.6.1",
         "installed Python": "theirs",
         "flash_attn_interface": "absent",
-        "deepspeed": "absent",
     }
     assert assumes(run, "causal-conv1d is not installed here")
 

@@ -21,7 +21,7 @@ from typing import IO, Any
 import torch
 
 from memfit.core.limits import limit_bytes
-from memfit.core.patches import around
+from memfit.core.patches import around, refusing
 from memfit.core.units import MIB
 from memfit.scripts.guards.files import FileGuard
 from memfit.simulator.host import MIN_UNMATERIALISED_BYTES, HostMemory
@@ -35,6 +35,9 @@ LARGE_FILE_BYTES = 64 * MIB
 
 _WEIGHT_NAMES = "weight", "bias", "exp_avg", "exp_avg_sq", "momentum_buffer", "_proj"
 _PICKLED_WEIGHT = re.compile(rb"[.\x00]weight")
+_UNGUARDED_SAVE = (
+    "A save got past memfit's patch of safetensors, and would have filled the disk with meaningless weights."
+)
 _SHARDED = "torch.distributed.checkpoint"
 _MAX_READ_ELEMENTS = 2**14  # Counters and random states are read. They decide what a script does next.
 
@@ -55,6 +58,7 @@ class Saves:
 
     def install(self) -> None:
         patch("torch:save", "torch.serialization:save")(self._save)
+        patch("safetensors.torch:serialize_file")(refusing(_UNGUARDED_SAVE))
         around(torch, "load")(self._load)
         around(torch.UntypedStorage, "from_file")(self._map_file)
         patch(f"{_SHARDED}.state_dict_saver:_save_state_dict")(self._save_shards)

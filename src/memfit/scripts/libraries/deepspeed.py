@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from memfit.core.errors import InputError, MemfitError, summarise
+from memfit.core.forecast import Finding
 from memfit.core.patches import refusing
 from memfit.scripts.libraries import Script
 from memfit.scripts.libraries.trackers import note_skipped_trackers
@@ -20,6 +21,7 @@ from memfit.simulator.imports import patch
 _TRAINER_CONFIG = "transformers.integrations.deepspeed:HfTrainerDeepSpeedConfig"
 _BATCH_KEYS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _MONITORS = "tensorboard", "wandb", "csv_monitor", "comet"
+_NO_PREFETCH = "prefetch-not-reached"
 _OWN_LAUNCH = "The script calls DeepSpeed's launcher, which would start other processes. Give its command after `--`."
 
 
@@ -71,9 +73,23 @@ def _follow_engine(script: Script) -> None:
             simulation.layout.update(parallel=f"zero{stage}", offload=offload)
 
     @patch(f"{ENGINE}._take_model_step")
-    def take_step(original: Any, *args: Any, **kwargs: Any) -> None:
+    def take_step(original: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
+        simulation.findings.pop(_NO_PREFETCH, None)
+        if engine.zero_optimization_stage() == 3 and not engine.micro_steps:
+            simulation.find(_before_prefetching(engine))
         with watcher.whole_step(), unlisted_guesses():
-            original(*args, **kwargs)
+            original(engine, *args, **kwargs)
+
+
+def _before_prefetching(engine: Any) -> Finding:
+    weights_bytes = sum(weight.ds_numel * weight.element_size() for weight in engine.module.parameters())
+    elements = engine.zero_prefetch_bucket_size() + engine.zero_max_reuse_distance()
+    size_bytes = min(weights_bytes, int(elements) * engine.get_data_types()[0].itemsize)
+    text = (
+        "ZeRO-3 fetches weights early and keeps them for reuse only from its second pass, which did not run. "
+        "The margin has room for as many as its config allows."
+    )
+    return Finding(_NO_PREFETCH, text, "wider-margin", size_bytes)
 
 
 def _count_host_memory(script: Script) -> None:

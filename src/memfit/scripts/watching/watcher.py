@@ -184,10 +184,10 @@ class Watcher:
         if not self.optimizers.may_train(module):
             return self._sites.phase == "evaluation" and self.loaders.is_evaluating
         if torch.is_grad_enabled():  # `from_pretrained` leaves a model in eval mode, and many train it so.
-            return not module.training and self._trained_in_training_mode.get(module, False)
+            return not _is_training(module) and self._trained_in_training_mode.get(module, False)
         # A library's pipeline samples from a model that nobody has put in eval mode.
         is_apart = self.tracker.step is None and (self.loops.branches.is_early or self.pacer.training_has_ended)
-        return not module.training or self.loaders.is_evaluating or is_apart
+        return not _is_training(module) or self.loaders.is_evaluating or is_apart
 
     def _step_under_way(self, batch: torch.Tensor | None = None) -> Step:
         """Between steps it begins one, unless the script has shown enough."""
@@ -225,7 +225,7 @@ class Watcher:
     def _begin_backward(self) -> None:
         self._recorder.on_replay(self._begin_backward)
         self._step_under_way()
-        self._trained_in_training_mode.update({model: model.training for model in self._called_in_pass})
+        self._trained_in_training_mode.update({model: _is_training(model) for model in self._called_in_pass})
         self._called_in_pass.clear()
         self.loaders.note_training()
         self._labels.label_activations(self._pass_start)  # A script may compute its loss outside any module.
@@ -332,6 +332,11 @@ class Watcher:
     def _stop_after_loop(self) -> NoReturn:
         self.stopped_between_steps = self.tracker.step is None and self._sites.phase == "optimizer"
         self._stop("settled")
+
+
+def _is_training(model: Module) -> bool:
+    """DeepSpeed's engine passes `eval()` on to the module that it wraps, and stays in training mode itself."""
+    return model.training and dict(model.named_children()).get("module", model).training
 
 
 def _runs_on_card(weight: Any) -> bool:
