@@ -9,6 +9,7 @@ UNSLOTH_VENV ?= .venv-unsloth
 TORCH ?= torch==2.13.0
 TRANSFORMERS ?= transformers==5.27.1
 UNSLOTH ?= unsloth==2026.10.9
+TORCHTITAN ?= torchtitan==0.2.2
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 INSTALL_CPU_TORCH = $(BIN)/pip install --quiet --no-deps '$(TORCH)+cpu'
 
@@ -16,7 +17,7 @@ INSTALL_CPU_TORCH = $(BIN)/pip install --quiet --no-deps '$(TORCH)+cpu'
 WORKERS ?= 2
 PYTEST = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n $(WORKERS) --dist loadfile
 
-.PHONY: install demo test test-slow test-xla test-unsloth lint reference benchmarks gpu-check
+.PHONY: install demo test test-slow test-xla test-unsloth test-torchtitan lint reference benchmarks gpu-check
 
 install: $(INSTALLED)
 
@@ -55,6 +56,12 @@ $(UNSLOTH_VENV)/.installed: pyproject.toml
 
 test-unsloth: $(UNSLOTH_VENV)/.installed
 	$(UNSLOTH_VENV)/bin/pytest tests/unsloth
+
+# Each release of torchtitan goes with one of torch.
+test-torchtitan: install
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/torchtitan/site-packages '$(TORCHTITAN)'
+	$(BIN)/pip install --quiet tyro einops
+	PYTHONPATH="$(abspath $(VENV))/torchtitan/site-packages" $(PYTEST) tests/torchtitan
 
 lint: install
 	$(BIN)/ruff check .

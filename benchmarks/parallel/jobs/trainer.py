@@ -56,7 +56,7 @@ def read_arguments(job: dict[str, Any]) -> Any:
     )
 
 
-def load(job: dict[str, Any], arguments: Any) -> Any:
+def load(job: dict[str, Any]) -> Any:
     options: dict[str, Any] = {"dtype": torch.bfloat16, "attn_implementation": "flash_attention_2"}
     if job.get("quantize"):
         dtypes = {"bnb_4bit_compute_dtype": torch.bfloat16, "bnb_4bit_quant_storage": torch.bfloat16}
@@ -72,8 +72,7 @@ def load(job: dict[str, Any], arguments: Any) -> Any:
     import peft
 
     model.enable_input_require_grads()
-    adapters = peft.LoraConfig(task_type="CAUSAL_LM", **job["lora"])
-    return peft.get_peft_model(model, adapters, autocast_adapter_dtype=not arguments.fsdp)
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **job["lora"]))
 
 
 def train(job: dict[str, Any]) -> None:
@@ -81,7 +80,7 @@ def train(job: dict[str, Any]) -> None:
     arguments = read_arguments(job)
     ids = torch.randint(1000, (job["seq"],))
     examples = [{"input_ids": ids, "labels": ids, "position_ids": torch.arange(job["seq"])}] * 10_000
-    transformers.Trainer(load(job, arguments), arguments, train_dataset=examples).train()
+    transformers.Trainer(load(job), arguments, train_dataset=examples).train()
 
 
 if __name__ == "__main__":
