@@ -14,8 +14,9 @@ STEPS = 100
 def build(job):
     dtype = torch.bfloat16 if job["parallel"] == "deepspeed" else torch.float32
     options = {"dtype": dtype, "attn_implementation": job.get("attention", "sdpa")}
-    if "flash" in options["attn_implementation"]:
-        import flash_attn  # noqa: F401  # A script gets the stand-ins by asking for them.
+    if job.get("attention") == "flash_attention_2":
+        import flash_attn  # noqa: F401  # A script gets a stand-in by asking for it.
+    elif job.get("attention") == "flash_attention_3":
         import flash_attn_interface  # noqa: F401
     auto_class = transformers.AutoModelForCausalLM
     if job.get("liger"):
