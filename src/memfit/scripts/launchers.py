@@ -180,10 +180,10 @@ def _deepspeed(order: Order) -> Order:
 
 def _deepspeed_runner() -> Any:
     """Without the rest of its package, which takes seconds to import and must not be imported before the shim."""
-    from unittest.mock import Mock
+    from unittest.mock import MagicMock
 
     def import_others(name: str, scope: Any = None, _: Any = None, names: Any = (), level: int = 0) -> Any:
-        return Mock() if level or name.startswith("deepspeed") else __import__(name, scope, None, names)
+        return MagicMock() if level or name.startswith("deepspeed") else __import__(name, scope, None, names)
 
     package = PathFinder.find_spec("deepspeed")
     if package is None or package.origin is None:
