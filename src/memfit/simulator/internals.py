@@ -211,8 +211,13 @@ def never_pinning() -> Iterator[None]:
 
     with temporary_kernels() as library:
         with warnings.catch_warnings(action="ignore"):  # That a kernel is overridden.
-            library.impl("empty_strided", unpinned, "CPU", with_keyset=True)
-            library.impl("is_pinned", lambda tensor, device=None: storage_key(tensor) == last_asked[0], "CPU")
+            library.impl("empty_strided", unpinned, "CPU", with_keyset=True, allow_override=True)
+            library.impl(
+                "is_pinned",
+                lambda tensor, device=None: storage_key(tensor) == last_asked[0],
+                "CPU",
+                allow_override=True,
+            )
         yield
 
 
