@@ -4,6 +4,7 @@ import pytest
 from memory_errors import message, predicted_message, traceback
 
 import memfit
+from memfit.core.packages import DEEPSPEED
 from memfit.reports.render import plain_text
 
 PRINTED = """  gradient_accumulation_steps .. 4
@@ -30,10 +31,10 @@ def test_the_stage_and_offloads_are_read_from_the_log(text, settings):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not DEEPSPEED["zero1"].is_installed, reason="needs deepspeed")
 def test_an_oom_under_zero_is_reproduced_and_a_higher_stage_or_offload_fixes_it(model_folder):
-    pytest.importorskip("deepspeed")
     folder = model_folder(hidden_size=2048, intermediate_size=16384)
-    job = {"memory": "4.5GiB", "precision": "amp-bf16", "seq": 64, "batch": 1}
+    job = {"memory": "3GiB", "precision": "amp-bf16", "seq": 64, "batch": 1}
     failed = memfit.estimate(folder, "a10", devices=4, parallel="zero1", **job)
     log = f"ZeRO stage 1 optimizer\n[rank{failed.worst_rank}]: {predicted_message(failed)}"
     diagnosis = memfit.explain(log, folder, "a10", devices=4, quiet=True, **job)

@@ -59,7 +59,7 @@ def test_a_small_model_is_copied_and_its_plan_keeps_the_links(model_folder, tmp_
 def test_without_a_count_the_fewest_devices_that_fit_are_found(model_folder):
     options = JOB | {"memory": "2.75GiB", "global_batch": 8}
     plan = memfit.plan(model_folder(**WIDE), "t4", **options)
-    assert (plan.recipe.devices, plan.recipe.parallel, plan.forecast.verdict) == (4, "fsdp", "fits")
+    assert (plan.recipe.devices, plan.recipe.tensor_parallel, plan.forecast.verdict) == (2, 2, "fits")
     assert plan.global_batch == 8
     leanest = memfit.estimate(model_folder(**WIDE), "t4", memory="2.75GiB", seq=32, batch=1, devices=2, parallel="fsdp")
     assert leanest.verdict != "fits"

@@ -29,7 +29,6 @@ from memfit.estimation.forecast import roomiest_settings
 from memfit.estimation.host import SHARD_BYTES
 from memfit.estimation.labels import BUCKETS
 from memfit.estimation.timing import launching_seconds, section_times
-from memfit.estimation.zero_labels import FLAT
 from memfit.models.parts import find_blocks
 from memfit.models.positions import has_global_attention, longest_seq
 from memfit.models.sources import ModelSource
@@ -303,7 +302,8 @@ def _resident_bytes(
     state = ("weights", "optimizer_state")
     held_bytes = sum(each.size_bytes * (copies.get(each.site.module, 1) if each.kind in state else 1) for each in live)
     held_bytes += int((scale - 1) * sum(each.size_bytes for each in live if each.site.module == BUCKETS))
-    flat = [each for each in live if each.site.module == FLAT]
+    modules = set(run.names.values())  # ZeRO keeps its state in flat buffers that none of them owns.
+    flat = [each for each in live if stage_of(run.workload.recipe) and each.site.module not in modules]
     share_bytes = _trained(run.workload.model, left_out, _own_bytes)[0] // run.workload.recipe.devices
     gradient_bytes = sum(each.size_bytes for each in flat if each.kind == "gradients")  # Its buckets do not grow.
     held_bytes += int(
