@@ -56,7 +56,7 @@ def offloading() -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):  # That a kernel is overridden.
             for op, kernel in kernels.items():
                 real = torch.library.get_kernel(op, "CPU")
-                library.impl(op, functools.partial(kernel, op, real), "CPU", with_keyset=True)
+                library.impl(op, functools.partial(kernel, op, real), "CPU", with_keyset=True, allow_override=True)
         host.is_offloading = True
         try:
             yield
