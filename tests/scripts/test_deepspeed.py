@@ -147,6 +147,7 @@ def test_offload_with_accumulation_evaluation_and_a_checkpoint(tmp_path):
     assert "global_step2" in run.printed()["loaded"]
     assert run.printed()["grown_kib"] < 2**19
     assert (run.script["optimizer_steps"], run.script["backward_passes"], run.script["evaluated"]) == (2, 6, True)
+    assert not run.result["ranks"]  # ZeRO-3's are alike, so one runs.
     assert "logging to wandb" in run.script["withheld"]
     weights, host = 2**30, run.result["host_bytes_by_stage"]
     assert 18 * weights <= host["offload"] < 24 * weights  # bf16 weights, and fp32 masters, gradients and moments.

@@ -59,7 +59,10 @@ def install() -> None:
     @patch("deepspeed.runtime.zero.utils:assert_ints_same_as_other_ranks")
     def compare_traces(original: Any, ints: list[int]) -> None:
         """Every rank calls its modules in the same order."""
-        return state.current().recorder.synchronize() if dist.get_rank() else original(ints)
+        if dist.get_rank():
+            state.current().recorder.synchronize()
+        else:
+            original(ints)
 
     @when_imported("deepspeed.sequence.cross_entropy")
     def join_vocabulary(module: Any) -> None:
@@ -96,10 +99,12 @@ def _never_overflow() -> None:
         state.current().assume("No gradient overflows, so DeepSpeed skips no optimizer step.")
         return False
 
-    @when_imported("deepspeed.runtime.utils")
-    def check_norms(module: Any) -> None:
-        """0.19 has no such function. If it moves, `take_step` says so."""
-        add(module, is_invalid_grad_norm=lambda _: bool(state.current().recorder.synchronize()))
+    def check_norm(_: Any) -> bool:
+        state.current().recorder.synchronize()
+        return False
+
+    # 0.19 has no such function. If it moves, `take_step` says so.
+    when_imported("deepspeed.runtime.utils")(functools.partial(add, is_invalid_grad_norm=check_norm))
 
     @patch(f"{ENGINE}._take_model_step")
     def take_step(original: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
