@@ -80,7 +80,8 @@ def freeing_sums_at_once() -> Iterator[None]:
 
     def all_reduce(tensor: torch.Tensor, op: str, group: Any) -> torch.Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
-        group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+        c10d: Any = dist.distributed_c10d
+        group = c10d._resolve_process_group(group) if isinstance(group, str) else group
         dist.all_reduce(unowned(total), getattr(dist.ReduceOp, op.upper()), group)
         return total
 

@@ -39,7 +39,7 @@ def parallelize(strategy: Any, model: Any, job: Job, device: torch.device, move:
     if sizes.expert > 1:
         experts = SplitExperts(model, recipe, device)
     copies = strategy.spread(model, job, mesh, device, move, experts)
-    gradients = (plan or experts) and _SlicedGradients(model, plan, experts, mesh)
+    gradients = _SlicedGradients(model, plan, experts, mesh) if plan or experts else None
     return _OnMesh(copies, recipe, job, device, sequences, gradients)
 
 

@@ -82,7 +82,7 @@ def _as_columns(tensor: Tensor, mesh: DeviceMesh, size: int) -> DTensor:
     return DTensor.from_local(tensor, mesh, [Shard(-1)], shape=whole.shape, stride=whole.stride())
 
 
-def _own_columns(tensor: DTensor, mesh: DeviceMesh) -> Tensor:
+def _own_columns(tensor: DTensor) -> Tensor:
     return tensor.redistribute(placements=[Shard(-1)]).to_local()
 
 
@@ -138,7 +138,8 @@ def _with_logits_if_read(mesh: DeviceMesh, keeps_logits: bool, model: Any, inner
     """Generation reads them, and so does an evaluation that keeps them for its metrics."""
     output = inner(*args, **kw)
     if kw.get("labels") is None or (keeps_logits and not model.training):
-        output.logits = _as_columns(_own_columns(output.logits, mesh), mesh, output.logits.shape[-1]).full_tensor()
+        # On our own mesh: DTensor's cache may have given them an equal one, whose groups ended with an earlier job.
+        output.logits = _as_columns(_own_columns(output.logits), mesh, output.logits.shape[-1]).full_tensor()
     return output
 
 
@@ -155,7 +156,7 @@ def _loss(
     if shift_labels is None:
         shift_labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED_LABEL)
     targets, own = shift_labels.flatten(), _own_span(mesh, logits.shape[-1])
-    losses = _CrossEntropy.apply(_own_columns(logits, mesh).flatten(0, -2), *_places(targets, own), mesh.get_group())
+    losses = _CrossEntropy.apply(_own_columns(logits).flatten(0, -2), *_places(targets, own), mesh.get_group())
     is_scored = targets != IGNORED_LABEL
     return (losses * is_scored).sum() / (is_scored.sum() if num_items_in_batch is None else num_items_in_batch)
 

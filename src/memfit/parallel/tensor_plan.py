@@ -26,7 +26,7 @@ _PART_OF_BLOCK = re.compile(r".*?\.\d+\.[^.]+")
 
 @dataclass(frozen=True)
 class TensorPlan:
-    styles: dict[Module, str]
+    styles: dict[Any, str]
     """Of the modules that hold the weights, which under LoRA lie inside those that the plan names."""
 
     @classmethod
