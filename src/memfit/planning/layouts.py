@@ -135,7 +135,7 @@ def _obstacle(problem: Problem, recipe: Recipe, batches: Batches, survey: Survey
     if survey.traits.has_batch_norm and recipe.copies < recipe.devices:
         return "refused", "It would change the batch that the model's batch norms see."
     try:
-        reconcile(problem.job, recipe)
+        reconcile(survey.traits.job, recipe)
     except InputError as refusal:
         return "refused", str(refusal)
     try:

@@ -31,6 +31,10 @@ class Trial:
     refusal: Exception | None = None
 
     @property
+    def is_unknown(self) -> bool:
+        return bool(self.forecasts) and self.forecasts[0].verdict == "unknown"
+
+    @property
     def is_hindered(self) -> bool:
         """More room would make it faster."""
         return self.best is None or self.load > 1 or self.best.seconds > self.least_seconds

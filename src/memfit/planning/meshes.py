@@ -9,13 +9,15 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from memfit.core.errors import InputError, SimulationError
+from memfit.core.errors import InputError, MemfitError, SimulationError
 from memfit.core.forecast import Forecast
 from memfit.core.job import STRATEGIES
-from memfit.core.plan import LostLayout
+from memfit.core.plan import LostLayout, can_train
+from memfit.parallel.zero import stage_of
 from memfit.planning.candidates import Candidate
 from memfit.planning.knobs import Batches, Problem, attention_choices
 from memfit.planning.layouts import MOST_STAGES, Layout, handicap, layouts_of
@@ -40,7 +42,8 @@ def surveyed(problem: Problem) -> Survey:
     pinned = {name: value for name, value in problem.pinned.items() if name in _OF_THE_SURVEY}
     search = Search(dataclasses.replace(problem, pinned=pinned, libraries=()), [(1, 1), (2, 1)])
     candidates, choices = search.candidates, attention_choices(search.candidates.traits, problem.device, problem.bounds)
-    for setting in (*sorted(choices[0], key=lambda each: each.get("attention") != "flash"), {}):
+    kernels = sorted(choices[0], key=lambda each: each.get("attention") != "flash")
+    for setting in (*kernels * (not problem.pinned.get("compile")), {}):  # The flash kernel cannot be compiled.
         if recipe := candidates.usable(search.splits[0], setting):
             break
     assert recipe is not None
@@ -102,9 +105,8 @@ class MeshSearch:
                 break
             if layout.setting not in settings:
                 self._confirm(layout, trial, is_winner=not settings)
-                if trial.forecasts and trial.forecasts[0].verdict == "unknown" and not settings:
-                    self.search = trial.search
-                    return trial.forecasts
+                if not settings and trial.is_unknown and max(layout.axes) == 1 and can_train(layout.recipe):
+                    break  # No more complex layout would settle it.
                 settings += [layout.setting] * (trial.cost < math.inf)
                 misses += trial.cost == math.inf
         if results := self.confirmed:
@@ -112,14 +114,16 @@ class MeshSearch:
             self.search = trial.search
             if trial.search and len(results) == 1 and runners_up:
                 return trial.search.run(runners_up)
+        elif trial_in_doubt := next((each for each in self._trials.values() if each.is_unknown), None):
+            self.search, results = trial_in_doubt.search, trial_in_doubt.forecasts
         return results[: 1 + runners_up]
 
     def least(self) -> Forecast:
         """For when nothing fits: the recipe that needs the least, in the leanest layout."""
         tried = [(trial.forecasts[0], trial.search) for trial in self._trials.values() if trial.forecasts]
         if not any(forecast.is_worth_trying for forecast, _ in tried):
-            search = self.leanest()
-            tried.append((search.run()[0], search))
+            with suppress(InputError) if tried else nullcontext():  # Only a pipeline may divide the batch.
+                tried.append(((search := self.leanest()).run()[0], search))
         forecast, self.search = min(tried, key=lambda each: (not each[0].is_worth_trying, -each[0].headroom_bytes))
         return forecast
 
@@ -163,7 +167,9 @@ class MeshSearch:
         try:
             search = Search(problem.pinning(kernel), [layout.split])
             return _trial(layout, search, search.candidates.roughly(*layout.split, to_beat), to_beat)
-        except (InputError, SimulationError) as error:
+        except MemfitError as error:  # A broken DeepSpeed that nobody asked for must not cost the user a plan.
+            if not isinstance(error, (InputError, SimulationError)) and not stage_of(layout.recipe):
+                raise
             return Trial(refusal=error)
 
     def _is_new(self, layout: Layout) -> bool:
@@ -250,7 +256,11 @@ class MeshSearch:
         """The first reason is that of the simplest layout."""
         if refusal := next((trial.refusal for trial in self._trials.values() if trial.refusal), None):
             return refusal
-        return InputError(self._lost[0].text if self._lost else "No layout agrees with these flags. Give fewer.")
+        if not self._lost:
+            return InputError("No layout agrees with these flags. Give fewer.")
+        simplest = min(self._lost, key=lambda each: (each.options["parallel"] != "ddp", len(each.options)))
+        others = " No other layout of these devices suits the job either." * (len(self._lost) > 1)
+        return InputError(simplest.text + others)
 
 
 def _family(layout: Layout) -> tuple[object, ...]:
