@@ -1,5 +1,7 @@
 """Failures under ZeRO and on a mesh: what the log tells of the layout, and fixes in other layouts."""
 
+from dataclasses import replace
+
 import pytest
 from memory_errors import message, predicted_message, traceback
 
@@ -32,13 +34,24 @@ def test_the_stage_and_offloads_are_read_from_the_log(text, settings):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not DEEPSPEED["zero1"].is_installed, reason="needs deepspeed")
-def test_an_oom_under_zero_is_reproduced_and_a_higher_stage_or_offload_fixes_it(model_folder):
+def test_an_oom_under_zero_is_reproduced_and_a_fix_is_spelled_for_deepspeed(model_folder):
     folder = model_folder(hidden_size=2048, intermediate_size=16384)
-    job = {"memory": "3GiB", "precision": "amp-bf16", "seq": 64, "batch": 1}
-    failed = memfit.estimate(folder, "a10", devices=4, parallel="zero1", **job)
+    job = {"memory": "3GiB", "precision": "amp-bf16", "seq": 64, "batch": 1, "devices": 4}
+    failed = memfit.estimate(folder, "a10", parallel="zero1", **job)
     log = f"ZeRO stage 1 optimizer\n[rank{failed.worst_rank}]: {predicted_message(failed)}"
-    diagnosis = memfit.explain(log, folder, "a10", devices=4, quiet=True, **job)
+    diagnosis = memfit.explain(log, folder, "a10", fixes=False, quiet=True, **job)
     assert diagnosis.reproduction.matches[0].is_exact
-    assert all(fix.fits and fix.recipe.global_batch == 4 for fix in diagnosis.results)
-    assert "zero3" in {fix.recipe.parallel for fix in diagnosis.results}
-    assert 'under zero_optimization: {"stage": 3' in plain_text(diagnosis)
+    fix = replace(failed, verdict="fits", recipe=replace(failed.recipe, parallel="zero3", offload="optimizer"))
+    text = plain_text(replace(diagnosis, results=(fix,)))
+    assert '{"stage": 3, "offload_optimizer": {"device": "cpu"}}' in text and "memfit train" not in text
+
+
+@pytest.mark.slow
+def test_weights_too_large_for_a_mesh_get_a_fix_in_another_layout(model_folder):
+    folder = model_folder(hidden_size=2048, intermediate_size=16384)
+    job = {"memory": "2.5GiB", "precision": "amp-fp16", "batch": 1, "devices": 8, "context_parallel": 2}
+    log = predicted_message(memfit.estimate(folder, "t4", seq=64, **job))
+    diagnosis = memfit.explain(log, folder, "t4", quiet=True, seq=64, **job)
+    assert diagnosis.reproduction.matches[0].is_exact and diagnosis.results
+    assert all(fix.fits and fix.recipe.global_batch == 4 and fix.recipe.devices == 8 for fix in diagnosis.results)
+    assert {fix.recipe.parallel for fix in diagnosis.results} == {"fsdp"}

@@ -53,7 +53,7 @@ def why_they_lost(
             found.append(_untried(layout, best, cost))
     own, nearest = _complexity(best.recipe), {}
     for each in sorted(found, key=_distance, reverse=True):
-        recipe = Recipe(**{"batch": 1} | each.options)
+        recipe = Recipe(**each.options)
         is_smaller_mesh = _kind(recipe) == _kind(best.recipe) and _complexity(recipe) < own
         if is_smaller_mesh or _kind(recipe) != _kind(best.recipe):
             order = _complexity(recipe)

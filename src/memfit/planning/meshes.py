@@ -19,7 +19,7 @@ from memfit.core.job import STRATEGIES
 from memfit.core.plan import LostLayout, can_train
 from memfit.parallel.zero import stage_of
 from memfit.planning.candidates import Candidate
-from memfit.planning.knobs import Batches, Problem, attention_choices
+from memfit.planning.knobs import Batches, Problem, Setting, attention_choices
 from memfit.planning.layouts import MOST_STAGES, Layout, handicap, layouts_of
 from memfit.planning.losers import Trial, why_they_lost
 from memfit.planning.outline import Survey
@@ -99,7 +99,8 @@ class MeshSearch:
         self.ranked()
         self._search_finalists()
         runners_up *= not self._is_deep  # Each takes as long as the winner, and the report has their sizes anyway.
-        misses, settings = 0, []
+        settings: list[Setting] = []
+        misses = 0
         for layout, trial in sorted(self._trials.items(), key=lambda item: item[1].cost):
             if trial.cost == math.inf or len(settings) > runners_up or misses == _MOST_MISSES:
                 break

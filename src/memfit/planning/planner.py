@@ -15,6 +15,7 @@ from memfit.parallel.strategy import strategy_of
 from memfit.planning import trade_offs
 from memfit.planning.candidates import Candidate
 from memfit.planning.knobs import LIBRARIES, Batches, Problem, divisors
+from memfit.planning.layouts import setting_of
 from memfit.planning.libraries import library_notes, may_compile
 from memfit.planning.maximize import largest_batch, longest
 from memfit.planning.meshes import MeshSearch, surveyed
@@ -92,7 +93,8 @@ class Planner:
         """The best recipes of the fastest layouts that fit, if any does."""
         assert self._batches is not None
         results = MeshSearch(self.problem, self._batches, surveyed(self.problem)).run(count - 1)
-        return [each for each in results if each.fits]
+        by_layout = {repr(setting_of(each.recipe)): each for each in reversed(results) if each.fits}
+        return sorted(by_layout.values(), key=results.index)
 
     def so_far(self) -> Advice | Candidate | None:
         """Confirmed results if there are any, or else a candidate that only the outlines vouch for."""

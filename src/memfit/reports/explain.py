@@ -129,7 +129,7 @@ def _fixes(diagnosis: Diagnosis, kept: dict[str, Any], plan_file: str | None) ->
     title = f"Fixes on {gpu} that keep the global batch of {best.recipe.global_batch}"
     title += f" and the run's {spell_options(kept)}" * bool(kept) + ", predicted"
     yield Table(title, (">", "", "peak>", "step>", "recipe"), rows)
-    yield from install_lines(diagnosis.packages)
+    yield from install_lines([each for each in diagnosis.packages if each.name != "deepspeed"])  # The run had it.
     yield from (Code(f"Fix {place}", list(_code_of(fix))) for place, fix in enumerate(fixes, start=1))
     if plan_file and not can_train(best.recipe):
         yield Notes("", [f"Fix 1 is saved in {plan_file}. {untrainable(best.recipe)}"])

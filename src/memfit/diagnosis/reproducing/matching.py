@@ -178,10 +178,17 @@ class Target:
         for step, events in enumerate((*trace.steps, *repeats)):
             if step >= len(trace.steps):
                 blocks.update({earlier: blocks.pop(later) for later, earlier in (handed_on or {}).items()})
+            allocator.synchronize()
             for done, event in enumerate(events):
                 if event < 0:
+                    for stream in trace.allocations[~event].used_on:
+                        allocator.record_stream(blocks[~event], stream)
                     allocator.release(blocks.pop(~event))
                     continue
+                if event in trace.synchronized_before:
+                    allocator.synchronize()
+                if event in trace.cache_emptied_before:  # DeepSpeed empties it as it starts.
+                    allocator.empty_cache()
                 try:
                     blocks[event] = allocator.allocate(sizes[event], trace.allocations[event].stream)
                 except CardFull:

@@ -57,10 +57,10 @@ def stated_layout(settings: dict[str, Any], flags: dict[str, Any]) -> dict[str, 
     """The log's strategy and offloads. They need the number of GPUs, and give way to flags for another strategy."""
     if "devices" not in settings | flags or "parallel" not in settings:
         return {}
-    layout = {name: settings[name] for name in ("parallel", "offload") if name in settings}
+    layout: dict[str, Any] = {name: settings[name] for name in ("parallel", "offload") if name in settings}
     given = {name: value for name, value in flags.items() if name in LAYOUT_OPTIONS}
     try:
-        recipe = Recipe(**{"devices": settings.get("devices")} | layout | given)
+        recipe = Recipe(**layout | {"devices": settings.get("devices")} | given)
     except InputError:
         return {}
     return layout if recipe.parallel == layout["parallel"] else {}
