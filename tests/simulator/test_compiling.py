@@ -94,6 +94,15 @@ QUESTIONS = """
         images = torch.ones(2, 3, 8, 8, device="cuda")
         return list(torch.autograd.grad(torch.compile(layers)(images).sum(), layers[0].weight)[0].shape)
 
+    @ask
+    def recomputed_random_op():
+        from torch.utils.checkpoint import checkpoint
+
+        attend = lambda x: torch.ops.aten._scaled_dot_product_flash_attention(x.sin(), x, x)[0].cos()
+        compiled = torch.compile(lambda x: checkpoint(attend, x, use_reentrant=False), fullgraph=True)
+        x = weights(1, 4, 128, 64, dtype=torch.bfloat16).requires_grad_()
+        return list(torch.autograd.grad(compiled(x).sum(), x)[0].shape)
+
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
@@ -137,6 +146,10 @@ def run(folder):
 
 def test_ops_are_fused_and_a_first_launch_flushes_the_l2_cache(run):
     assert run.printed()["fusion"] == [3 * 64, 64 + 40, 64]
+
+
+def test_checkpointing_recomputes_a_random_op_from_a_generator_of_its_gpu(run):
+    assert run.printed()["recomputed_random_op"] == [1, 4, 128, 64]
 
 
 def test_results_are_known_or_guessed_as_in_eager_mode(run):

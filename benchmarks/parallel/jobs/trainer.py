@@ -38,7 +38,8 @@ def read_arguments(job: dict[str, Any]) -> Any:
     if job["parallel"] == "fsdp1":
         options = {"fsdp": True, "fsdp_config": FSDP, "bf16": job.get("quantize", False)}
     if job.get("ulysses", 1) > 1:
-        from accelerate import DeepSpeedSequenceParallelConfig, ParallelismConfig
+        from accelerate import ParallelismConfig
+        from accelerate.utils import DeepSpeedSequenceParallelConfig
 
         handler = DeepSpeedSequenceParallelConfig(sp_attn_implementation="flash_attention_2")
         options["parallelism_config"] = ParallelismConfig(

@@ -104,6 +104,15 @@ class Generator(torch.Generator, metaclass=_GeneratorType):
     def device(self) -> torch.device:  # type: ignore[override]
         return torch.device("cuda", self._gpu)
 
+    def clone_state(self) -> "Generator":
+        """Compiled gradient checkpointing keeps one for each random op that it recomputes."""
+        return Generator(self.device)
+
+    graphsafe_get_state = clone_state
+
+    def graphsafe_set_state(self, _: torch.Generator) -> "Generator":
+        return self
+
 
 def _replace_cuda(device: Device, cards: int) -> None:
     answers = _device_answers(device) | _memory_answers() | streams.FUNCTIONS
@@ -114,7 +123,7 @@ def _replace_cuda(device: Device, cards: int) -> None:
     add(torch.cuda, get_amp_supported_dtype=answering([torch.float16, torch.bfloat16]))
     internals.mark_cuda_initialized(gpus.current, gpus.select)
     replace(torch, Generator=Generator, Stream=streams.Stream, Event=streams.Event)
-    replace(torch.cuda, default_generators=(Generator("cuda"),) * cards)
+    replace(torch.cuda, default_generators=tuple(Generator(f"cuda:{index}") for index in range(cards)))
     marks = dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), answering(0))
     replace(torch.cuda.nvtx, range=lambda *_, **__: nullcontext(), **marks)
     replace(torch.cuda.profiler, start=answering(None), stop=answering(None))
