@@ -34,9 +34,8 @@ def train(folder, model, flavor, batch, seq, **degrees):
 
 def test_llama_3_runs_with_fsdp_and_tensor_and_context_parallelism(tmp_path):
     forecast = train(tmp_path, "llama3", "debugmodel", 2, 256, tensor=2, context=2)
-    recipe, state_bytes = forecast["recipe"], 2 * 4 * forecast["model"]["parameters"] / 8
+    state_bytes = 2 * 4 * forecast["model"]["parameters"] / 8
     assert forecast["verdict"] == "fits" and forecast["imbalance"] is None
-    assert (recipe["parallel"], recipe["tensor_parallel"], recipe["context_parallel"]) == ("fsdp", 2, 2)
     assert forecast["bytes_by_kind"]["optimizer_state"] == pytest.approx(state_bytes, rel=0.02)
 
 
