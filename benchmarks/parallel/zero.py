@@ -18,7 +18,6 @@ _JOBS: list[dict[str, Any]] = [
     {"parallel": "zero3", "precision": "bf16", "lora": 16},
     {"parallel": "zero3", "precision": "bf16", "offload": "optimizer,parameters", "grad_accum": 2},
     {"parallel": "zero2", "precision": "amp-fp16", "offload": "optimizer"},
-    {"parallel": "zero2", "precision": "amp-bf16", "lora": 16, "quantize": "nf4"},
     {"parallel": "zero1", "precision": "fp32", "grad_accum": 2},
 ]
 

@@ -72,10 +72,10 @@ def _note_zeros_needs(tracker: Tracker, workload: Workload, state: list[int]) ->
         for weight in workload.model.parameters()
     }
     model_bytes, largest_bytes = sum(weights.values()), max(weights.values())
+    widening = 2 if job.precision.startswith("amp") and not job.quantize else 1  # It is loaded in fp32.
     if workload.wrapper.is_sharded or job.quantize:  # Each weight goes from the mapped file to the GPU.
-        note("load", largest_bytes)
+        note("load", widening * largest_bytes)
     else:  # DeepSpeed casts the whole model on the host.
-        widening = 2 if job.precision.startswith("amp") else 1
         note("load", widening * model_bytes + largest_bytes)
     if not (workload.recipe.offload or job.optimizer.startswith("paged")):
         note("load", tracker.simulation.host.peak_bytes)  # What the GPU had no room to flatten.

@@ -204,7 +204,7 @@ def _shapes(weight: torch.Tensor, module: Module) -> list[torch.Size]:
 
 
 def _summary(model: Module) -> ModelSummary:
-    counts = {
+    counts: dict[torch.Tensor, int] = {
         weight: sum(shape.numel() for shape in _shapes(weight, module))
         for module in model.modules()
         for weight in module.parameters(recurse=False)

@@ -289,7 +289,7 @@ class Tracker:
             return Step(), "no whole step after the first had the largest batch"
         if len(self.steps) > 2 and all(step.is_followed_by_evaluation for step in self.steps[:-1]):
             return Step(), "the model also runs in evaluation mode at every step"
-        if max(counts) > _UNEVEN_WORK * min(counts):
+        if counts and max(counts) > _UNEVEN_WORK * min(counts):
             return Step(), "some steps do far more work than others"
         most = max(sum(step.inputs) for step in timed)
         timed = [step for step in timed if sum(step.inputs) == most]
