@@ -16,7 +16,7 @@ from memfit.core.job import Job
 from memfit.models.config import loading_precision
 from memfit.models.lora import add_adapters, trained_head
 from memfit.models.quantization import common_assumptions, swap_in_layers
-from memfit.parallel.shards import span_of
+from memfit.parallel.cuts import span_of
 from memfit.simulator.fsdp import PACKED_SCALES
 from memfit.simulator.internals import local
 
@@ -25,8 +25,8 @@ _WEIGHTS_PER_ELEMENT = 4
 
 def adapt(model: Any, job: Job, lora: Any) -> Any:
     """Give it 4-bit layers and adapters, on the host. The layers keep their 16-bit weights until `quantize`."""
-    import bitsandbytes
     import peft
+    from bitsandbytes.nn.modules import Params4bit
 
     weights = dict(model.named_parameters(remove_duplicate=False))
     quantizer = swap_in_layers(model, job, trained_head(lora))
@@ -37,7 +37,7 @@ def adapt(model: Any, job: Job, lora: Any) -> Any:
                 f"--parallel fsdp packs 4-bit weights in fours, and {name} has {weight.numel():,}. Use --parallel ddp."
             )
         # Marked as quantized, or moving it anywhere would quantize it.
-        layer.weight = bitsandbytes.nn.Params4bit(weight.data, **vars(layer.weight) | {"bnb_quantized": True})
+        layer.weight = Params4bit(weight.data, **vars(layer.weight) | {"bnb_quantized": True})
         layer.bias = weights.get(f"{name}.bias")
     quantizer.postprocess_model(model)
     if not job.no_upcast:
@@ -76,14 +76,17 @@ def assumptions(model: Any, job: Job, checkpointing: bool, lora: Any) -> Iterato
     yield from common_assumptions(model, job, checkpointing, lora)
 
 
-def unquantized_bytes(model: torch.nn.Module) -> int:
-    """What the 4-bit weights took as they were loaded."""
-    packings = (getattr(layer, "quant_state", None) for layer in model.modules())
-    return sum(each.shape.numel() * each.dtype.itemsize for each in packings if each is not None)
+def unquantized_bytes(model: Any) -> int:
+    """How much more the 4-bit weights took as they were loaded."""
+    return sum(
+        each.quant_state.shape.numel() * each.weight.itemsize - each.weight.nbytes - getattr(each, PACKED_SCALES).nbytes
+        for each in model.modules()
+        if hasattr(each, PACKED_SCALES)
+    )
 
 
 def _waiting_layers(model: torch.nn.Module) -> list[tuple[str, Any]]:
-    from bitsandbytes.nn import Linear4bit
+    from bitsandbytes.nn.modules import Linear4bit
 
     return [
         (name, each) for name, each in model.named_modules() if isinstance(each, Linear4bit) and not each.quant_state

@@ -4,6 +4,7 @@ Its own code runs, except where it resizes a storage, loops over all ranks, or n
 """
 
 import functools
+import importlib
 import inspect
 import itertools
 from contextlib import nullcontext
@@ -62,7 +63,7 @@ def _flatten(original: Any, handle: Any, params: Any, module: torch.nn.Module, *
     original(handle, list(shapes), module, *args, **kwargs)
     handle.flat_param.whole_shapes = [shape for each in shapes.values() for shape in each]
     for weight, whole in shapes.items():
-        weight.whole_shapes = whole  # type: ignore[attr-defined]
+        weight.whole_shapes = whole
 
 
 def _shard(original: Any, handle: Any) -> None:
@@ -136,7 +137,8 @@ def _with_other_ranks_state(original: Any, keys: list[Any], own: Any, units: Any
     from torch.distributed.fsdp import _optim_utils
 
     def describe(gather: Any, unit: Any, by_name: dict[str, Any]) -> Any:
-        return gather(unit, {name: each or like for name, each in by_name.items()})[:1]
+        with replacing(dist, all_gather_object=lambda gathered, description, **_: gathered.insert(0, description)):
+            return gather(unit, {name: each or like for name, each in by_name.items()})[:1]
 
     if not (like := next(iter(states.values()), None)):
         return original(keys, own, units, states, *args)
@@ -159,7 +161,7 @@ def _optimizer_state_dict(original: Any, **options: Any) -> Any:
 
 
 def _shard_state_dicts(_: Any) -> None:
-    from torch.distributed._shard.sharded_tensor import ShardedTensor
+    from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
     def own_part(tensor: Any) -> torch.Tensor:
         return next((shard.tensor for shard in tensor.local_shards()), torch.empty(0, device="cpu"))
@@ -184,12 +186,11 @@ def _from_local_shards(_: Any, shards: list[Any], elements: int, process_group: 
 
 def _sharded_tensor(own: torch.Tensor, start: int, rows: int, group: Any) -> Any:
     """The rows before this rank's are described as one shard, and so are those after."""
-    from torch.distributed._shard import sharded_tensor as sharded
-    from torch.distributed._shard.metadata import ShardMetadata
+    sharded = importlib.import_module("torch.distributed._shard.sharded_tensor")
 
     def place(rank: int, first: int, end: int) -> Any:
         where = f"rank:{dist.get_global_rank(group, rank)}/{own.device}"
-        return ShardMetadata([first] + [0] * (own.dim() - 1), [end - first, *own.shape[1:]], where)
+        return sharded.ShardMetadata([first] + [0] * (own.dim() - 1), [end - first, *own.shape[1:]], where)
 
     end, shape = start + len(own), torch.Size([rows, *own.shape[1:]])
     spans = (0, 0, start), (group.rank(), start, end), (group.size() - 1, end, rows)

@@ -49,7 +49,7 @@ def offloading() -> Iterator[None]:
     if host.is_offloading or state.current().device.backend == "cpu":
         yield
         return
-    kernels = dict.fromkeys(filter(_computes, internals.cpu_ops()), _run)
+    kernels: dict[Op, Any] = dict.fromkeys(filter(_computes, internals.cpu_ops()), _run)
     kernels |= {internals.find_op(name): _make for name in _FACTORIES}
     kernels |= {internals.find_op("_pin_memory"): _pin, internals.find_op("is_pinned"): _is_pinned}
     with internals.temporary_kernels() as library:
