@@ -55,7 +55,8 @@ class SymmetricMemory(metaclass=_Refusing):
 
     @classmethod
     def rendezvous(cls, tensor: Any, group_name: str | None = None) -> "SymmetricMemory":
-        return cls(tensor, dist.distributed_c10d._resolve_process_group(group_name or tensor.group_name))
+        c10d: Any = dist.distributed_c10d
+        return cls(tensor, c10d._resolve_process_group(group_name or tensor.group_name))
 
     def get_buffer(self, rank: int, sizes: Sequence[int], dtype: torch.dtype, storage_offset: int = 0) -> torch.Tensor:
         start = storage_offset * dtype.itemsize
