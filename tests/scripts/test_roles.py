@@ -189,3 +189,16 @@ def test_zero_redundancy_optimizer_is_sized_by_its_largest_share(tmp_path):
     assert found[1] - found[0] == 8 * 1024 * (8192 - 1024)
     saving = launch(tmp_path, 2, START, script, arguments=["save"])
     assert saving.printed() == {"states": 2} and peaks(saving)[0] >= found[0] + 2 * 8 * 1024 * 8192
+
+
+def test_a_mesh_selects_the_gpu_of_a_rank_that_has_chosen_none(tmp_path):
+    script = """
+        import torch, torch.distributed as dist
+        dist.init_device_mesh("cuda", (2,))
+        weight = torch.ones(2**20, device="cuda", requires_grad=True)
+        weight.sum().backward()
+        dist.broadcast(weight.grad, 1)
+    """
+    run = launch(tmp_path, 2, script)
+    assert peaks(run).keys() == {0, 1}
+    assert "shared-gpu" not in {finding["code"] for finding in run.result["findings"]}

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed._symmetric_memory import enable_symm_mem_for_group
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -35,15 +36,13 @@ class Norm(nn.RMSNorm):
         return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-5)).type_as(x) * self.weight
 
 
-class Block(nn.Module):
+class Attention(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.q, self.k, self.v = (linear(WIDTH, heads * HEAD_WIDTH) for heads in (HEADS, KV_HEADS, KV_HEADS))
-        self.out, self.first, self.second = linear(WIDTH, WIDTH), Norm(WIDTH), Norm(WIDTH)
-        self.gate, self.up, self.down = linear(WIDTH, INNER), linear(WIDTH, INNER), linear(INNER, WIDTH)
-        self.to_attention, self.to_mlp = nn.Identity(), nn.Identity()
+        self.out = linear(WIDTH, WIDTH)
 
-    def attend(self, x: Tensor, turns: Tensor) -> Tensor:
+    def forward(self, x: Tensor, turns: Tensor) -> Tensor:
         q, k, v = [each(x).unflatten(-1, (-1, HEAD_WIDTH)) for each in (self.q, self.k, self.v)]
         pairs = [torch.view_as_complex(each.float().unflatten(-1, (-1, 2))) for each in (q, k)]
         q, k = [torch.view_as_real(each * turns).flatten(3).type_as(x) for each in pairs]
@@ -51,10 +50,24 @@ class Block(nn.Module):
         mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
+
+class MLP(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.gate, self.up, self.down = linear(WIDTH, INNER), linear(WIDTH, INNER), linear(INNER, WIDTH)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.attention, self.mlp, self.first, self.second = Attention(), MLP(), Norm(WIDTH), Norm(WIDTH)
+
     def forward(self, x: Tensor, turns: Tensor) -> Tensor:
-        x = x + self.attend(self.to_attention(self.first(x)), turns)
-        normed = self.to_mlp(self.second(x))
-        return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
+        x = x + self.attention(self.first(x), turns)
+        return x + self.mlp(self.second(x))
 
 
 class Model(nn.Module):
@@ -86,7 +99,7 @@ def split_matmuls(model: Model, mesh: Any) -> None:
     """With sequence and loss parallelism. Only rows with float8 have it."""
     from torchao.float8 import float8_tensor_parallel as float8
 
-    by_token = Shard(1)
+    by_token, gathering = Shard(1), float8.PrepareFloat8ModuleInput
     ends = {
         "tokens": parallel.RowwiseParallel(input_layouts=Replicate(), output_layouts=by_token),
         "norm": parallel.SequenceParallel(),
@@ -94,11 +107,11 @@ def split_matmuls(model: Model, mesh: Any) -> None:
     }
     parallel.parallelize_module(model, mesh, ends)
     for block in model.blocks:
-        plan = {name: float8.Float8ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
-        plan |= {name: float8.Float8RowwiseParallel(output_layouts=by_token) for name in ("out", "down")}
-        plan |= {name: parallel.SequenceParallel() for name in ("first", "second")}
-        layouts = {"input_layouts": by_token, "desired_input_layouts": Replicate()}
-        plan |= {name: float8.PrepareFloat8ModuleInput(**layouts) for name in ("to_attention", "to_mlp")}
+        plan = {name: parallel.SequenceParallel() for name in ("first", "second")}
+        plan["attention"] = gathering(input_layouts=(by_token, None), desired_input_layouts=(Replicate(), None))
+        plan["mlp"] = gathering(input_layouts=by_token, desired_input_layouts=Replicate())
+        plan |= {name: float8.Float8ColwiseParallel() for name in ("attention.[qkv]", "mlp.gate", "mlp.up")}
+        plan |= {name: float8.Float8RowwiseParallel(output_layouts=by_token) for name in ("attention.out", "mlp.down")}
         parallel.parallelize_module(block, mesh, plan)
 
 
@@ -126,6 +139,9 @@ def main() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)  # The torch of that day chose flash attention on an H100.
     sizes = int(os.environ["WORLD_SIZE"]) // (JOB["context"] * JOB["tensor"]), JOB["context"], JOB["tensor"]
     mesh = init_device_mesh("cuda", sizes, mesh_dim_names=("shard", "context", "tensor"))
+    if JOB["async_tensor"]:
+        torch._inductor.config._micro_pipeline_tp = True
+        enable_symm_mem_for_group(mesh["tensor"].get_group().group_name)
     model = build(mesh)
     optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
     for _ in range(100):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from memfit.core.errors import SimulationError
+from memfit.core.patches import answering, replacing
 from memfit.scripts.libraries import Script
 from memfit.scripts.libraries.deepspeed import ConfigError
 from memfit.simulator.imports import patch
@@ -24,13 +25,20 @@ _HEADS_OF_LAYER |= dict.fromkeys(("k_proj", "wk", "key"), "key-value")
 def install(script: Script) -> None:
     if not dist.is_available():
         return
-    _check_meshes()
+    _check_meshes(script.simulation)
     _follow_tensor_parallelism(script.simulation)
     _follow_sharding(script.simulation)
     _follow_ring_attention(script.simulation)
 
 
-def _check_meshes() -> None:
+def _check_meshes(simulation: Simulation) -> None:
+    @patch("torch.distributed.device_mesh:DeviceMesh._setup_world_group_and_device")
+    def choose_gpu(original: Any, mesh: Any) -> Any:
+        """A mesh selects the rank's GPU unless CUDA has started, and the shim always says that it has."""
+        has_started = simulation.allocations_before_set_device is not None or bool(simulation.recorder.allocations)
+        with replacing(torch.cuda, is_initialized=answering(has_started)):
+            return original(mesh)
+
     @patch("torch.distributed.device_mesh:init_device_mesh", "torch.distributed:init_device_mesh")
     def make_mesh(original: Any, device_type: str, mesh_shape: Any, **options: Any) -> Any:
         """PyTorch takes a mesh that leaves ranks out, and only those ranks fail."""
