@@ -7,6 +7,7 @@ from memory_errors import message, predicted_message, traceback
 
 import memfit
 from memfit.core.packages import DEEPSPEED
+from memfit.diagnosis.reproducing import fixing
 from memfit.reports.render import plain_text
 
 PRINTED = """  gradient_accumulation_steps .. 4
@@ -47,11 +48,12 @@ def test_an_oom_under_zero_is_reproduced_and_a_fix_is_spelled_for_deepspeed(mode
 
 
 @pytest.mark.slow
-def test_weights_too_large_for_a_mesh_get_a_fix_in_another_layout(model_folder):
+def test_weights_too_large_for_a_mesh_get_a_fix_in_another_layout(model_folder, monkeypatch):
+    monkeypatch.setattr(fixing, "_LIBRARIES_FOR", {})  # They would need a second worker.
     folder = model_folder(hidden_size=2048, intermediate_size=16384)
-    job = {"memory": "2.5GiB", "precision": "amp-fp16", "batch": 1, "devices": 8, "context_parallel": 2}
+    job = {"memory": "3GiB", "precision": "amp-fp16", "batch": 1, "devices": 4, "context_parallel": 2}
     log = predicted_message(memfit.estimate(folder, "t4", seq=64, **job))
     diagnosis = memfit.explain(log, folder, "t4", quiet=True, seq=64, **job)
     assert diagnosis.reproduction.matches[0].is_exact and diagnosis.results
-    assert all(fix.fits and fix.recipe.global_batch == 4 and fix.recipe.devices == 8 for fix in diagnosis.results)
-    assert {fix.recipe.parallel for fix in diagnosis.results} == {"fsdp"}
+    assert all(fix.fits and fix.recipe.global_batch == 2 and fix.recipe.devices == 4 for fix in diagnosis.results)
+    assert any(fix.recipe.parallel == "fsdp" or fix.recipe.tensor_parallel for fix in diagnosis.results)

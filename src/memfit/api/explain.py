@@ -73,14 +73,13 @@ def explain(
         diagnosis, planners = reproducer.run(diagnosis, fixes, lambda text: display.progress(text, 0, None))
     if not planners:
         return diagnosis
-    advice = Question(planners[0]).advise(quiet)
-    results, trade_offs = advice.results, advice.trade_offs
-    for planner in planners[1:]:
-        if others := Question(planner).fitting_layouts(_OTHER_LAYOUTS, quiet):
-            results = (*(each for each in results[:_OTHER_LAYOUTS] if each.fits), *others)
-            trade_offs = trade_offs if advice.results[0].fits else ()
+    own, *rest = planners
+    others = [fix for each in rest for fix in Question(each).fitting_layouts(_OTHER_LAYOUTS, quiet)]
+    own.explains &= not others  # They are better alternatives than its runners-up and trade-offs.
+    advice = Question(own).advise(quiet)
+    results = (*(each for each in advice.results if each.fits or not others), *others)
     notes = (*diagnosis.notes, *advice.notes)
-    return dataclasses.replace(diagnosis, results=results, trade_offs=trade_offs, notes=notes)
+    return dataclasses.replace(diagnosis, results=results, trade_offs=advice.trade_offs, notes=notes)
 
 
 def _read(failure: Any, encoding: str | None, compare: File | None, device_index: Any) -> tuple[Diagnosis, Incident]:

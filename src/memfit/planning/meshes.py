@@ -29,9 +29,10 @@ from memfit.process.lazy import lazy_imports
 with lazy_imports():
     from memfit.planning.probes import survey
 
-_MOST_SIZED, _MOST_MISSES = 10, 3
+_MOST_MISSES = 3
 _DEEP_BLOCKS = 48
-_FINALISTS, _DEEP_FINALISTS = 4, 2
+_SIZED, _DEEP_SIZED = 10, 6
+_FINALISTS, _DEEP_FINALISTS = 4, 1
 _ALIKE = 1.01
 _MOST_OFF = 1.3  # A pipeline is slow to try, so one that arithmetic expects to lose by more is not.
 _OF_THE_SURVEY = "attention", "optimizer_impl", "kernels", "lean_dropout", "no_cudnn_attention"
@@ -150,7 +151,7 @@ class MeshSearch:
         """After a miss the leanest comes next, since nothing fits if that does not."""
         left = [each for each in self.layouts if not (each.is_too_large or each.is_pipeline)]
         sized = misses = 0
-        while sized < _MOST_SIZED and (self.promising or misses <= _MOST_MISSES):
+        while sized < (_DEEP_SIZED if self._is_deep else _SIZED) and (self.promising or misses <= _MOST_MISSES):
             to_beat = self.promising.cost if self.promising else math.inf
             left = [each for each in left if each.figures.seconds * each.handicap < to_beat and self._is_new(each)]
             if not left:
