@@ -1,4 +1,4 @@
-"""Published runs on several GPUs, each repeated by a script under torchrun. CASE: the start of a run's id."""
+"""Published runs on several GPUs, each repeated by a script. CASE: the start of a run's id."""
 
 import itertools
 import statistics
@@ -29,8 +29,7 @@ def run(options: Options) -> Lines:
 
 def _rows(run: Run, results: dict[str, tuple[dict[str, float], str]]) -> Iterator[tuple[object, ...]]:
     if not run.obstacle:
-        forecast = run.forecast(install(STUDIES[run.study].get("releases", {})))
-        results[run.id] = run.errors(forecast), forecast.verdict
+        results[run.id] = run.predict(install(STUDIES[run.study].get("releases", {})))
     errors, verdict = results.get(run.id, ({}, run.obstacle))
     for figure, size_bytes in run.measured_bytes.items():
         yield run.id, run.devices, figure, mib(size_bytes), signed(errors[figure]) if errors else "", verdict

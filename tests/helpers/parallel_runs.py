@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kernel_runs import UNITS
+from kernel_runs import UNITS, read_bytes
 from measured_runs import CONFIGS
 
 import memfit
@@ -40,26 +40,33 @@ class Run:
     obstacle: str = ""
     """Why it cannot be repeated."""
 
-    def forecast(self, releases: Path | None = None, stdout: Any = subprocess.DEVNULL) -> memfit.Forecast:
-        """The packages in the folder `releases` come before installed ones."""
-        path = [f"PYTHONPATH={releases}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"] if releases else []
-        local = min(self.devices, _GPUS_PER_MACHINE)
-        launcher = "-m", "torch.distributed.run", f"--nnodes={self.devices // local}", f"--nproc-per-node={local}"
+    def predict(self, releases: Path | None = None) -> tuple[dict[str, float], str]:
+        """The error of each figure, and the verdict. The packages in `releases` come before installed ones."""
+        path = os.pathsep.join([*[str(releases)] * bool(releases), os.environ.get("PYTHONPATH", "")])
         with tempfile.TemporaryDirectory() as model:
             Path(model, "config.json").write_text(json.dumps((CONFIGS | _FIGURES["configs"])[self.options["model"]]))
-            job = _ROOT / STUDIES[self.study]["job"], json.dumps(self.options | {"model": model})
-            command, steps = [*path, sys.executable, *launcher, *job], STUDIES[self.study].get("steps")
-            return memfit.estimate_script(command, self.card, steps=steps, timeout=3600, stdout=stdout)
+            run = self._on_its_own if STUDIES[self.study].get("installs_simulator") else self._as_script
+            predicted_bytes, verdict = run(_ROOT / STUDIES[self.study]["job"], self.options | {"model": model}, path)
+        return {name: predicted_bytes[name] / size - 1 for name, size in self.measured_bytes.items()}, verdict
 
-    def errors(self, forecast: memfit.Forecast) -> dict[str, float]:
-        """Of the highest figure that any rank has."""
-        device_bytes = max((rank.peak_device_bytes for rank in forecast.ranks), default=forecast.peak_device_bytes)
-        predicted_bytes = {
+    def _as_script(self, job: Path, options: dict[str, Any], path: str) -> tuple[dict[str, int], str]:
+        """Each figure is the highest that any rank has."""
+        local = min(self.devices, _GPUS_PER_MACHINE)
+        launcher = "-m", "torch.distributed.run", f"--nnodes={self.devices // local}", f"--nproc-per-node={local}"
+        command = [f"PYTHONPATH={path}", sys.executable, *launcher, job, json.dumps(options)]
+        steps = STUDIES[self.study].get("steps")
+        forecast = memfit.estimate_script(command, self.card, steps=steps, stdout=subprocess.DEVNULL)
+        device_bytes = max(each.peak_device_bytes for each in (forecast, *forecast.ranks))
+        return {
             "allocated": max(each.peak_allocated_bytes for each in (forecast, *forecast.ranks)),
             "reserved": device_bytes - forecast.device.outside_bytes,
             "device": device_bytes,
-        }
-        return {name: predicted_bytes[name] / size_bytes - 1 for name, size_bytes in self.measured_bytes.items()}
+        }, forecast.verdict
+
+    def _on_its_own(self, job: Path, options: dict[str, Any], path: str) -> tuple[dict[str, int], str]:
+        command = [sys.executable, "-W", "ignore", job, json.dumps([options | {"devices": self.devices}]), self.card]
+        output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}, text=True)
+        return {"allocated": read_bytes(output)[0]}, output.split("verdict:")[1].strip()
 
 
 def _run(name: str, study: dict[str, Any], measured: dict[str, float], **row: Any) -> Run:

@@ -1,22 +1,26 @@
-"""fms-acceleration's benchmark, on its own releases of transformers, peft and Accelerate, and with its own kernels.
+"""fms-acceleration's benchmark, on its own releases of transformers, peft and Accelerate.
 
 `memfit estimate` refuses transformers 4, so this puts the simulated GPU in place itself. Arguments: the
-options of points that differ only in their batch, and the card.
+options of points that differ only in their batch, and the card. A point that names a `loss` uses fms's own kernels.
 """
 
+import dataclasses
 import importlib.metadata
 import itertools
 import json
 import os
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 from measured_runs import CONFIGS
 
+from memfit.core.allocator_settings import AllocatorSettings
 from memfit.core.catalogue import find_device
+from memfit.estimation.forecast import judge
 from memfit.scripts.ranks import World
 from memfit.simulator import fsdp1, imports
 
@@ -30,21 +34,29 @@ FSDP = {
 }
 
 
-def train(model: str, lora: bool, loss: str, batches: list[int], folder: str) -> None:
-    import flash_attn  # noqa: F401  # A script gets the stand-in by asking for it.
-    import peft
-    import transformers
+def use_kernels(network: Any, loss: str) -> None:
     from fms_acceleration.model_patcher import ModelPatcher
     from fms_acceleration_foak.framework_plugin_fast_kernels import register_foak_model_patch_rules
 
-    config = transformers.AutoConfig.for_model(**CONFIGS[model])
+    kernels = {"rms", "rope", "fused-lce" if loss == "liger" else "cross-ent"}
+    register_foak_model_patch_rules("auto_gptq", kernels, network.config)
+    ModelPatcher.patch(network)
+
+
+def train(job: dict[str, Any], batches: list[int], folder: str) -> None:
+    import flash_attn  # noqa: F401  # A script gets the stand-in by asking for it.
+    import peft
+    import transformers
+
+    fields = CONFIGS.get(job["model"]) or json.loads(Path(job["model"], "config.json").read_text())
+    config = transformers.AutoConfig.for_model(**fields)
+    config.vocab_size += job.get("pad_tokens", 0)
     with torch.device("cuda"):
         options = {"torch_dtype": torch.bfloat16, "attn_implementation": "flash_attention_2"}
         network = transformers.AutoModelForCausalLM.from_config(config, **options)
-    kernels = {"rms", "rope", "fused-lce" if loss == "liger" else "cross-ent"}
-    register_foak_model_patch_rules("auto_gptq", kernels, config)
-    ModelPatcher.patch(network)
-    if lora:
+    if "loss" in job:
+        use_kernels(network, job["loss"])
+    if job.get("lora"):
         network.enable_input_require_grads()
         targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
         adapters = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_dropout=0.1, target_modules=targets)
@@ -52,7 +64,7 @@ def train(model: str, lora: bool, loss: str, batches: list[int], folder: str) ->
     sizes = itertools.chain(batches[:1], batches, itertools.repeat(1))  # The first step makes the optimizer's state.
 
     def packed(_: object) -> dict[str, torch.Tensor]:
-        ids = torch.randint(config.vocab_size, (next(sizes), SEQ))
+        ids = torch.randint(config.vocab_size, (next(sizes), job.get("seq", SEQ)))
         return {"input_ids": ids, "labels": ids.clone(), "attention_mask": torch.ones_like(ids)}
 
     class Meter(transformers.TrainerCallback):
@@ -61,7 +73,12 @@ def train(model: str, lora: bool, loss: str, batches: list[int], folder: str) ->
                 print(f"measured bytes: {torch.cuda.max_memory_allocated()}")
             torch.cuda.reset_peak_memory_stats()
 
-    options = {"bf16": True, "gradient_checkpointing": True, "save_strategy": "no", "dataloader_pin_memory": False}
+    options = {
+        "bf16": "loss" in job,
+        "gradient_checkpointing": True,
+        "save_strategy": "no",
+        "dataloader_pin_memory": False,
+    }
     arguments = transformers.TrainingArguments(folder, max_steps=len(batches) + 1, report_to=[], **options)
     transformers.Trainer(network, arguments, packed, range(1000), callbacks=[Meter()]).train()
 
@@ -80,9 +97,11 @@ def main(points: list[dict[str, Any]], card: str) -> None:
 
     with simulate_cuda(find_device(card), devices) as simulation, versions, tempfile.TemporaryDirectory() as folder:
         simulation.recorder.card.grows = True  # The batches share a process, and so a fragmented cache.
-        World(simulation, devices).install()
+        (world := World(simulation, devices)).install()
         fsdp1.install()
-        train(options["model"], options["lora"], options["loss"], [point["batch"] for point in points], folder)
+        train(options, [point["batch"] for point in points], folder)
+        trace = dataclasses.replace(simulation.recorder.trace(), goes_on=False)
+        print("verdict:", judge(trace, world.device, AllocatorSettings(), quick=True).verdict)
 
 
 if __name__ == "__main__":
