@@ -138,6 +138,14 @@ class Order:
         return replace(self, command=replace(self.command, **changes))
 
 
+@dataclass(frozen=True)
+class RankResult:
+    answer: Any
+    others: dict[int, tuple[str, Order]] = field(default_factory=dict)
+    """The ranks that may need more, each with why and with what would run it."""
+    sent: Sent = field(default_factory=dict)
+
+
 def starts_python(command: str | Sequence[str]) -> bool:
     """Whether a command that a program runs is the interpreter or a launcher, with no shell syntax around it."""
     if isinstance(command, str) and re.search(r"[|&;<>$`]", command):

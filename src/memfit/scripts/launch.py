@@ -17,7 +17,6 @@ from typing import Any, NoReturn
 from memfit.core.allocator_settings import SETTINGS_VARIABLES
 from memfit.core.errors import InputError, MemfitError, SimulationError, WorkerError
 from memfit.core.forecast import Forecast
-from memfit.core.messages import Sent
 from memfit.core.patches import refusing
 from memfit.core.storing import cache_folder
 from memfit.estimation.forecast import with_findings
@@ -25,7 +24,7 @@ from memfit.estimation.roles import worst_of
 from memfit.estimation.routing import with_imbalance
 from memfit.process.supervised import STOPS, Stop, Stream, SupervisedWorker, WorkerStuck
 from memfit.process.worker import NO_GPU, UnsuitableInterpreter, importing
-from memfit.scripts.command import Order
+from memfit.scripts.command import Order, RankResult
 
 _OLDEST_TORCH = "2.11"
 _HIDDEN = subprocess.DEVNULL
@@ -49,14 +48,6 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, forecast: Forecast) -> None:
         self.forecast = forecast
-
-
-@dataclasses.dataclass(frozen=True)
-class RankResult:
-    answer: Any
-    others: dict[int, tuple[str, Order]] = dataclasses.field(default_factory=dict)
-    """The ranks that may need more, each with why and with what would run it."""
-    sent: Sent = dataclasses.field(default_factory=dict)
 
 
 def run_script(order: Order, stdout: Stream = None, stderr: Stream = None) -> Any:

@@ -24,11 +24,10 @@ from memfit.process.supervised import STOPS, Stopper
 from memfit.process.supervisor import LANDLOCK_VARIABLE
 from memfit.process.worker import be_killed_first, exit_with, explained, tell_caller
 from memfit.scripts import failures, libraries
-from memfit.scripts.command import ACCELERATE, Command, Order
+from memfit.scripts.command import ACCELERATE, Command, Order, RankResult
 from memfit.scripts.guards import compiled
 from memfit.scripts.guards.files import FileGuard, describe_guards
 from memfit.scripts.guards.saving import Saves
-from memfit.scripts.launch import RankResult
 from memfit.scripts.launchers import Handover, first_rank
 from memfit.scripts.outcome import script_forecast
 from memfit.scripts.ranks import World
