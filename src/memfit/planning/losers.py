@@ -100,9 +100,12 @@ def _tried(layout: Layout, trial: Trial, best: Forecast) -> LostLayout:
         candidates = trial.search.candidates
         host_bytes = trial.best.host_bytes - (candidates.problem.device.host_memory_bytes or math.inf)
         return _too_large(layout.recipe, trial.best.peak_bytes - candidates.budget_bytes, host_bytes, "shortened")
+    bare = ", without kernel libraries" * (best.recipe.has_cuda_kernels and not trial.best.recipe.has_cuda_kernels)
     if trial.load > 1:
-        return _slower(layout.recipe, trial.least_seconds, "shortened", best, ", even before the savers that it needs")
-    how = "" if trial.is_searched or not trial.is_hindered else ", with the simplest savers"
+        return _slower(
+            layout.recipe, trial.least_seconds, "shortened", best, f", before the savers that it needs{bare}"
+        )
+    how = "" if trial.is_searched else ", with the simplest savers" * trial.is_hindered + bare
     return _slower(layout.recipe, trial.best.seconds, "shortened", best, how)
 
 
