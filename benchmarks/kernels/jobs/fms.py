@@ -23,6 +23,7 @@ from memfit.core.catalogue import find_device
 from memfit.estimation.forecast import judge
 from memfit.scripts.ranks import World
 from memfit.simulator import fsdp1, imports
+from memfit.simulator.device import unrecorded
 
 SEQ = 4096
 FSDP = {
@@ -51,7 +52,7 @@ def train(job: dict[str, Any], batches: list[int], folder: str) -> None:
     fields = CONFIGS.get(job["model"]) or json.loads(Path(job["model"], "config.json").read_text())
     config = transformers.AutoConfig.for_model(**fields)
     config.vocab_size += job.get("pad_tokens", 0)
-    with torch.device("cuda"):
+    with unrecorded() if job.get("on_host") else torch.device("cuda"):  # One that no GPU holds whole.
         options = {"torch_dtype": torch.bfloat16, "attn_implementation": "flash_attention_2"}
         network = transformers.AutoModelForCausalLM.from_config(config, **options)
     if "loss" in job:
