@@ -202,3 +202,18 @@ def test_a_mesh_selects_the_gpu_of_a_rank_that_has_chosen_none(tmp_path):
     run = launch(tmp_path, 2, script)
     assert peaks(run).keys() == {0, 1}
     assert "shared-gpu" not in {finding["code"] for finding in run.result["findings"]}
+
+
+def test_collectives_between_the_launchers_machines_take_the_network(tmp_path):
+    script = """
+        weight = torch.ones(2**26, device=gpu, requires_grad=True)
+        optimizer = torch.optim.SGD([weight])
+        for step in range(3):
+            weight.sum().backward()
+            dist.all_reduce(weight.grad)
+            optimizer.step()
+    """
+    write_script(tmp_path, START, script)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2", tmp_path / "train.py"]
+    forecast = memfit.estimate_script(command, "a100-40gb", network="1GB/s")
+    assert forecast.step_seconds == pytest.approx(2 * 3 / 4 * 256 * MIB / 0.75e9, rel=0.05)

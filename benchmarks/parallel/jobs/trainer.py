@@ -9,6 +9,8 @@ import flash_attn  # noqa: F401  # A script gets the stand-in by asking for it.
 import torch
 import torch.nn.functional as F
 import transformers
+from transformers.models.mistral.modeling_mistral import MistralMLP
+from transformers.models.mixtral import modeling_mixtral
 
 FSDP = {"version": 1, "backward_prefetch": "backward_pre", "use_orig_params": True}
 
@@ -31,6 +33,21 @@ def use_old_loss(model: Any) -> None:
         return F.cross_entropy(logits[:, :-1].contiguous().flatten(0, 1), labels[:, 1:].flatten())
 
     model.loss_function = loss
+
+
+class OldExperts(torch.nn.Module):
+    """transformers 4 had linear layers for each expert, so bitsandbytes quantized them. It leaves today's stacks."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.each = torch.nn.ModuleList(MistralMLP(config) for _ in range(config.num_local_experts))
+
+    def forward(self, tokens: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        total = torch.zeros_like(tokens)
+        for number, expert in enumerate(self.each):
+            rows, slots = torch.where(choices == number)
+            total.index_add_(0, rows, expert(tokens[rows]) * weights[rows, slots, None].to(total.dtype))
+        return total
 
 
 def read_arguments(job: dict[str, Any]) -> Any:
@@ -60,6 +77,8 @@ def read_arguments(job: dict[str, Any]) -> Any:
 def load(job: dict[str, Any]) -> Any:
     options: dict[str, Any] = {"dtype": torch.bfloat16, "attn_implementation": "flash_attention_2"}
     if job.get("quantize"):
+        modeling_mixtral.MixtralExperts = OldExperts
+        modeling_mixtral.MixtralPreTrainedModel._init_weights = transformers.PreTrainedModel._init_weights
         dtypes = {"bnb_4bit_compute_dtype": torch.bfloat16, "bnb_4bit_quant_storage": torch.bfloat16}
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", **dtypes

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import IO, Any
 
+from memfit.api.request import LINK_OPTIONS, given
 from memfit.core.allocator_settings import SETTINGS_VARIABLES, AllocatorSettings
 from memfit.core.catalogue import find_device
 from memfit.core.device import Device
@@ -37,6 +38,8 @@ def estimate_script(
     timeout: float | str | None = None,
     alloc_conf: str | None = None,
     stdout: IO[Any] | int | None = None,
+    link: str | None = None,
+    network: str | None = None,
 ) -> Forecast:
     """Run a training script, unchanged, on a simulated GPU, and predict its memory.
 
@@ -50,7 +53,7 @@ def estimate_script(
         True
     """
     script = Command.read(command)
-    card = find_device(device, memory, host_memory, margin=margin)
+    card = find_device(device, memory, host_memory, given({"link": link, "network": network}, LINK_OPTIONS), margin)
     if card.backend == "cpu":
         raise InputError("--device: a script runs on a simulated GPU. Give one from `memfit devices`.")
     if alloc_conf is not None:

@@ -47,6 +47,8 @@ def script_command() -> Command:
     parser.add("--steps", "N|all", "Run this many optimizer steps. When absent, until the peak has settled.")
     parser.add("--timeout", "TIME", "Stop the script after this long, such as 90s or 10m, and report what is known.")
     parser.add("--alloc-conf", "SETTINGS", "The script's PYTORCH_ALLOC_CONF, unless it sets its own.")
+    parser.add("--link", "pcie|nvlink|RATE", "Between one machine's GPUs. The GPU's fastest when absent.")
+    parser.add("--network", "RATE", "Between the launcher's machines. 100Gbit/s when absent.")
     parser.add_common("--memory", "--host-memory", "--margin", "--json", "--html")
     return parser
 

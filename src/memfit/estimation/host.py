@@ -142,6 +142,7 @@ def load_optimizer_state(simulation: Simulation, step: TrainingStep) -> None:
         step.optimizer.load_state_dict(checkpoint)
     del checkpoint
     gc.collect()
+    host.empty_cache()  # Of the step that made the checkpoint, which was another run's.
     host.take_peak_bytes()  # The checkpoint is counted as a stage of its own.
     if simulation.findings.pop(PAGED_OPTIMIZER, None):
         simulation.assume("bitsandbytes loads a paged optimizer's state into ordinary GPU memory, so it is not paged.")

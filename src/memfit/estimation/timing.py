@@ -150,14 +150,13 @@ def _link_rate(device: Device) -> float:
     return (device.speed and device.speed.link_bytes_per_second) or LOOPBACK_BYTES_PER_SECOND
 
 
-def links_assumption(device: Device, recipe: Recipe) -> str:
+def links_assumption(device: Device, recipe: Recipe, is_script: bool = False) -> str:
     default = "loopback" if device.backend == "cpu" else "nvlink" if device.nvlink_bytes_per_second else "pcie"
     flag = " (--link)" * (device.backend != "cpu")
     text = (
         f"Devices communicate over {device.links.link or default}{flag}, reaching {_link_rate(device) / 1e9:.3g} GB/s"
     )
     if recipe.devices > device.links.node_devices:
-        text += (
-            f", and machines of {device.links.node_devices} (--node-devices) over {device.links.network} (--network)"
-        )
+        size = f"{device.links.node_devices}{' (--node-devices)' * (not is_script)}"
+        text += f", and machines of {size} over {device.links.network} (--network)"
     return text + "."

@@ -96,7 +96,9 @@ def _simulated_run(
     if ending == "finished":  # Every shape was met.
         watcher.simulation.findings.pop(SHAPES.code, None)
     trace = _trace(watcher, ending)
-    links = [links_assumption(world.device, recipe)] if world.processes > 1 or len(trace.gpus) > 1 else []
+    links = (
+        [links_assumption(world.device, recipe, is_script=True)] if world.processes > 1 or len(trace.gpus) > 1 else []
+    )
     return tracker.result(
         trace,
         Job(order.command.text, seq=shape[1] if len(shape) in (2, 3) and shape[1] else None),

@@ -173,8 +173,11 @@ class World:
 
     def _with_nccl(self, groups: int) -> Device:
         device = self._simulation.device
-        size_bytes = collective_bytes(device.nvlink_bytes_per_second is not None, groups)
-        return dataclasses.replace(device, collective_bytes=size_bytes)
+        size_bytes = collective_bytes(
+            device.nvlink_bytes_per_second is not None and device.links.link != "pcie", groups
+        )
+        links = dataclasses.replace(device.links, node_devices=self.local_ranks)
+        return dataclasses.replace(device, collective_bytes=size_bytes, links=links)
 
     def _make_room_for_nccl(self) -> None:
         """A GPU that is in use keeps its size until the script ends. The replay has the true one."""

@@ -100,6 +100,10 @@ class HostMemory:
         finally:
             self._is_first_only = before
 
+    def empty_cache(self) -> None:
+        self._cached_blocks.clear()
+        self._cached_bytes = 0
+
     def take_peak_bytes(self) -> int:
         """The peak since the last call."""
         peak_bytes, self.peak_bytes, self._newest = self.peak_bytes, self.held_bytes, (None, 0)
