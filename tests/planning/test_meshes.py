@@ -62,7 +62,7 @@ def test_nccl_holds_a_communicator_for_each_group(layout, groups):
 def test_pruning_keeps_the_best_layout_and_its_bounds_hold(model_folder):
     found = compare(model_folder(**WIDE), "a10", "1.7GiB", devices=2, global_batch=2, seq=1024, precision="bf16")
     assert {each.fits for each in found.forecasts.values()} == {True, False}
-    assert found.regret < 1.05 and not found.broken_bounds
+    assert found.regret < 1.03 and not found.broken_bounds
 
 
 @pytest.mark.slow
@@ -118,3 +118,12 @@ def test_what_apply_and_trainer_cannot_do_is_refused_by_name(forecast, layout, n
         with pytest.raises(InputError, match=name):
             use()
     assert ("`memfit train` cannot run" in plain_text(plan)) == (name == "zero3")
+
+
+@pytest.mark.slow
+def test_a_leaner_layout_is_tried_after_one_that_fitted_only_when_shortened(model_folder):
+    """Hybrid sharding is the faster, and loading all the quantized blocks leaves it no margin."""
+    folder = model_folder(hidden_size=8192, intermediate_size=32768, num_hidden_layers=12)
+    job = {"seq": 32, "quantize": "nf4", "lora": 8, "no_upcast": True, "precision": "bf16", "global_batch": 4}
+    plan = memfit.plan(folder, "a10", memory="6GiB", devices=8, libraries="none", quiet=True, **job | NO_SAVERS)
+    assert (plan.forecast.verdict, plan.recipe.shards) == ("fits", 8)

@@ -81,7 +81,7 @@ class _Log(Recorder):
         self.tangents: list[Layout | None] = []
         self._number = re.compile(rf"(?<=\b{re.escape(blocks_name.rpartition('.')[2])}\.)\d+")
 
-    def allocate(self, size_bytes: int, shape: tuple[int, ...] = (), dtype: str = "") -> int:
+    def allocate(self, size_bytes: int, shape: tuple[int, ...] = (), dtype: str = "", gpu: int | None = None) -> int:
         site = self.sites.current()
         self._note("allocate", site.module, size_bytes, detail=(size_bytes, shape, dtype, site.line))
         return len(self.events) - 1

@@ -98,19 +98,12 @@ class MeshSearch:
     def run(self, runners_up: int = 0) -> list[Forecast]:
         """The winner and the runners-up, all with their margin. Empty if nothing is known to fit."""
         self.ranked()
-        self._search_finalists()
         runners_up *= not self._is_deep  # Each takes as long as the winner, and the report has their sizes anyway.
-        settings: list[Setting] = []
-        misses = 0
-        for layout, trial in sorted(self._trials.items(), key=lambda item: item[1].cost):
-            if trial.cost == math.inf or len(settings) > runners_up or misses == _MOST_MISSES:
+        for _ in range(_MOST_MISSES):
+            self._search_finalists()
+            if not self._confirm_in_order(runners_up) or self.confirmed:
                 break
-            if layout.setting not in settings:
-                self._confirm(layout, trial, is_winner=not settings)
-                if not settings and trial.is_unknown and max(layout.axes) == 1 and can_train(layout.recipe):
-                    break  # No more complex layout would settle it.
-                settings += [layout.setting] * (trial.cost < math.inf)
-                misses += trial.cost == math.inf
+            self._size_the_likeliest()  # Leaner layouts were passed over for those that have now failed.
         if results := self.confirmed:
             trial = next(each for each in self._trials.values() if results[0] in each.forecasts)
             self.search = trial.search
@@ -234,6 +227,21 @@ class MeshSearch:
             return Trial()
         return Trial(cost=self._cost(forecast) if forecast.fits else math.inf, forecasts=[forecast])
 
+    def _confirm_in_order(self, runners_up: int) -> bool:
+        """Returns whether any that fitted on the shortened model turned out too large."""
+        settings: list[Setting] = []
+        misses = 0
+        for layout, trial in sorted(self._trials.items(), key=lambda item: item[1].cost):
+            if trial.cost == math.inf or len(settings) > runners_up or misses == _MOST_MISSES:
+                break
+            if layout.setting not in settings:
+                self._confirm(layout, trial, is_winner=not settings)
+                if not settings and trial.is_unknown and max(layout.axes) == 1 and can_train(layout.recipe):
+                    return False  # No more complex layout would settle it.
+                settings += [layout.setting] * (trial.cost < math.inf)
+                misses += trial.cost == math.inf
+        return misses > 0
+
     def _confirm(self, layout: Layout, trial: Trial, is_winner: bool) -> None:
         """A runner-up gets one try."""
         if trial.forecasts or not (trial.search and trial.best):
@@ -245,6 +253,7 @@ class MeshSearch:
         except (InputError, SimulationError) as error:  # It took the shortened model, and refuses the whole one.
             trial.refusal = error
         trial.cost = self._cost(trial.forecasts[0]) if trial.forecasts and trial.forecasts[0].fits else math.inf
+        trial.is_too_large = trial.cost == math.inf and not (trial.refusal or trial.is_unknown)
 
     def _fitting(self) -> Iterator[Candidate]:
         for trial in self._trials.values():

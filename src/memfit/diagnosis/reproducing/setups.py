@@ -59,8 +59,9 @@ def stated_layout(settings: dict[str, Any], flags: dict[str, Any]) -> dict[str, 
         return {}
     layout: dict[str, Any] = {name: settings[name] for name in ("parallel", "offload") if name in settings}
     given = {name: value for name, value in flags.items() if name in LAYOUT_OPTIONS}
+    options: dict[str, Any] = layout | {"devices": settings.get("devices")} | given
     try:
-        recipe = Recipe(**layout | {"devices": settings.get("devices")} | given)
+        recipe = Recipe(**options)
     except InputError:
         return {}
     return layout if recipe.parallel == layout["parallel"] else {}
