@@ -64,7 +64,7 @@ def test_a_recipe_takes_it_without_importing_torch(python):
     program = """if True:
         import sys, memfit
         for name in ("by-hand", "ddp", "fsdp", "pipeline"):
-            print(*memfit.Recipe(devices=4, parallel=name).mesh)
+            print(*memfit.Recipe(devices=4, parallel=name).mesh[:3])
         assert "torch" not in sys.modules
     """
     assert python("-c", program).splitlines() == ["4 1 1", "4 1 1", "1 4 1", "1 1 4"]

@@ -26,8 +26,9 @@ def test_the_layouts_respect_the_job_the_flags_and_the_machines(model_folder):
     survey = surveyed(problem)
 
     def recipes(job=None, **pinned):
-        changed = problem.with_job(**job or {}).pinning(pinned)
-        return [each.recipe for each in layouts_of(changed, Batches(16), survey)[0]]
+        changed = problem.with_job(**job or {})
+        found = layouts_of(changed.pinning(pinned), Batches(16), surveyed(changed) if job else survey)
+        return [each.recipe for each in found[0]]
 
     assert {each.shard_group for each in recipes(devices=16)} == {None, 2, 4, 8}
     assert {each.tensor_parallel for each in recipes(devices=8)} == {None, 2}  # It has two key-value heads.

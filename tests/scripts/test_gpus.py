@@ -202,7 +202,7 @@ def test_device_maps_place_and_train_a_model(tmp_path):
         "offloaded": ["cuda:0", "meta", 4],
         "error": "meta",
     }
-    assert "device-map-offloads" in codes(run)
+    assert "device-map-offloads" in codes(run) and run.result["verdict"] == "unknown"
 
 
 def test_a_model_that_is_too_large_for_the_gpus_is_shown_whole(tmp_path):

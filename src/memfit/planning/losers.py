@@ -13,6 +13,8 @@ from memfit.planning.candidates import Candidate
 from memfit.planning.layouts import MOST_STAGES, UNTRAINABLE_HANDICAP, Layout, setting_of
 from memfit.planning.search import Search, lacking_bytes
 
+_MAY_HAVE_WON = 1.02  # The shortened model's times are no closer than this to the whole one's.
+
 
 @dataclass
 class Trial:
@@ -35,6 +37,11 @@ class Trial:
         return bool(self.forecasts) and self.forecasts[0].verdict == "unknown"
 
     @property
+    def was_cut_short(self) -> bool:
+        """It needs more savers than were tried, since without them it was already too slow to win."""
+        return 1 < self.load < math.inf and not (self.is_too_large or self.forecasts)
+
+    @property
     def is_hindered(self) -> bool:
         """More room would make it faster."""
         return self.best is None or self.load > 1 or self.best.seconds > self.least_seconds
@@ -48,7 +55,7 @@ def why_they_lost(
     found = list(lost)
     for layout in layouts:
         if layout in trials:
-            found.append(_tried(layout, trials[layout], best))
+            found.append(_tried(layout, trials[layout], best, cost))
         elif _kind(layout.recipe) not in refusals:
             found.append(_untried(layout, best, cost))
     own, nearest = _complexity(best.recipe), {}
@@ -83,7 +90,7 @@ def _distance(lost: LostLayout) -> tuple[float, ...]:
     return evidence, place, lost.lacking_bytes or lost.step_seconds or 0, len(lost.options), inner
 
 
-def _tried(layout: Layout, trial: Trial, best: Forecast) -> LostLayout:
+def _tried(layout: Layout, trial: Trial, best: Forecast, cost: float) -> LostLayout:
     options = setting_of(layout.recipe)
     if trial.refusal:
         return LostLayout(options, "refused", str(trial.refusal))
@@ -101,12 +108,16 @@ def _tried(layout: Layout, trial: Trial, best: Forecast) -> LostLayout:
         host_bytes = trial.best.host_bytes - (candidates.problem.device.host_memory_bytes or math.inf)
         return _too_large(layout.recipe, trial.best.peak_bytes - candidates.budget_bytes, host_bytes, "shortened")
     bare = ", without kernel libraries" * (best.recipe.has_cuda_kernels and not trial.best.recipe.has_cuda_kernels)
+    seconds, how = (
+        trial.best.seconds,
+        "" if trial.is_searched else ", with the simplest savers" * trial.is_hindered + bare,
+    )
     if trial.load > 1:
-        return _slower(
-            layout.recipe, trial.least_seconds, "shortened", best, f", before the savers that it needs{bare}"
-        )
-    how = "" if trial.is_searched else ", with the simplest savers" * trial.is_hindered + bare
-    return _slower(layout.recipe, trial.best.seconds, "shortened", best, how)
+        seconds, how = trial.least_seconds, f", before the savers that it needs{bare}"
+    if seconds * layout.handicap * _MAY_HAVE_WON < cost:
+        text = f"A step takes {format_seconds(seconds)}{how}. The search ended before it. Give these flags to try it."
+        return LostLayout(options | {"batch": layout.recipe.batch}, "not-tried", text, "shortened", seconds)
+    return _slower(layout.recipe, seconds, "shortened", best, how)
 
 
 def _untried(layout: Layout, best: Forecast, cost: float) -> LostLayout:

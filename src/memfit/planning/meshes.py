@@ -19,8 +19,8 @@ from memfit.core.job import STRATEGIES
 from memfit.core.plan import LostLayout, can_train
 from memfit.parallel.zero import stage_of
 from memfit.planning.candidates import Candidate
-from memfit.planning.knobs import Batches, Problem, Setting, attention_choices
-from memfit.planning.layouts import MOST_STAGES, Layout, handicap, layouts_of
+from memfit.planning.knobs import Batches, Problem, attention_choices
+from memfit.planning.layouts import MOST_STAGES, Layout, handicap, layouts_of, setting_of
 from memfit.planning.losers import Trial, why_they_lost
 from memfit.planning.outline import Survey
 from memfit.planning.search import Search
@@ -33,7 +33,7 @@ _MOST_MISSES = 3
 _DEEP_BLOCKS = 48
 _SIZED, _DEEP_SIZED = 10, 6
 _FINALISTS, _DEEP_FINALISTS = 4, 1
-_ALIKE = 1.01
+_ALIKE, _AS_PROMISED = 1.01, 1.1
 _MOST_OFF = 1.3  # A pipeline is slow to try, so one that arithmetic expects to lose by more is not.
 _OF_THE_SURVEY = "attention", "optimizer_impl", "kernels", "lean_dropout", "no_cudnn_attention"
 
@@ -101,9 +101,11 @@ class MeshSearch:
         runners_up *= not self._is_deep  # Each takes as long as the winner, and the report has their sizes anyway.
         for _ in range(_MOST_MISSES):
             self._search_finalists()
-            if not self._confirm_in_order(runners_up) or self.confirmed:
+            if not self._confirm_in_order(runners_up):
                 break
-            self._size_the_likeliest()  # Leaner layouts were passed over for those that have now failed.
+            # Others were passed over, or their sizing cut short, for those that have now fallen behind.
+            self._trials = {layout: trial for layout, trial in self._trials.items() if not trial.was_cut_short}
+            self._size_the_likeliest()
         if results := self.confirmed:
             trial = next(each for each in self._trials.values() if results[0] in each.forecasts)
             self.search = trial.search
@@ -198,7 +200,9 @@ class MeshSearch:
                 if max(layout.figures.seconds * layout.handicap, _likely_cost(layout) / _MOST_OFF) >= known_cost:
                     continue
                 self._trials[layout] = self._pipeline(layout, known_cost / layout.handicap)
-            elif searched < (_DEEP_FINALISTS if self._is_deep else _FINALISTS):
+            elif not (trial.is_searched or trial.forecasts) and searched < (
+                _DEEP_FINALISTS if self._is_deep else _FINALISTS
+            ):
                 if trial.least_seconds * share * layout.handicap * _ALIKE >= best_cost:
                     continue
                 search, searched = Search(self.problem.pinning(layout.setting), [layout.split]), searched + 1
@@ -228,19 +232,20 @@ class MeshSearch:
         return Trial(cost=self._cost(forecast) if forecast.fits else math.inf, forecasts=[forecast])
 
     def _confirm_in_order(self, runners_up: int) -> bool:
-        """Returns whether any that fitted on the shortened model turned out too large."""
-        settings: list[Setting] = []
-        misses = 0
+        """Returns whether the shortened model promised more than the winner, if there is one, has kept."""
+        hoped_cost, misses = self.promising.cost if self.promising else math.inf, 0
         for layout, trial in sorted(self._trials.items(), key=lambda item: item[1].cost):
-            if trial.cost == math.inf or len(settings) > runners_up or misses == _MOST_MISSES:
+            settings = {repr(setting_of(each.recipe)) for each in self.confirmed}
+            best_cost = self._cost(self.confirmed[0]) if settings else math.inf
+            may_win = trial.cost * _ALIKE < best_cost
+            if trial.cost == math.inf or misses == _MOST_MISSES or not (may_win or len(settings) <= runners_up):
                 break
-            if layout.setting not in settings:
-                self._confirm(layout, trial, is_winner=not settings)
+            if not trial.forecasts and (may_win or repr(layout.setting) not in settings):
+                self._confirm(layout, trial, is_winner=may_win)
                 if not settings and trial.is_unknown and max(layout.axes) == 1 and can_train(layout.recipe):
                     return False  # No more complex layout would settle it.
-                settings += [layout.setting] * (trial.cost < math.inf)
                 misses += trial.cost == math.inf
-        return misses > 0
+        return hoped_cost * _AS_PROMISED < min(map(self._cost, self.confirmed), default=math.inf)
 
     def _confirm(self, layout: Layout, trial: Trial, is_winner: bool) -> None:
         """A runner-up gets one try."""

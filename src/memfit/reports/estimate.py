@@ -131,7 +131,7 @@ def ranks_view(forecast: Forecast) -> Iterator[Table]:
 
 
 def peaks(forecast: Forecast) -> Table:
-    cache, nccl = format_bytes(forecast.fragmentation_bytes), " and NCCL" * (forecast.world_size > 1)
+    cache, nccl = format_bytes(forecast.fragmentation_bytes), " and NCCL" * bool(forecast.device.collective_bytes)
     figures = [
         ("Allocated", forecast.peak_allocated_bytes, f"tensors; peak in {describe_site(forecast.peak_site)}"),
         ("Reserved", forecast.peak_reserved_bytes, f"adds {cache} of cache and fragmentation"),

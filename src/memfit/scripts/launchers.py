@@ -146,7 +146,7 @@ def _deepspeed(order: Order) -> Order:
         raise InputError("deepspeed takes either --num_nodes and --num_gpus, or --include or --exclude.")
     if has_filter or arguments.num_gpus > 0:  # It then ignores the variable.
         order = order.with_command(variables=order.command.variables | {"CUDA_VISIBLE_DEVICES": ""})
-    hosts = runner.fetch_hostfile(arguments.hostfile)
+    hosts = _hosts(runner, arguments.hostfile)
     if not hosts and arguments.hostfile != runner.DLTS_HOSTFILE and arguments.num_nodes < 1:
         raise InputError(f"There is no hostfile {arguments.hostfile!r} in {Path.cwd()}. Give it, or --num_nodes.")
     if not hosts:  # The job may be meant for other machines than this one.
@@ -156,11 +156,12 @@ def _deepspeed(order: Order) -> Order:
         hosts = dict.fromkeys(names, cards or _UNCOUNTED)
     elif arguments.num_nodes > len(hosts):
         raise InputError(f"--num_nodes is {arguments.num_nodes}, and {arguments.hostfile} lists only {len(hosts)}.")
-    slots = runner.parse_inclusion_exclusion(hosts, arguments.include, arguments.exclude).values()
-    counts = [arguments.num_gpus if arguments.num_gpus > 0 else len(each) for each in slots]
+    slots = runner.parse_inclusion_exclusion(hosts, arguments.include, arguments.exclude)
+    counts = [arguments.num_gpus if arguments.num_gpus > 0 else len(each) for each in slots.values()]
     counts = counts[: arguments.num_nodes] if arguments.num_nodes > 0 else counts
     if len(set(counts)) != 1:
-        raise InputError(f"memfit needs the same number of GPUs on every machine, and deepspeed is given {counts}.")
+        given = ", ".join(f"{count} on {host}" for host, count in zip(slots, counts, strict=False))
+        raise InputError(f"memfit needs the same number of GPUs on every machine, and deepspeed is given {given}.")
     asked = "auto" if counts[0] > _UNCOUNTED // 2 else str(counts[0])
     local = _processes_per_machine(asked, _cards_per_machine(order, len(counts)), len(counts))
     variables = {
@@ -176,6 +177,14 @@ def _deepspeed(order: Order) -> Order:
     arguments.training_script_args = ["--local_rank=0"] * (not arguments.no_local_rank) + arguments.user_args
     order = dataclasses.replace(order, cards=local, processes=local * len(counts))
     return _running(order, arguments, {name: str(value) for name, value in variables.items()})
+
+
+def _hosts(runner: Any, file: str) -> dict[str, int] | None:
+    try:
+        return runner.fetch_hostfile(file)
+    except ValueError as error:
+        found = ascii(str(error))  # It shows a byte order mark, which DeepSpeed does not skip.
+        raise InputError(f"deepspeed cannot read {file}: {found}. Each line is like `node1 slots=8`.") from None
 
 
 def _deepspeed_runner() -> Any:

@@ -100,6 +100,10 @@ def _broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
 
 def _broadcast_coalesced(tensors: Sequence[Tensor], devices: Sequence[int], buffer_bytes: int) -> list[list[Tensor]]:
     """The first GPU gets the tensors themselves. Each of the others gets views of flat buffers."""
+    state.current().assume(
+        f"DataParallel splits each batch among {len(devices)} GPUs, and gathers the outputs on the first. Trainer "
+        "picks it by itself when one process sees several, and multiplies its batch by their number."
+    )
     copies = [list(tensors) for _ in devices]
     for places in _buckets(tensors, buffer_bytes):
         bucket = [tensors[place].data for place in places]

@@ -31,7 +31,7 @@ def install(script: Script) -> None:
         if 0 < len(names) < len(device_map):
             others = f" and {len(names) - 1} more modules" if names[1:] else ""
             text = f"The device_map leaves {names[0]}{others} off the GPU. {_UNTRAINABLE}. To train, keep all on GPUs."
-            script.simulation.find(Finding("device-map-offloads", text))
+            script.simulation.find(Finding("device-map-offloads", text, "no-verdict"))
         return original(model, device_map, *args, **kwargs)
 
 
