@@ -123,9 +123,13 @@ def test_generation_runs_to_its_last_token(model_folder, beams):
 
 
 def test_host_memory_is_a_second_budget(forecast):
-    assert not memfit.estimate("gpt2", "t4", host_memory=forecast.peak_host_bytes - 1, **GPT2).fits
-    assert memfit.estimate("gpt2", "t4", host_memory=forecast.peak_host_bytes, **GPT2).fits
-    assert not memfit.estimate("gpt2", "t4", host_memory=forecast.peak_host_bytes, resume=True, **GPT2).fits
+    def verdict(spare_bytes, **options):
+        return memfit.estimate(
+            "gpt2", "t4", host_memory=forecast.peak_host_bytes + spare_bytes, **GPT2 | options
+        ).verdict
+
+    assert [verdict(-1), verdict(0), verdict(2**30)] == ["does-not-fit", "tight", "fits"]  # Python needs room too.
+    assert (verdict(0, margin=0), verdict(0, resume=True)) == ("fits", "does-not-fit")
 
 
 def test_a_batch_that_would_not_fit_without_its_mask_is_a_warning(model_folder):

@@ -82,7 +82,7 @@ def test_offload_moves_memory_from_the_card_to_the_host(optimizer):
 
 
 def test_too_little_host_memory_for_offload_does_not_fit():
-    job = {"batch": 1, "set": {"n_layer": 2}, "host_memory": GIB // 2}
+    job = {"batch": 1, "set": {"n_layer": 2}, "host_memory": GIB // 2, "margin": "5%"}
     assert memfit.estimate("gpt2", "t4", **job).fits
     assert not memfit.estimate("gpt2", "t4", offload="optimizer", **job).fits
 

@@ -1,5 +1,6 @@
 """A Device: the memory that a job may use, how fast it works, its links to others, and which kernels it runs."""
 
+import math
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -19,6 +20,7 @@ _SIZES = Reader(lambda value: tuple(map(parse_bytes, split_list(value))), "SIZE[
 _CONNECTION_BYTES = 4 * MIB + 512 * KIB + 4800 * KIB
 _CONNECTIONS = 4  # For each channel: one in the ring, and up to three in the tree.
 _PCIE_CHANNELS, _NVLINK_CHANNELS = 4, 32
+_PROCESS_BYTES = 1024 * MIB  # A judgement: Python, torch and transformers take half of it before CUDA loads.
 _KERNELS_BYTES = 128 * MIB  # A guess.
 # From each compute capability on: `max_shared_memory_per_block_optin`, in NVIDIA/cccl@004ad198's arch_traits.h.
 _SHARED_KIB = {(0, 0): 48, (7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 6): 99, (9, 0): 227, (12, 0): 99}
@@ -221,6 +223,11 @@ class Device:
     def local_ranks(self, recipe: Recipe) -> int:
         """The processes that share one machine's RAM."""
         return min(recipe.devices, self.links.node_devices)
+
+    def host_room_bytes(self, recipe: Recipe) -> float:
+        """The host RAM that tensors may take and leave room for their processes, unless the user sets the margin."""
+        processes_bytes = self.local_ranks(recipe) * _PROCESS_BYTES if self.margin_bytes is None else 0
+        return (self.host_memory_bytes or math.inf) - processes_bytes
 
     @property
     def outside_bytes(self) -> int:

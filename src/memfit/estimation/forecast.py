@@ -93,6 +93,7 @@ def make_forecast(run: SimulatedRun) -> Forecast:
     judgement = judge(trace, device, settings, run.findings)
     on_card, shown = judgement.on_card, judgement.whole_run
     host_is_full = _host_is_full(run)
+    host_is_tight = max(run.host_bytes_by_stage.values(), default=0) > device.host_room_bytes(run.recipe)
     seconds = None
     if device.speed and trace.sections:
         retries = shown.steps[run.timed_step].retries
@@ -117,14 +118,14 @@ def make_forecast(run: SimulatedRun) -> Forecast:
         recipe=run.recipe,
         device=device,
         model=run.model,
-        verdict="does-not-fit" if host_is_full else judgement.verdict,
+        verdict="does-not-fit" if host_is_full else _worst(judgement.verdict, "tight" if host_is_tight else "fits"),
         peak_allocated_bytes=shown.peak_allocated_bytes,
         peak_reserved_bytes=shown.peak_reserved_bytes,
         headroom_bytes=judgement.headroom_bytes,
         margin_bytes=judgement.margin_bytes,
         allocator_retries=on_card.retries,
         out_of_memory=on_card.out_of_memory,
-        better_alloc_conf=None if host_is_full else _better_settings(run, settings, judgement),
+        better_alloc_conf=None if host_is_tight else _better_settings(run, settings, judgement),
         host_bytes_by_stage=run.host_bytes_by_stage,
         peak_site=trace.allocations[step.events[peak]].site._replace(step=step.step),
         bytes_by_kind=by_kind,

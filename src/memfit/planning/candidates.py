@@ -87,7 +87,7 @@ class Candidates:
 
     def load(self, candidate: Candidate) -> float:
         """The largest of its shares of the budgets."""
-        host_budget_bytes = self.problem.device.host_memory_bytes or math.inf
+        host_budget_bytes = max(self.problem.device.host_room_bytes(candidate.recipe), 1)
         return max(
             candidate.peak_bytes / max(self.budget_bytes, 1),
             candidate.resident_bytes / max(self.resident_budget_bytes, 1),

@@ -98,14 +98,14 @@ def _tried(layout: Layout, trial: Trial, best: Forecast, cost: float) -> LostLay
         forecast = trial.forecasts[0]
         if forecast.fits:
             return _slower(forecast.recipe, forecast.step_seconds or 0, "simulated", best)
-        host_bytes = forecast.peak_host_bytes - (forecast.device.host_memory_bytes or math.inf)
+        host_bytes = forecast.peak_host_bytes - forecast.device.host_room_bytes(forecast.recipe)
         return _too_large(forecast.recipe, lacking_bytes(forecast), host_bytes, "simulated")
     if not (trial.best and trial.search):
         text = "By the sizes and times of its blocks, no partition both fits and is faster."
         return LostLayout(options, "no-clear-gain", text, "shortened")
     if trial.is_too_large:
         candidates = trial.search.candidates
-        host_bytes = trial.best.host_bytes - (candidates.problem.device.host_memory_bytes or math.inf)
+        host_bytes = trial.best.host_bytes - candidates.problem.device.host_room_bytes(layout.recipe)
         return _too_large(layout.recipe, trial.best.peak_bytes - candidates.budget_bytes, host_bytes, "shortened")
     bare = ", without kernel libraries" * (best.recipe.has_cuda_kernels and not trial.best.recipe.has_cuda_kernels)
     seconds, how = (

@@ -89,6 +89,9 @@ def _reasons(forecast: Forecast) -> Iterator[str]:
             )
     elif forecast.allocator_retries:
         yield "The cache would fill the GPU, so PyTorch empties it and retries. That is slow, and is in the figures."
+    elif forecast.verdict == "tight" and forecast.peak_host_bytes > forecast.device.host_room_bytes(forecast.recipe):
+        needs = size_of(forecast.peak_host_bytes, forecast.device.host_memory_bytes)
+        yield f"On the host its tensors take {needs}, which may leave too little for each rank's Python and CUDA."
     elif forecast.verdict == "tight":
         yield f"That leaves less than the safety margin of {format_bytes(forecast.margin_bytes)}, so it may still OOM."
     if conf := forecast.better_alloc_conf:

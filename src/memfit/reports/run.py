@@ -4,11 +4,12 @@ import math
 import shlex
 from collections.abc import Iterator, Sequence
 
+from memfit.core.job import MESH_OPTIONS
 from memfit.core.run import RunSummary, Score
 from memfit.core.units import format_bytes
 from memfit.core.xla import XlaMetrics
 from memfit.reports import estimate
-from memfit.reports.flags import flags_of
+from memfit.reports.flags import flags_of, spell_options
 from memfit.reports.pipeline import pipeline_view
 from memfit.reports.view import Axis, Headline, Notes, OnPage, Plot, Point, Section, Series, Share, Table, count
 
@@ -69,6 +70,8 @@ def _facts(run: RunSummary) -> Iterator[str]:
         bits = f", which is {run.loss / math.log(2):.3f} bits per byte" if run.reads_bytes else ""
         yield f"Mean training loss over the last few steps: {run.loss:.4f}{bits}"
     layout = f", by {run.world_size} ranks under {run.recipe.parallel}" * (run.world_size > 1)
+    if axes := {name: size for name in MESH_OPTIONS if (size := getattr(run.recipe, name))}:
+        layout += f" with {spell_options(axes)}"
     unit = "images" if run.job.seq is None else "tokens"
     yield f"{run.tokens_per_second or 0:,.0f} {unit} a second on {run.device}" + layout
     if run.world_size > 1:

@@ -194,7 +194,8 @@ def _reading(config: Any) -> Iterator[None]:
         if is_path and not os.path.exists(config):  # noqa: PTH110 (Path raises on a long name)
             raise ConfigError(f"There is no DeepSpeed config {str(config)[:200]!r} in {Path.cwd()}.") from None
         name = f"The DeepSpeed config {config}" if is_path else "The DeepSpeed config"
-        raise ConfigError(f"{name} is not valid: {_problem(error).rstrip('.')}.") from None
+        problem = "its library reads no byte order mark, so save it without one" if "BOM" in str(error) else ""
+        raise ConfigError(f"{name} is not valid: {problem or _problem(error).rstrip('.')}.") from None
 
 
 def _problem(error: Any) -> str:
