@@ -28,6 +28,7 @@ _ON_REQUEST = {
     ("kernels", "runs"),
     ("kernels", "unsloth"),
     ("parallel", "hosts"),
+    ("parallel", "mesh_architectures"),
     ("parallel", "published"),
     ("pipeline", "staleness"),
     ("reports", "images"),

@@ -51,14 +51,15 @@ def figures_of(survey: Survey, recipe: Recipe, device: Device, may_offload: bool
     checkpointed_bytes = activation_bytes / blocks + examples * survey.hidden_bytes * blocks
     crowding = max(checkpointed_bytes / room_bytes, 1)
 
-    loads_whole = not (strategy_of(recipe).splits_model or survey.traits.job.quantize or mesh.tensor * mesh.expert > 1)
-    loaded_bytes = device.local_ranks(recipe) * survey.weight_bytes * (loads_whole and device.backend != "cpu")
+    pieces = recipe.devices if strategy_of(recipe).splits_model or mesh.tensor * mesh.expert > 1 else 1
+    passes_through = survey.traits.job.quantize or stage_of(recipe) == 3 or device.backend == "cpu"
+    loaded_bytes = 0 if passes_through else device.local_ranks(recipe) * survey.weight_bytes // pieces
     step = _Step(survey, recipe, device)
     update_seconds = step.update_seconds(offloads)
     fixed_seconds = recipe.grad_accum * survey.fixed_seconds / (mesh.tensor * mesh.pipeline)
     return Figures(
         lacking_bytes=max(least_bytes - budget_bytes, 0),
-        lacking_host_bytes=max(loaded_bytes - (device.host_memory_bytes or loaded_bytes), 0),
+        lacking_host_bytes=int(max(loaded_bytes - device.host_room_bytes(recipe), 0)),
         seconds=step.seconds(0) + update_seconds,
         offloads=offloads,
         state_bytes=state_bytes,
