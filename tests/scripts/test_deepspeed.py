@@ -80,7 +80,7 @@ def test_the_launcher_runs_a_module(launch):
         ("", "Say how many with --devices"),
         ("--hostfile missing", "no hostfile 'missing'"),
         ("-H hosts --num_nodes 4", "--num_nodes is 4, and hosts lists only 3"),
-        ("-H hosts --exclude a:0", r"\[3, 4, 4\]"),
+        ("-H hosts --exclude a:0", "3 on a, 4 on b, 4 on c"),
         ("-H hosts --include z", "'z' not found"),
         ("--num_gpus 2 --include localhost:0", "either"),
         ("--num_gpus 2 --autotuning run", "autotuner"),
