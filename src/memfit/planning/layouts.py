@@ -87,7 +87,6 @@ def layouts_of(problem: Problem, batches: Batches, survey: Survey) -> tuple[list
 def handicap(problem: Problem, recipe: Recipe) -> float:
     added = {name for name, value in setting_of(recipe).items() if problem.pinned.get(name) != value}
     axes = len(added.intersection(MESH_OPTIONS)) + ("parallel" in added and recipe.mesh.pipeline > 1)
-    axes += "bucket_view" in added  # A Trainer cannot take that either.
     flags = len(added - {"parallel", "sync_each_batch"}) + (recipe.parallel != "ddp")
     is_excused = can_train(recipe) or not can_train(Recipe(**problem.pinned))
     return _AXIS_HANDICAP**axes * _FLAG_HANDICAP**flags * (1 if is_excused else UNTRAINABLE_HANDICAP)

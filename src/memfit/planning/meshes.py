@@ -87,6 +87,7 @@ class MeshSearch:
         if not self._is_sized:
             self._is_sized = True
             self._size_the_likeliest()
+            self._drop_needless_views()
         return sorted(self._fitting(), key=lambda each: each.cost)
 
     def least_load(self) -> float:
@@ -157,6 +158,17 @@ class MeshSearch:
                 layout = min(left, key=_likely_cost)
             trial = self._trials[layout] = self._sized(layout, to_beat / layout.handicap)
             sized, misses = sized + (not trial.refusal), misses + trial.is_too_large
+
+    def _drop_needless_views(self) -> None:
+        """A Trainer cannot take --bucket-view, so it is only for where plain DDP is short of memory."""
+        plain = (each.recipe for each, trial in self._trials.items() if not trial.is_hindered)
+        twins = {
+            dataclasses.replace(each, bucket_view=True)
+            for each in plain
+            if each.parallel == "ddp" and not each.bucket_view
+        }
+        self.layouts = [each for each in self.layouts if each.recipe not in twins]
+        self._trials = {each: trial for each, trial in self._trials.items() if each.recipe not in twins}
 
     def _sized(self, layout: Layout, to_beat: float) -> Trial:
         problem = dataclasses.replace(self.problem, libraries=()).pinning(layout.setting)

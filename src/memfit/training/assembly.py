@@ -17,6 +17,7 @@ from memfit.core.hardware import stand_in
 from memfit.core.job import Job, Padding, Recipe
 from memfit.core.measurement import Hardware
 from memfit.core.options import flag_name
+from memfit.core.patches import answering, replacing
 from memfit.core.run import Schedule
 from memfit.data.preparing import Corpus, prepare
 from memfit.models.pretrained import Start, load_weights
@@ -101,6 +102,7 @@ def load_model(resolved: ResolvedJob, checkpoint: str | None = None) -> Start:
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
     """transformers' tables and bars for each load and save would bury the run's own. Downloads still show theirs."""
+    from accelerate.utils import other
     from huggingface_hub.utils import enable_progress_bars  # type: ignore[attr-defined]
 
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -113,7 +115,9 @@ def quiet_libraries() -> Iterator[None]:
         logging.disable_progress_bar()
         enable_progress_bars()
     try:
-        yield
+        # Each save would import an installed DeepSpeed, which takes seconds and logs to stdout.
+        with replacing(other, is_deepspeed_available=answering(False)):
+            yield
     finally:
         logging.set_verbosity(verbosity)
         kernels.setLevel(kernels_level)
