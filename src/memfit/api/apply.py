@@ -52,7 +52,7 @@ def apply(model: Model, plan: Plan | File | None = None, *, optimizer: Any = Non
         return model
     for name in options.keys() & {*LAYOUT_OPTIONS}:
         raise InputError(f"memfit.apply adds savers to a whole model, and cannot do {name}=. `memfit train` takes it.")
-    if "parameters" in (options.get("offload") or ()):
+    if "parameters" in str(options.get("offload")):
         raise InputError('memfit.apply cannot do offload="parameters", which only FSDP and DeepSpeed\'s ZeRO-3 do.')
     for name in options.keys() - set(_OPTIONS):
         raise InputError(f"memfit.apply has no option {name!r}. {suggest(name, _OPTIONS)}")
