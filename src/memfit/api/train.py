@@ -25,7 +25,7 @@ from memfit.core.job import LAYOUT_OPTIONS, Job, Recipe
 from memfit.core.measurement import Hardware
 from memfit.core.options import naming_flag, option_names
 from memfit.core.packages import check_packages
-from memfit.core.plan import Goal, Plan
+from memfit.core.plan import Goal, Plan, can_train
 from memfit.core.run import Observer, RunSummary, Schedule, Score
 from memfit.core.units import parse_bytes, parse_margin
 from memfit.core.xla import XLA, require_xla
@@ -33,7 +33,6 @@ from memfit.diagnosis.own_failures import explaining_failures
 from memfit.estimation.workers import simulate_in_worker
 from memfit.measurement.trials import find_hardware
 from memfit.models.sources import ModelSource
-from memfit.parallel.strategy import strategy_of
 from memfit.planning.libraries import PACKAGES
 from memfit.process.lazy import lazy_imports
 from memfit.process.ranks import RankInfo, run_on_ranks
@@ -126,7 +125,7 @@ def train(
 
 
 def _refuse_untrained(recipe: Recipe) -> None:
-    if recipe.expert_parallel or not strategy_of(recipe).trains:
+    if not can_train(recipe):
         flag = "--expert-parallel" if recipe.expert_parallel else f"--parallel {recipe.parallel}"
         raise InputError(
             f"memfit predicts {flag}, and train does not run it. Give --parallel fsdp in its place, which shards "

@@ -216,9 +216,7 @@ class Device:
             return replace(self, memory_bytes=self.memory_bytes // recipe.devices, sources=sources)
         if recipe.devices == 1 or self.backend == "cpu":
             return replace(self, collective_bytes=0)
-        groups = communicators or _communicators(recipe)
-        may_use_nvlink = self.nvlink_bytes_per_second is not None and self.links.link != "pcie"
-        return replace(self, collective_bytes=collective_bytes(may_use_nvlink, groups))
+        return with_nccl(self, communicators or _communicators(recipe))
 
     def local_ranks(self, recipe: Recipe) -> int:
         """The processes that share one machine's RAM."""
@@ -259,3 +257,9 @@ class Device:
         """The reasoning behind each figure that nobody measured."""
         mark = "estimated: "
         return {name: source.removeprefix(mark) for name, source in self.sources.items() if source.startswith(mark)}
+
+
+def with_nccl(device: Device, groups: int) -> Device:
+    """With a communicator for each of so many groups."""
+    may_use_nvlink = device.nvlink_bytes_per_second is not None and device.links.link != "pcie"
+    return replace(device, collective_bytes=collective_bytes(may_use_nvlink, groups))

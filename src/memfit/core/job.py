@@ -45,6 +45,8 @@ STRATEGY_OF_OPTION = {"shard_group": "fsdp", "keep_gathered": "fsdp", "sync_each
 STRATEGY_OF_OPTION |= dict.fromkeys(("schedule", "staleness", "partitioner", "replicas"), "pipeline")
 MESH_OPTIONS = "tensor_parallel", "context_parallel", "expert_parallel"
 LAYOUT_OPTIONS = ("devices", "parallel", *STRATEGY_OF_OPTION, *MESH_OPTIONS)
+DEEPSPEED_OFFLOADS = {"optimizer": "offload_optimizer", "parameters": "offload_param"}
+"""Each one's key in a config's `zero_optimization`."""
 SWEPT_OPTIONS = "attention", "seq", "batch"
 """Those that `estimate` and `measure` take lists of. The last varies fastest."""
 DEFAULT_LENGTHS = {"seq": 512, "target_seq": 128}

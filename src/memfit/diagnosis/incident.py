@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import Any
 
 from memfit.core.diagnosis import Stage
+from memfit.core.job import DEEPSPEED_OFFLOADS
 from memfit.core.trainer_options import OPTIMIZERS
 from memfit.diagnosis.logs import clean_lines, outputs_and_code, pieces_of
 from memfit.diagnosis.messages import Figures, Wording, best_message, scan, with_backend, wordings
@@ -48,7 +49,6 @@ _ZERO_STAGE = re.compile(
     rf"(?:\bzero_(?:optimization_)?stage{_IS}|ZeRO stage |zero_optimization\W{{1,40}}[^{{}}]{{0,400}}?\bstage{_IS})"
     r"([0-3])\b"
 )
-_OFFLOADS = {"optimizer": "offload_optimizer", "parameters": "offload_param"}
 _OLD_AMP = re.compile(r"Using (?:cuda_)?amp (?:fp16|half precision) backend")
 _EXPANDABLE = re.compile(
     r"(?<!setting\s)PYTORCH_\w{0,5}ALLOC_CONF\W{1,5}[\w:,.]{0,80}?expandable_segments:True(?!\sto\b)"
@@ -184,7 +184,7 @@ def _zero_in(text: str) -> dict[str, Any]:
         return {}
     settings: dict[str, Any] = {"parallel": f"zero{stages[-1]}" if int(stages[-1]) else "ddp"}
     on_host = rf"(?:_device|\W{{1,40}}(?:\w{{0,40}}Config\()?device){_IS}(?:<?OffloadDeviceEnum\.)?cpu"
-    offloads = [name for name, key in _OFFLOADS.items() if re.search(key + on_host, text)]
+    offloads = [name for name, key in DEEPSPEED_OFFLOADS.items() if re.search(key + on_host, text)]
     if offload := tuple(offloads[: {"0": 0, "3": 2}.get(stages[-1], "optimizer" in offloads)]):
         settings["offload"] = offload
     sizes = re.findall(rf"\b(?:dist_)?world_size{_IS}([1-9]\d{{0,3}})\b", text)

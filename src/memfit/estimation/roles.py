@@ -1,7 +1,7 @@
 """One forecast from those of the ranks that differ. Nothing here imports torch."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from memfit.core.forecast import Finding, Forecast, RankLoad
 from memfit.estimation.forecast import shortfall, with_findings
@@ -17,20 +17,24 @@ def worst_of(forecasts: Mapping[int, Forecast], roles: Mapping[int, str], failur
     forecast = dataclasses.replace(
         forecast,
         worst_rank=worst,
+        better_alloc_conf=common_alloc_conf(forecast, all_ranks),
         ranks=loads if len(loads) > 1 else (),
         host_bytes_by_stage={name: max(each.get(name, 0) for each in stages) for own in stages for name in own},
         step_seconds=forecast.step_seconds and max(each.step_seconds or 0 for each in all_ranks),
         assumptions=tuple(dict.fromkeys(text for each in all_ranks for text in each.assumptions)),
         warnings=tuple(dict.fromkeys(text for each in all_ranks for text in each.warnings)),
     )
-    # Another rank's fault would outlast the allocator settings that cure this one's.
-    if any(each.verdict != "fits" and each.better_alloc_conf != forecast.better_alloc_conf for each in all_ranks):
-        forecast = dataclasses.replace(forecast, better_alloc_conf=None)
     texts = (
         f"Rank {rank} may need more, since {roles[rank]}, and memfit could not run it. {reason}"
         for rank, reason in failures.items()
     )
     return with_findings(forecast, [Finding("rank-not-run", text, "no-verdict") for text in texts])
+
+
+def common_alloc_conf(worst: Forecast, forecasts: Iterable[Forecast]) -> str | None:
+    """The settings that cure the worst GPU, unless another's fault would outlast them."""
+    cures_all = all(each.fits or each.better_alloc_conf == worst.better_alloc_conf for each in forecasts)
+    return worst.better_alloc_conf if cures_all else None
 
 
 def _load(rank: int, forecast: Forecast, role: str) -> RankLoad:

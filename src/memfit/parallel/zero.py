@@ -8,7 +8,7 @@ from importlib.metadata import version
 from typing import Any, ClassVar
 
 from memfit.core.errors import InputError
-from memfit.core.job import Job, Recipe
+from memfit.core.job import DEEPSPEED_OFFLOADS, Job, Recipe
 from memfit.core.partition import Mesh
 from memfit.parallel.strategy import Strategy, Wrapper, strategy_of
 from memfit.process.lazy import lazy_imports
@@ -18,6 +18,8 @@ with lazy_imports():
     from memfit.parallel.zero_engine import Engine
 
 _BUCKET = 500_000_000  # In elements. It is also DeepSpeed's default.
+GROUP_ELEMENTS = 10**9
+"""How many weights ZeRO-3 updates, or keeps gathered, at once."""
 _ON_HOST = {"device": "cpu", "pin_memory": True}
 
 
@@ -33,12 +35,11 @@ def deepspeed_config(recipe: Recipe, on_cpu: bool = False) -> dict[str, Any]:
     else:
         sized_by_model = "reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"
         zero |= dict.fromkeys(sized_by_model, "auto")
-        zero |= dict.fromkeys(("sub_group_size", "stage3_max_live_parameters", "stage3_max_reuse_distance"), 10**9)
+        zero |= dict.fromkeys(
+            ("sub_group_size", "stage3_max_live_parameters", "stage3_max_reuse_distance"), GROUP_ELEMENTS
+        )
         zero["stage3_gather_16bit_weights_on_model_save"] = True
-    if "optimizer" in recipe.offload:
-        zero["offload_optimizer"] = dict(_ON_HOST)
-    if "parameters" in recipe.offload:
-        zero["offload_param"] = dict(_ON_HOST)
+    zero |= {key: dict(_ON_HOST) for name, key in DEEPSPEED_OFFLOADS.items() if name in recipe.offload}
     batch = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size", "gradient_clipping"
     precision = {"bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}}
     return {"zero_optimization": zero, **precision, **dict.fromkeys(batch, "auto")}

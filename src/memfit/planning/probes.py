@@ -33,7 +33,7 @@ from memfit.models.parts import find_blocks
 from memfit.models.positions import has_global_attention, longest_seq
 from memfit.models.sources import ModelSource
 from memfit.parallel.strategy import strategy_of
-from memfit.parallel.zero import stage_of
+from memfit.parallel.zero import GROUP_ELEMENTS, stage_of
 from memfit.planning.outline import Outline, Probe, Stretch, Survey, Traits
 from memfit.simulator.internals import local
 from memfit.simulator.recorder import Recorder
@@ -42,7 +42,6 @@ from memfit.training.workload import Workload
 _NOTHING = Stretch(None, 0, 0, 0)
 _LISTS_BY_LAYER = ("layer_types", "attention_window")
 _EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
-_ZERO_GROUP_ELEMENTS = 10**9  # `sub_group_size` and `stage3_max_live_parameters`, in parallel/zero.py
 _LAUNCH_BOUND_SHARE = 0.8
 _MICRO_BATCHES = 2  # The second runs beside the first's gradients.
 
@@ -267,7 +266,7 @@ def _gathered_apart(trace: Trace, model_bytes: int) -> tuple[int, tuple[Section,
 
     seen_bytes = trace.kept_and_rise_bytes(e for each in trace.sections for e in each.events if is_weight(e))[1]
     rest = (each._replace(events=tuple(filterfalse(is_weight, each.events))) for each in trace.sections)
-    return max(seen_bytes, min(model_bytes, 2 * _ZERO_GROUP_ELEMENTS)), tuple(rest)
+    return max(seen_bytes, min(model_bytes, 2 * GROUP_ELEMENTS)), tuple(rest)
 
 
 def _after(earlier: Stretch, section: Section, trace: Trace, workload: Workload) -> Stretch:
@@ -342,7 +341,7 @@ def _update(probed: Stretch, run: SimulatedJob, left_out: Counter[torch.nn.Modul
     growth = scale if grows or stage_of(recipe) else 1  # ZeRO widens all of a rank's gradients to fp32.
     if stage_of(recipe) == 3:  # It does so for one group at a time.
         own_bytes = _trained(run.workload.model, left_out, _own_bytes)[0] / recipe.devices
-        growth = min(growth, max(2 * _ZERO_GROUP_ELEMENTS / max(own_bytes, 1), 1))
+        growth = min(growth, max(2 * GROUP_ELEMENTS / max(own_bytes, 1), 1))
     return Stretch(None, 0, int(probed.rise_bytes * growth), seconds, probed.spare_seconds * scale)
 
 

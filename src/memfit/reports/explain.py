@@ -9,6 +9,7 @@ from typing import Any
 
 from memfit.core.diagnosis import Diagnosis, Match, Reproduction, SnapshotSummary
 from memfit.core.forecast import Forecast, Verdict
+from memfit.core.job import DEEPSPEED_OFFLOADS
 from memfit.core.plan import Advice, Goal, Plan, can_train
 from memfit.core.trainer_options import trainer_options
 from memfit.core.units import format_bytes
@@ -20,7 +21,6 @@ from memfit.reports.view import Branch, Code, Headline, Notes, OnPage, Section, 
 _FIGURES = "requested", "capacity", "allocated", "reserved", "free"
 _SAVERS = "loss", "chunk_tokens", "tiling", "tile_tokens", "checkpointing", "checkpoint_blocks", "checkpoint_mode"
 _TRAINER_DEFAULTS = {"bf16": False, "fp16": False, "max_grad_norm": 1.0, "torch_compile_backend": None}
-_OFFLOADS = {"optimizer": "offload_optimizer", "parameters": "offload_param"}
 _CHANGES_SHOWN = 8
 
 
@@ -143,9 +143,9 @@ def _code_of(fix: Forecast) -> Iterator[str]:
     job, recipe = fix.job, fix.recipe
     if str(recipe.parallel).startswith("zero"):
         by_deepspeed: dict[str, Any] = {"stage": int(str(recipe.parallel)[-1])}
-        by_deepspeed |= {key: {"device": "cpu"} for name, key in _OFFLOADS.items() if name in recipe.offload}
+        by_deepspeed |= {key: {"device": "cpu"} for name, key in DEEPSPEED_OFFLOADS.items() if name in recipe.offload}
         yield f"# In DeepSpeed's config, under zero_optimization: {json.dumps(by_deepspeed)}"
-        offload = tuple(each for each in recipe.offload if each not in _OFFLOADS)
+        offload = tuple(each for each in recipe.offload if each not in DEEPSPEED_OFFLOADS)
         fix = dataclasses.replace(fix, recipe=(recipe := dataclasses.replace(recipe, parallel="ddp", offload=offload)))
     elif recipe.expert_parallel:
         yield f"# {untrainable(recipe)} The settings are {recipe_flags(recipe)}."

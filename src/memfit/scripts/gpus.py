@@ -11,6 +11,7 @@ from pathlib import Path
 from memfit.core.forecast import Finding, Forecast, RankLoad
 from memfit.core.units import format_bytes
 from memfit.estimation.forecast import SimulatedRun, make_forecast, shortfall
+from memfit.estimation.roles import common_alloc_conf
 from memfit.scripts.ranks import World
 from memfit.simulator.recorder import is_users_own
 from memfit.simulator.state import Simulation
@@ -25,9 +26,7 @@ _MAY_NAME_GPU_0 = re.compile(
 def worst_gpu(forecasts: dict[int, Forecast], has_died: bool) -> Forecast:
     """If the script died of an OOM error on one, the others have not shown all that they need."""
     gpu = max(forecasts, key=lambda gpu: shortfall(forecasts[gpu]))
-    worst = forecasts[gpu]
-    if any(not each.fits and each.better_alloc_conf != worst.better_alloc_conf for each in forecasts.values()):
-        worst = dataclasses.replace(worst, better_alloc_conf=None)
+    worst = dataclasses.replace(forecasts[gpu], better_alloc_conf=common_alloc_conf(forecasts[gpu], forecasts.values()))
     if len(forecasts) == 1 or worst.world_size > 1:
         return worst
     loads = tuple(

@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl, urlparse
 import torch
 import torch.distributed as dist
 
-from memfit.core.device import Device, collective_bytes
+from memfit.core.device import Device, with_nccl
 from memfit.core.errors import InputError, SimulationError
 from memfit.core.job import LAYOUT_OPTIONS, Recipe
 from memfit.core.patches import answering, around, refusing, replace
@@ -173,11 +173,8 @@ class World:
 
     def _with_nccl(self, groups: int) -> Device:
         device = self._simulation.device
-        size_bytes = collective_bytes(
-            device.nvlink_bytes_per_second is not None and device.links.link != "pcie", groups
-        )
         links = dataclasses.replace(device.links, node_devices=self.local_ranks)
-        return dataclasses.replace(device, collective_bytes=size_bytes, links=links)
+        return with_nccl(dataclasses.replace(device, links=links), groups)
 
     def _make_room_for_nccl(self) -> None:
         """A GPU that is in use keeps its size until the script ends. The replay has the true one."""
